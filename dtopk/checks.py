@@ -1,0 +1,42 @@
+"""Checks of the arguments that several entry points share."""
+
+import operator
+from typing import Any
+
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+
+Axis = int | tuple[int, ...] | None
+
+
+def integer(name: str, value: Any, minimum: int | None = None) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, got {name}={value!r}")
+    number = operator.index(value)
+    if minimum is not None and number < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, got {name}={number}")
+    return number
+
+
+def flag(name: str, value: Any) -> bool:
+    if value not in (True, False):
+        raise ValueError(f"{name} must be True or False, got {name}={value!r}")
+    return bool(value)
+
+
+def count(k: Any, n: float = float("nan")) -> int:
+    """Checks `k` against a row length `n`, which is NaN where it is not known."""
+    number = integer("k", k)
+    if number < 0:
+        raise ValueError(f"k={number} is negative; for the smallest entries pass largest=False")
+    if number > n:
+        raise ValueError(f"k={number} is larger than the row length n={n}")
+    return number
+
+
+def axes(axis: Axis, ndim: int) -> tuple[int, ...]:
+    """The axes to select along, in the array's own order."""
+    if axis is None:
+        return tuple(range(ndim))
+    if isinstance(axis, tuple):
+        return tuple(sorted(normalize_axis_tuple([integer("axis", one) for one in axis], ndim)))
+    return (normalize_axis_index(integer("axis", axis), ndim),)

@@ -1,0 +1,76 @@
+"""Merges candidates from disjoint parts of the same rows."""
+
+from collections.abc import Sequence
+from functools import reduce
+
+import numpy as np
+
+from dtopk.arrays import Array, Pair, namespace
+from dtopk.eager.candidates import MASKED, padding
+from dtopk.eager.selection import select
+from dtopk.order import Order, order_for
+from dtopk.query import Query
+from dtopk.windows import Windows
+
+
+def merge(parts: Sequence[Pair], query: Query, *, in_order: bool = False) -> Pair:
+    """The best candidates of `parts`, sorted, and padded to `query.length`.
+
+    `in_order` promises that each part is sorted and lies before the next in the row. Equal values
+    then already stand in the order of their indices, which saves a sort.
+    """
+    order, xp = query.order, namespace(parts[0][0])
+    if query.k is None:
+        return reduce(lambda left, right: _better_of(left, right, order), parts)
+
+    *batch, _ = parts[0][0].shape
+    if (missing := query.k - sum(bits.shape[-1] for bits, _ in parts)) > 0:
+        parts = [*parts, padding(parts[0][0], (*batch, missing), order)]
+    bits, indices = (xp.concatenate(arrays, axis=-1) for arrays in zip(*parts, strict=True))
+    candidates, total = (bits, indices), bits.shape[-1]
+    if not in_order:
+        candidates = _take(candidates, _best(~indices.view(np.uint64), total))
+    if query.windows:
+        candidates = _take(candidates, _best(_keys(candidates, order), total))
+        return _first_of_each_window(candidates, query.k, order, query.windows)
+    return _take(candidates, _best(_keys(candidates, order), query.k))
+
+
+def _better_of(left: Pair, right: Pair, order: Order) -> Pair:
+    left_keys, right_keys = _keys(left, order), _keys(right, order)
+    left_is_earlier = left[1].view(np.uint64) < right[1].view(np.uint64)
+    left_wins = (left_keys > right_keys) | ((left_keys == right_keys) & left_is_earlier)
+    where = namespace(left_wins).where
+    return where(left_wins, left[0], right[0]), where(left_wins, left[1], right[1])
+
+
+def _first_of_each_window(ranked: Pair, k: int, order: Order, windows: Windows) -> Pair:
+    """The first `k` of sorted candidates, counting only the first of each window."""
+    indices, xp = ranked[1], namespace(ranked[1])
+    window = xp.where(indices < 0, -1, windows.of(indices & (MASKED - 1)))
+    grouping = _best(window, window.shape[-1])
+    grouped = xp.take_along_axis(window, grouping, -1)
+    leads = xp.ones(window.shape, bool)
+    leads[..., 1:] = grouped[..., 1:] != grouped[..., :-1]
+    is_first = xp.empty_like(leads)
+    xp.put_along_axis(is_first, grouping, leads, -1)
+    bits = xp.where(is_first, ranked[0], order.unsigned.type(order.padding))
+    return _take((bits, xp.where(is_first, indices, -1)), _best(is_first, k))
+
+
+def _keys(candidates: Pair, order: Order) -> Array:
+    """Keys in which masked entries and padding tie for last, so that their indices decide."""
+    bits, indices = candidates
+    is_real = indices.view(np.uint64) < np.uint64(MASKED)
+    return order.keys(bits) * is_real
+
+
+def _best(keys: Array, k: int) -> Array:
+    """The positions of the `k` greatest keys of each row, as a stable sort would put them."""
+    return select(keys, (keys.ndim - 1,), Query(order_for(keys.dtype), k))[1]
+
+
+def _take(candidates: Pair, positions: Array) -> Pair:
+    bits, indices = candidates
+    take_along_axis = namespace(bits).take_along_axis
+    return take_along_axis(bits, positions, -1), take_along_axis(indices, positions, -1)

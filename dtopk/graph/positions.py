@@ -1,0 +1,97 @@
+"""Turns positions in a chunk into positions in the whole row.
+
+Where Dask does not know the chunks' lengths along an axis, each chunk is given a huge, equal
+stretch of it. Positions in that roomy row have the same order as the true ones, so the tree can
+break ties by them. The true lengths travel up the tree, and its root closes the gaps.
+"""
+
+import math
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import NamedTuple, TypeAlias
+
+from dtopk import eager
+from dtopk.arrays import Array, namespace
+from dtopk.eager.candidates import MASKED
+
+# The true length of each chunk seen so far, by (dimension of the row, chunk number).
+Lengths: TypeAlias = dict[tuple[int, int], int]
+
+
+class RowSpace(NamedTuple):
+    """The axes that make up a row, flattened in C order."""
+
+    shape: tuple[int, ...]
+    stretch: tuple[int | None, ...]  # the room for each chunk, along the axes of unknown length
+
+    @classmethod
+    def of(cls, chunks: Sequence[Sequence[float]]) -> "RowSpace":
+        unknown = [math.isnan(sum(sizes)) for sizes in chunks]
+        counts = [len(s) if u else int(sum(s)) for s, u in zip(chunks, unknown, strict=True)]
+        spare_bits = (MASKED // math.prod(max(count, 1) for count in counts)).bit_length() - 1
+        stretch = tuple(1 << spare_bits // sum(unknown) if u else None for u in unknown)
+        return cls(tuple(c * (s or 1) for c, s in zip(counts, stretch, strict=True)), stretch)
+
+    def starts(self, chunks: Sequence[Sequence[int]]) -> list[list[int]]:
+        """Where each chunk begins along each axis."""
+        return [
+            list(accumulate([room or size for size in sizes[:-1]], initial=0))
+            for sizes, room in zip(chunks, self.stretch, strict=True)
+        ]
+
+    def flat(self, coordinates: Sequence[Array]) -> Array:
+        return _ravel(coordinates, self.shape)
+
+    def place(self, indices: Array, origin: Sequence[int], box: Sequence[int]) -> Array:
+        """Positions in the row, from `indices` into the chunk of shape `box` at `origin`."""
+        if tuple(box[1:]) != self.shape[1:] and indices.size:
+            indices = self.flat(_unravel(indices % MASKED, box)) + (indices & MASKED)
+        return eager.shift(indices, self.flat(origin))
+
+    def lengths(self, origin: Sequence[int], box: Sequence[int]) -> Lengths:
+        """What the chunk of shape `box` at `origin` reveals about the unknown lengths."""
+        found = {}
+        for dimension, room in enumerate(self.stretch):
+            if room is None:
+                continue
+            if box[dimension] > room:
+                raise ValueError(
+                    f"a chunk of shape {tuple(box)} is too large for so many axes of unknown "
+                    "length; call compute_chunk_sizes() on the array first"
+                )
+            found[dimension, origin[dimension] // room] = box[dimension]
+        return found
+
+    def true_shape(self, lengths: Lengths) -> list[int]:
+        return [
+            sum(self._chunk_lengths(dimension, lengths)) if room else size
+            for dimension, (size, room) in enumerate(zip(self.shape, self.stretch, strict=True))
+        ]
+
+    def close_gaps(self, indices: Array, lengths: Lengths) -> Array:
+        """True positions, from positions in the roomy row."""
+        coordinates = _unravel(indices % MASKED, self.shape)
+        for dimension, room in enumerate(self.stretch):
+            if room:
+                starts = list(accumulate(self._chunk_lengths(dimension, lengths), initial=0))
+                chunk, within = divmod(coordinates[dimension], room)
+                coordinates[dimension] = namespace(indices).asarray(starts)[chunk] + within
+        return _ravel(coordinates, self.true_shape(lengths)) + (indices & MASKED)
+
+    def _chunk_lengths(self, dimension: int, lengths: Lengths) -> list[int]:
+        return [length for (along, _), length in sorted(lengths.items()) if along == dimension]
+
+
+def _ravel(coordinates: Sequence[Array], shape: Sequence[int]) -> Array:
+    flat = 0
+    for coordinate, size in zip(coordinates, shape, strict=True):
+        flat = flat * size + coordinate
+    return flat
+
+
+def _unravel(flat: Array, shape: Sequence[int]) -> list[Array]:
+    coordinates = []
+    for size in reversed(shape):
+        flat, coordinate = divmod(flat, max(size, 1))
+        coordinates.append(coordinate)
+    return coordinates[::-1]

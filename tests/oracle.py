@@ -1,0 +1,106 @@
+"""Top-k by a stable sort of the values themselves. It shares no code with dtopk."""
+
+import math
+
+import numpy as np
+
+
+def ranking(x, largest=True, nan="last"):
+    """The positions along the last axis, best first."""
+    mask = np.ma.getmaskarray(x)
+    x = np.ma.getdata(x)
+    x = x.astype(x.dtype.newbyteorder("="))
+    direction = -1 if largest else 1
+    if x.dtype.kind in "biumM":
+        missing = np.isnat(x) if x.dtype.kind in "mM" else np.zeros(x.shape, bool)
+        numbers = x.view(np.int64) if x.dtype.kind in "mM" else x
+        size = np.unique(numbers, return_inverse=True)[1].reshape(x.shape)
+        side, fine = np.full(x.shape, -1), np.zeros(x.shape, int)
+    else:
+        with np.errstate(invalid="ignore"):
+            numbers = x.astype(np.float64)
+        missing = np.isnan(numbers)
+        size = np.where(missing, 0, numbers)
+        raw = x.view(f"i{x.itemsize}").astype(np.int64)
+        side = np.where(raw < 0, -1, 1)
+        payload = raw & (2 ** (8 * x.itemsize - 1) - 1)
+        fine = np.where(missing, side * payload if nan == "total" else 0, side)  # -0 below +0
+    group = missing * {"last": direction, "largest": 1, "total": side}[nan]
+    columns = [np.where(mask, 0, direction * column) for column in (fine, size, group)]
+    return np.lexsort([*columns, mask], axis=-1)
+
+
+def as_rows(x, axis):
+    """`x` with the selected axes as its last one, and where that axis goes in the result."""
+    if isinstance(axis, int):
+        return np.moveaxis(x, axis, -1), axis
+    axes = sorted(a % x.ndim for a in (range(x.ndim) if axis is None else axis))
+    kept = [a for a in range(x.ndim) if a not in axes]
+    shape = [x.shape[a] for a in kept] + [math.prod(x.shape[a] for a in axes)]
+    return x.transpose(kept + axes).reshape(shape), -1
+
+
+def topk(x, k, axis=-1, largest=True, nan="last"):
+    rows, axis = as_rows(x, axis)
+    indices = ranking(rows, largest, nan)[..., :k]
+    values = np.take_along_axis(rows, indices, -1)
+    return np.moveaxis(values, -1, axis), np.moveaxis(indices, -1, axis)
+
+
+def lap_shift(seed, lap):
+    if lap == 0:
+        return 0
+    z = (seed + lap * 0x9E3779B97F4A7C15) % 2**64
+    z = (z ^ (z >> 30)) * 0xBF58476D1CE4E5B9 % 2**64
+    z = (z ^ (z >> 27)) * 0x94D049BB133111EB % 2**64
+    return (z ^ (z >> 31)) >> 32
+
+
+def padding_value(dtype, largest=True):
+    if dtype.kind in "iu":
+        return np.iinfo(dtype).min if largest else np.iinfo(dtype).max
+    return {"b": not largest, "m": "NaT", "M": "NaT"}.get(dtype.kind, np.nan)
+
+
+def approx_topk(x, k, count, axis=-1, largest=True, nan="last", seed=0, start=0):
+    """The best entry of each of `count` windows: the best `k` of them, or all if `k` is None."""
+    rows, axis = as_rows(x, axis)
+    positions = start + np.arange(rows.shape[-1])
+    shifts = np.array([lap_shift(seed, lap) for lap in range(positions[-1] // count + 1)])
+    window = (positions + shifts[positions // count]) % count
+    ranked = ranking(rows, largest, nan)
+    indices = np.full((*rows.shape[:-1], count if k is None else k), -1)
+    for row in np.ndindex(rows.shape[:-1]):
+        filled, first = np.unique(window[ranked[row]], return_index=True)
+        if k is None:
+            indices[row][filled] = ranked[row][first]
+        else:
+            indices[row][: len(first)] = ranked[row][np.sort(first)[:k]]
+    values = np.take_along_axis(rows, indices, -1)
+    values[indices < 0] = np.array(padding_value(x.dtype, largest)).astype(x.dtype)
+    return np.moveaxis(values, -1, axis), np.moveaxis(indices, -1, axis)
+
+
+def to_host(x):
+    x = x.compute() if hasattr(x, "compute") else x
+    return x.get() if hasattr(x, "get") else x
+
+
+def assert_same(result, expected):
+    """Values and indices are equal bit for bit, in dtype, shape and mask too."""
+    (values, indices), (expected_values, expected_indices) = map(to_host, result), expected
+    assert indices.dtype == np.int64
+    np.testing.assert_array_equal(indices, expected_indices, strict=True)
+    assert (values.dtype, values.shape) == (expected_values.dtype, expected_values.shape)
+    np.testing.assert_array_equal(np.ma.getmaskarray(values), np.ma.getmaskarray(expected_values))
+    unsigned = f"u{values.itemsize}"
+    np.testing.assert_array_equal(
+        np.ma.getdata(values).view(unsigned), np.ma.getdata(expected_values).view(unsigned)
+    )
+
+
+def by_index(result, axis=-1):
+    """A result in the order of its indices, to compare one that is not sorted."""
+    values, indices = map(to_host, result)
+    places = np.argsort(indices, axis)
+    return np.take_along_axis(values, places, axis), np.take_along_axis(indices, places, axis)

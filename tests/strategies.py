@@ -1,0 +1,97 @@
+"""Test data: patterns that trouble a top-k, and Hypothesis strategies built on them."""
+
+import math
+
+import ml_dtypes
+import numpy as np
+from hypothesis import strategies as st
+
+INTEGERS = [np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)]
+FLOATS = [np.dtype(t) for t in (np.float16, ml_dtypes.bfloat16, np.float32, np.float64)]
+GPU_DTYPES = [*FLOATS, *INTEGERS, np.dtype(bool)]
+CPU_DTYPES = [*GPU_DTYPES, *map(np.dtype, ["M8[ns]", "m8[s]", ">f4", ">i2", ">M8[D]"])]
+PATTERNS = ["bits", "normal", "ties", "equal", "ascending", "descending", "edges", "half-nan"]
+
+
+def make(pattern, shape, dtype, seed=0):
+    """An array of one of `PATTERNS`."""
+    rng, dtype = np.random.default_rng(seed), np.dtype(dtype)
+    native, size, width = dtype.newbyteorder("="), math.prod(shape), 8 * dtype.itemsize
+    unsigned = np.dtype(f"u{dtype.itemsize}")
+    bits = rng.integers(0, 2 if dtype.kind == "b" else 2**width, size, unsigned)
+    is_float = native in FLOATS
+    if pattern in ("ties", "equal") and size:
+        bits = rng.choice(bits[: 3 if pattern == "ties" else 1], size)
+    elif pattern == "edges" and dtype.kind != "b":
+        # Zeros, subnormals, infinities and NaNs of both signs; the integers' limits; NaT.
+        sign = 2 ** (width - 1)
+        infinity = int(np.array(np.inf, native).view(unsigned)) if is_float else sign - 2
+        edges = [0, 1, infinity - 1, infinity, infinity + 1, sign - 1]
+        bits = rng.choice(np.array(edges + [sign + edge for edge in edges], unsigned), size)
+    elif pattern != "bits" and is_float:
+        numbers = rng.standard_normal(size)
+        if pattern == "half-nan":
+            numbers[rng.random(size) < 0.5] = np.nan
+        bits = numbers.astype(native).view(unsigned)
+    x = bits.view(native)
+    if pattern in ("ascending", "descending"):
+        x = x[np.argsort(x.astype(np.float64) if is_float else x)]
+        x = x[::-1] if pattern == "descending" else x
+    return x.reshape(shape).astype(dtype)
+
+
+orders = st.fixed_dictionaries(
+    {"largest": st.booleans(), "nan": st.sampled_from(["last", "largest", "total"])}
+)
+small_shapes = st.lists(st.integers(0, 7), min_size=1, max_size=4).map(tuple)
+
+
+@st.composite
+def long_shapes(draw, longest=20_000):
+    """Shapes with one long axis, and that axis."""
+    shape = draw(st.lists(st.integers(1, 5), max_size=2))
+    axis = draw(st.integers(0, len(shape)))
+    shape.insert(axis, draw(st.integers(1, 300) | st.integers(300, longest)))
+    return tuple(shape), axis
+
+
+@st.composite
+def arrays(draw, shape, dtypes):
+    pattern, dtype = draw(st.sampled_from(PATTERNS)), draw(st.sampled_from(dtypes))
+    return make(pattern, shape, dtype, draw(st.integers(0, 1000)))
+
+
+def axes(ndim):
+    several = st.lists(st.integers(0, ndim - 1), min_size=1, unique=True).map(tuple)
+    return st.integers(-ndim, ndim - 1) | several | st.none()
+
+
+def counts(n):
+    return st.integers(0, min(n, 20)) | st.integers(0, n)
+
+
+@st.composite
+def chunkings(draw, shape, most=4):
+    """Chunks for `shape`, some of them empty."""
+    cuts = [sorted(draw(st.lists(st.integers(0, size), max_size=most - 1))) for size in shape]
+    return tuple(
+        tuple(np.diff([0, *at, size]).tolist()) for at, size in zip(cuts, shape, strict=True)
+    )
+
+
+@st.composite
+def restrided(draw, x, put=np.asarray):
+    """`put(x)`, as a view with its axes in any order in memory, reversed, spread or offset."""
+    steps = [draw(st.sampled_from([1, 1, 2, -1])) for _ in x.shape]
+    offsets = [draw(st.integers(0, 1)) for _ in x.shape]
+    layout = draw(st.permutations(range(x.ndim)))
+    sizes = [o + abs(step) * size for o, step, size in zip(offsets, steps, x.shape, strict=True)]
+    store = np.zeros([sizes[axis] for axis in layout], x.dtype)
+
+    def view(array):
+        array = array.transpose(tuple(np.argsort(layout).tolist()))
+        array = array[tuple(slice(offset, None) for offset in offsets)]
+        return array[tuple(slice(None, None, step) for step in steps)]
+
+    view(store)[...] = x
+    return view(put(store))
