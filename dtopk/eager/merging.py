@@ -6,7 +6,7 @@ from functools import reduce
 import numpy as np
 
 from dtopk.arrays import Array, Pair, namespace
-from dtopk.eager.candidates import MASKED, padding
+from dtopk.eager.candidates import MASKED, has_masked, padding
 from dtopk.eager.selection import select
 from dtopk.order import Order, order_for
 from dtopk.query import Query
@@ -28,7 +28,7 @@ def merge(parts: Sequence[Pair], query: Query, *, in_order: bool = False) -> Pai
         parts = [*parts, padding(parts[0][0], (*batch, missing), order)]
     bits, indices = (xp.concatenate(arrays, axis=-1) for arrays in zip(*parts, strict=True))
     candidates, total = (bits, indices), bits.shape[-1]
-    if not in_order:
+    if not in_order or has_masked(candidates):
         candidates = _take(candidates, _best(~indices.view(np.uint64), total))
     if query.windows:
         candidates = _take(candidates, _best(_keys(candidates, order), total))
