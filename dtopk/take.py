@@ -1,0 +1,52 @@
+"""`take_along_axis`: checks the arguments, then fetches now or builds a graph."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from dtopk import checks
+from dtopk.arrays import Array, as_array, is_dask
+from dtopk.eager import take as eager
+
+
+def take_along_axis(x: Any, indices: Any, axis: checks.Axis = -1) -> Array:
+    """NumPy's `take_along_axis`, for any kind of array: fetches other data at the winners.
+
+    The result is lazy if either argument is, and no task needs more of a row than one chunk.
+
+    Args:
+        x: An array of any dtype. The result is on its device.
+        indices: Positions along `axis`; negative ones count from the end. The other axes
+            broadcast against those of `x`.
+        axis: One axis, or as in `topk` a tuple or None for several, which the last axis of
+            `indices` then counts through in C order.
+    """
+    x, indices = as_array(x), as_array(indices)
+    axes = checks.axes(axis, x.ndim)
+    if not axes:
+        x, axes = x[..., None], (x.ndim,)
+    kept = [a for a in range(x.ndim) if a not in axes]
+    result_axis = len(kept) if axis is None or isinstance(axis, tuple) else axes[0]
+    _check_indices(x, indices, axis, kept, result_axis)
+    if is_dask(x) or is_dask(indices):
+        from dtopk.graph import take  # loading `dask.array` takes longer than most direct calls
+
+        return take.take(x, indices, axes, result_axis)
+    values = eager.take(x.transpose((*kept, *axes)), np.moveaxis(indices, result_axis, -1))
+    return np.moveaxis(values, -1, result_axis)
+
+
+def _check_indices(
+    x: Array, indices: Array, axis: checks.Axis, kept: list[int], result_axis: int
+) -> None:
+    """Raises the types of error that NumPy does."""
+    if indices.dtype.kind not in "iu":
+        raise IndexError(f"indices must be integers, got indices of dtype {indices.dtype}")
+    shapes = f"indices of shape {indices.shape}, for x of shape {x.shape} and axis={axis}"
+    if indices.ndim != len(kept) + 1:
+        raise ValueError(f"indices must have {len(kept) + 1} dimensions, got {shapes}")
+    batch = indices.shape[:result_axis] + indices.shape[result_axis + 1 :]
+    for sizes in zip((x.shape[a] for a in kept), batch, strict=True):
+        if sizes[0] != sizes[1] and 1 not in sizes and not math.isnan(sum(sizes)):
+            raise IndexError(f"the other axes must broadcast, got {shapes}")
