@@ -4,11 +4,12 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from dtopk import checks, eager
-from dtopk.arrays import Array, Pair, TopK, as_array, is_cupy, is_dask, is_masked
+from dtopk import checks, eager, gradients
+from dtopk.arrays import Array, Pair, TopK, is_cupy, is_dask, is_masked
+from dtopk.interop import Bridge, bridge_for
 from dtopk.order import order_for
 from dtopk.query import Query
-from dtopk.windows import windows_for
+from dtopk.windows import Windows, windows_for
 
 
 def topk(
@@ -24,7 +25,7 @@ def topk(
     """The `k` best entries along `axis`, best first. Equal values go to the lower index.
 
     Args:
-        x: An array. The result is of the same kind and on the same device, and lazy if `x` is.
+        x: A NumPy, CuPy, Dask, PyTorch or JAX array. The result is of its kind, on its device.
         k: How many entries to keep, from 0 to the length of the axis.
         axis: One axis, or a tuple or None for several. Those become one last axis, and the
             indices count through them in C order.
@@ -34,11 +35,12 @@ def topk(
             "total" for XLA's order by sign and payload.
         split_every: How many partial results one Dask task merges. It never changes the answer.
     """
-    x = as_array(x)
-    axes = checks.axes(axis, x.ndim)
-    k = checks.count(k, math.prod(x.shape[a] for a in axes))
-    query = Query(order_for(x.dtype, largest, nan), k, checks.flag("sorted", sorted))
-    return _answer(x, axis, axes, query, split_every)
+    with bridge_for(x) as bridge:
+        array = bridge.take(x)
+        axes = checks.axes(axis, array.ndim)
+        k = checks.count(k, math.prod(array.shape[a] for a in axes))
+        query = Query(order_for(array.dtype, largest, nan), k, checks.flag("sorted", sorted))
+        return _answer(bridge, x, array, axis, axes, query, split_every)
 
 
 def approx_topk(
@@ -66,24 +68,13 @@ def approx_topk(
 
     The other arguments are those of `topk`.
     """
-    x = as_array(x)
-    axes = checks.axes(axis, x.ndim)
-    n = math.prod(x.shape[a] for a in axes)
-    if math.isnan(n):
-        raise ValueError(
-            f"approx_topk needs the length of axis={axis}, but its chunk sizes are unknown; "
-            "call compute_chunk_sizes() on the array first"
-        )
-    k = checks.count(k, n)
-    order = order_for(x.dtype, largest, nan)
-    aggregate = checks.flag("aggregate_to_topk", aggregate_to_topk)
-    rank = x.ndim - len(axes) + 1
-    windows = windows_for(n, rank, k, recall_target, aggregate, reduction_input_size_override, seed)
-    if aggregate and windows.count >= n:
-        query = Query(order, k)  # every entry has a window to itself
-    else:
-        query = Query(order, k if aggregate else None, windows=windows)
-    return _answer(x, axis, axes, query, split_every)
+    with bridge_for(x) as bridge:
+        array = bridge.take(x)
+        axes = checks.axes(axis, array.ndim)
+        options = recall_target, aggregate_to_topk, reduction_input_size_override, seed
+        wanted, windows = approximation(array.shape, axes, k, *options)
+        query = Query(order_for(array.dtype, largest, nan), wanted, windows=windows)
+        return _answer(bridge, x, array, axis, axes, query, split_every)
 
 
 def merge(
@@ -105,46 +96,97 @@ def merge(
 
     The other arguments are those of `topk`.
     """
-    pairs = [(as_array(values), as_array(indices)) for values, indices in parts]
-    if not pairs:
+    parts = [(values, indices) for values, indices in parts]
+    if not parts:
         raise ValueError("merge needs at least one (values, indices) pair, got parts=[]")
-    (axis,) = checks.axes(checks.integer("axis", axis), pairs[0][0].ndim)
-    _check_parts(pairs, axis)
     if offsets is None:
-        offsets = [0] * len(pairs)
+        offsets = [0] * len(parts)
     offsets = [checks.integer("offsets", offset, minimum=0) for offset in offsets]
-    if len(offsets) != len(pairs):
-        raise ValueError(f"offsets={offsets} must have one start for each of {len(pairs)} parts")
-    query = Query(order_for(pairs[0][0].dtype, largest, nan), checks.count(k))
+    if len(offsets) != len(parts):
+        raise ValueError(f"offsets={offsets} must have one start for each of {len(parts)} parts")
 
-    if any(is_dask(array) for pair in pairs for array in pair):
-        from dtopk.graph import tree
+    inputs = [x for part in parts for x in part]
+    with bridge_for(*inputs) as bridge:
+        pairs = [(bridge.take(values), bridge.take(indices)) for values, indices in parts]
+        (axis,) = checks.axes(checks.integer("axis", axis), pairs[0][0].ndim)
+        _check_parts(pairs, axis)
+        query = Query(order_for(pairs[0][0].dtype, largest, nan), checks.count(k))
+        values, indices = map(bridge.give, _merge(pairs, axis, offsets, query))
+        if bridge.tracks(*inputs):
+            values = gradients.merged(values, indices, parts, offsets, axis)
+        return TopK(values, indices)
 
-        return TopK(*tree.merge(pairs, axis, offsets, query))
-    candidates = [
-        eager.from_part(values, indices, axis, offset, query.order)
-        for (values, indices), offset in zip(pairs, offsets, strict=True)
-    ]
-    masked = any(is_masked(values) for values, _ in pairs)
-    return _result(eager.merge(candidates, query), axis, query, masked)
+
+def approximation(
+    shape: tuple[int, ...],
+    axes: tuple[int, ...],
+    k: int,
+    recall_target: float,
+    aggregate: bool,
+    override: int,
+    seed: int = 0,
+) -> tuple[int | None, Windows | None]:
+    """The `k` and `windows` of the query behind an approximate call, whose options it checks."""
+    n = math.prod(shape[axis] for axis in axes)
+    if math.isnan(n):
+        raise ValueError(
+            f"approximate top-k needs the row length, but the shape is {shape}; "
+            "call compute_chunk_sizes() on the array first"
+        )
+    k, aggregate = checks.count(k, n), checks.flag("aggregate_to_topk", aggregate)
+    rank = len(shape) - len(axes) + 1
+    windows = windows_for(n, rank, k, recall_target, aggregate, override, seed)
+    if not aggregate:
+        return None, windows
+    return k, windows if windows.count < n else None  # or every entry has a window to itself
 
 
-def _answer(
-    x: Array, axis: checks.Axis, axes: tuple[int, ...], query: Query, split_every: int | None
-) -> TopK:
-    result_axis = -1 if axis is None or isinstance(axis, tuple) else axes[0]
-    if split_every is not None:
-        checks.integer("split_every", split_every, minimum=2)
+def select(
+    x: Array, axes: tuple[int, ...], result_axis: int, query: Query, split_every: int | None = None
+) -> Pair:
+    """Values and indices for a checked query on a NumPy, CuPy or Dask array."""
     if is_dask(x):
         from dtopk.graph import tree  # loading `dask.array` takes longer than most direct calls
 
-        return TopK(*tree.select(x, axes, result_axis, query, split_every))
+        return tree.select(x, axes, result_axis, query, split_every)
     return _result(eager.select(x, axes, query), result_axis, query, is_masked(x))
 
 
-def _result(candidates: Pair, axis: int, query: Query, masked: bool) -> TopK:
+def _answer(
+    bridge: Bridge,
+    x: Any,
+    array: Array,
+    axis: checks.Axis,
+    axes: tuple[int, ...],
+    query: Query,
+    split_every: int | None,
+) -> TopK:
+    """The result for the caller's `x`, which `bridge` has taken as `array`."""
+    result_axis = -1 if axis is None or isinstance(axis, tuple) else axes[0]
+    if split_every is not None:
+        checks.integer("split_every", split_every, minimum=2)
+    values, indices = map(bridge.give, select(array, axes, result_axis, query, split_every))
+    if bridge.tracks(x):
+        values = gradients.selected(values, indices, x, axes, result_axis)
+    return TopK(values, indices)
+
+
+def _merge(parts: Sequence[Pair], axis: int, offsets: Sequence[int], query: Query) -> Pair:
+    if any(is_dask(array) for part in parts for array in part):
+        from dtopk.graph import tree
+
+        return tree.merge(parts, axis, offsets, query)
+    candidates = [
+        eager.from_part(values, indices, axis, offset, query.order)
+        for (values, indices), offset in zip(parts, offsets, strict=True)
+    ]
+    masked = any(is_masked(values) for values, _ in parts)
+    return _result(eager.merge(candidates, query), axis, query, masked)
+
+
+def _result(candidates: Pair, axis: int, query: Query, masked: bool) -> Pair:
     values = eager.to_values(candidates, axis, query.order, masked)
-    return TopK(values, eager.to_indices(candidates, axis, masked))
+    return values, eager.to_indices(candidates, axis, masked)
 
 
 def _check_parts(parts: Sequence[Pair], axis: int) -> None:
