@@ -1,0 +1,75 @@
+"""How the CPU's functions are compiled, and cached between processes."""
+
+import hashlib
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from types import FunctionType
+from typing import Any, TypeAlias, TypeVar, cast
+
+import numba
+from numba.core.compiler_lock import global_compiler_lock
+
+from dtopk.arrays import Array
+
+Pointer: TypeAlias = Any
+Key: TypeAlias = Any  # a signed integer as wide as the data
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Nothing compiled allocates or raises, so it needs neither Numba's runtime nor checks for zero.
+_OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+_DIGEST = hashlib.sha256(_SOURCES).hexdigest()[:12]
+
+if hasattr(os, "register_at_fork"):
+    # A child forked while another thread compiles would wait for that thread for ever.
+    os.register_at_fork(
+        before=global_compiler_lock.acquire,
+        after_in_parent=global_compiler_lock.release,
+        after_in_child=global_compiler_lock.release,
+    )
+
+
+def routine(function: Function) -> Function:
+    """Compiles a function that only compiled code calls."""
+    return cast(Function, numba.njit(function, no_cpython_wrapper=True, **_OPTIONS))
+
+
+def inlined(function: Function) -> Function:
+    """A `routine` that is too small to be worth a call."""
+    compiled = numba.njit(function, no_cpython_wrapper=True, forceinline=True, **_OPTIONS)
+    return cast(Function, compiled)
+
+
+def kernel(function: Function) -> Function:
+    """Compiles a function that Python calls, once for each width of its first argument.
+
+    That is an array of any layout, writable or not. The call releases the GIL.
+    """
+    by_width: dict[int, Any] = {}
+
+    def call(rows: Array, *arguments: Any) -> None:
+        if rows.itemsize not in by_width:
+            with global_compiler_lock:
+                if rows.itemsize not in by_width:
+                    by_width[rows.itemsize] = _compile(function, rows, arguments)
+        by_width[rows.itemsize](rows, *arguments)
+
+    return cast(Function, call)
+
+
+def _compile(function: Any, rows: Array, arguments: tuple[Any, ...]) -> Any:
+    # Numba names a cache file after the function, and watches only that function's source file.
+    # The digest makes it notice the others. The width keeps processes that compile different
+    # widths at the same moment from mixing up their entries.
+    named = FunctionType(function.__code__, function.__globals__)
+    named.__qualname__ = f"{function.__name__}_{rows.dtype}_{_DIGEST}"
+    compiled = numba.njit(named, nogil=True, **_OPTIONS)
+    with suppress(RuntimeError):  # neither the package's folder nor the user's cache is writable
+        compiled.enable_caching()
+    element = numba.from_dtype(rows.dtype)
+    any_layout = numba.types.Array(element, rows.ndim, "A", readonly=True, aligned=False)
+    compiled.compile((any_layout, *map(numba.typeof, arguments)))
+    compiled.disable_compile()
+    return compiled

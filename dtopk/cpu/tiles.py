@@ -1,0 +1,93 @@
+"""Cuts rows into tiles that a kernel can take, and shares those out among threads."""
+
+from collections.abc import Callable
+from itertools import pairwise, product
+from typing import TypeAlias
+
+import numpy as np
+
+from dtopk.arrays import Array, Pair
+from dtopk.cpu import threads
+from dtopk.cpu.compiling import kernel
+from dtopk.cpu.vectors import LANES, advance, pointer_to
+
+# Fills a contiguous pair of results from a tile, which begins at the given position of its rows.
+Work: TypeAlias = Callable[[Array, int, Pair], None]
+
+LONGEST_PART = 1 << 30  # some kernels count positions in 32 bits
+PACKED_BYTES = 1 << 19  # a copy of this size is still in cache when the kernel reads it
+REDUCTION = 32  # a part is worth its merge if it is this many times as long as its result
+_PACK_BAND = 64
+
+
+def is_contiguous(rows: Array) -> bool:
+    return bool(rows.flags.aligned and rows.strides[2] == rows.itemsize)
+
+
+def empty_pair(shape: tuple[int, ...], like: Array) -> Pair:
+    return np.empty(shape, like.dtype), np.empty(shape, np.int64)
+
+
+def count_parts(rows: Array, length: int, thread_count: int, in_place: bool) -> int:
+    """Into how many parts to cut each row, where every part gives `length` results."""
+    outers, inners, n = rows.shape
+    wanted = 1
+    if not in_place:
+        wanted = -(-n * min(inners, LANES) * rows.itemsize // PACKED_BYTES)
+    if outers * inners < 4 * thread_count * (1 if is_contiguous(rows) else LANES):
+        wanted = max(wanted, thread_count)
+    return int(max(1, min(wanted, n // (REDUCTION * length))))
+
+
+def run(work: Work, rows: Array, length: int, parts: int, height: int, thread_count: int) -> Pair:
+    """Results of shape `(parts, outer, inner, length)`, from tiles of about `height` rows."""
+    outers, inners, n = rows.shape
+    bits, positions = empty_pair((parts, outers, inners, length), rows)
+    height = min(height, max(1, outers * inners * parts // thread_count))
+    # A tile is whole planes or some rows of one, so that its results are contiguous.
+    blocks = product(
+        _slices(outers, -(-outers // max(1, height // inners))),
+        _slices(inners, max(1, inners // height)),
+    )
+
+    def run_tile(tile: tuple[tuple[slice, slice], tuple[int, slice]]) -> None:
+        block, (part, along) = tile
+        out = bits[part][block], positions[part][block]
+        work(rows[*block, along], along.start, out)
+        if along.start:
+            np.add(out[1], along.start, out=out[1], where=out[1] >= 0)
+
+    threads.for_each(run_tile, list(product(blocks, enumerate(_slices(n, parts)))), thread_count)
+    return bits, positions
+
+
+def _slices(size: int, count: int) -> list[slice]:
+    return [slice(*ends) for ends in pairwise(size * i // count for i in range(count + 1))]
+
+
+def packed_height(rows: Array, parts: int) -> int:
+    """How many rows to copy at a time: enough to use whole cache lines of a transposed array."""
+    side_by_side = abs(rows.strides[1]) < abs(rows.strides[2])
+    fitting = PACKED_BYTES * parts // (rows.shape[2] * rows.itemsize)
+    return int(max(fitting, LANES if side_by_side else 1))
+
+
+def packed(tile: Array) -> Array:
+    """`tile`, or a copy of it if its rows are not contiguous."""
+    if is_contiguous(tile):
+        return tile
+    copy = np.empty(tile.shape, tile.dtype)
+    _pack(tile, copy)
+    return copy
+
+
+@kernel
+def _pack(tile: Array, copy: Array) -> None:
+    outers, inners, n = tile.shape
+    for outer in range(outers):
+        # In a transposed array, the cache lines of one band serve row after row.
+        for start in range(0, n, _PACK_BAND):
+            for inner in range(inners):
+                row = advance(pointer_to(copy), (outer * inners + inner) * n)
+                for position in range(start, min(start + _PACK_BAND, n)):
+                    row[position] = tile[outer, inner, np.uint64(position)]

@@ -1,0 +1,209 @@
+"""The vector and pointer operations that Numba lacks, written in portable LLVM.
+
+A vector is `LANES` signed integers of any one width. LLVM spreads it over the registers that the
+machine has, so nothing here names an instruction set. Where an operation takes vectors, a scalar
+stands for a vector full of it. Kernels hold pointers rather than arrays, which spares their inner
+loops reference counts and checks for negative indices.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, register_model
+
+LANES = 16
+_INT32 = ir.IntType(32)
+
+
+class Vector(types.Type):  # type: ignore[misc]
+    def __init__(self, dtype: Any) -> None:
+        self.dtype = dtype
+        super().__init__(f"Vector({dtype})")
+
+
+@register_model(Vector)
+class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
+    def __init__(self, manager: Any, vector: Vector) -> None:
+        lane = manager.lookup(vector.dtype).get_value_type()
+        super().__init__(manager, vector, ir.VectorType(lane, LANES))
+
+
+def _operation(result: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
+    """Makes an intrinsic of `emit(builder, *values)`. `result` maps argument types to its type."""
+
+    def decorate(emit: Callable[..., Any]) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, packed: Any) -> Any:
+            value = emit(builder, *cgutils.unpack_tuple(builder, packed[0]))
+            return context.get_dummy_value() if signature.return_type == types.none else value
+
+        def resolve(context: Any, *arguments: Any) -> Any:
+            plain = [types.unliteral(argument) for argument in arguments]
+            return result(*plain)(types.StarArgTuple.from_types(plain)), generate
+
+        resolve.__name__ = emit.__name__
+        return intrinsic(resolve)
+
+    return decorate
+
+
+def _like(builder: Any, value: Any, model: Any) -> Any:
+    """`value` in the type `model`: cut to its width, and repeated if that is a vector."""
+    if value.type == model:
+        return value
+    if not isinstance(model, ir.VectorType):
+        return builder.trunc(value, model)
+    first = builder.insert_element(model(None), _like(builder, value, model.element), _INT32(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(_INT32, LANES)(None))
+
+
+def _call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+    """Calls one of LLVM's own intrinsics, which are named after the type of their first operand."""
+    kind = arguments[0].type
+    suffix = f"v{LANES}{kind.element}" if isinstance(kind, ir.VectorType) else kind
+    signature = ir.FunctionType(result, [argument.type for argument in arguments])
+    function = cgutils.get_or_insert_function(builder.module, signature, f"llvm.{name}.{suffix}")
+    return builder.call(function, arguments)
+
+
+def _vector_at(builder: Any, pointer: Any, index: Any) -> Any:
+    vector = ir.VectorType(pointer.type.pointee, LANES)
+    return builder.bitcast(builder.gep(pointer, [index]), vector.as_pointer())
+
+
+def _first(first: Any, *others: Any) -> Any:
+    return first
+
+
+# Memory
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def pointer_to(context: Any, array: Any) -> Any:
+    """The address of an array's first element. The caller keeps the array alive."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return context.make_array(array)(context, builder, arguments[0]).data
+
+    return types.CPointer(array.dtype)(array), generate
+
+
+@_operation(_first)
+def advance(builder: Any, pointer: Any, elements: Any) -> Any:
+    return builder.gep(pointer, [elements])
+
+
+@_operation(lambda pointer, index: Vector(pointer.dtype))
+def load(builder: Any, pointer: Any, index: Any) -> Any:
+    return builder.load(_vector_at(builder, pointer, index), align=1)
+
+
+@_operation(lambda *_: types.none)
+def store(builder: Any, pointer: Any, index: Any, vector: Any) -> None:
+    target = _vector_at(builder, pointer, index)
+    builder.store(_like(builder, vector, target.type.pointee), target, align=1)
+
+
+@_operation(lambda *_: types.none)
+def prefetch(builder: Any, pointer: Any, index: Any) -> None:
+    """Asks for an element ahead of its use. Any address is safe."""
+    address = builder.bitcast(builder.gep(pointer, [index]), cgutils.voidptr_t)
+    signature = ir.FunctionType(ir.VoidType(), [address.type, _INT32, _INT32, _INT32])
+    function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
+    for_reading, keep_close, data_cache = _INT32(0), _INT32(3), _INT32(1)
+    builder.call(function, [address, for_reading, keep_close, data_cache])
+
+
+# Lane by lane
+
+
+@_operation(Vector)
+def repeat(builder: Any, scalar: Any) -> Any:
+    return _like(builder, scalar, ir.VectorType(scalar.type, LANES))
+
+
+@_operation(lambda start: Vector(types.int32))
+def count_from(builder: Any, start: Any) -> Any:
+    steps = ir.VectorType(_INT32, LANES)(list(range(LANES)))
+    return builder.add(steps, _like(builder, start, steps.type))
+
+
+@_operation(_first)
+def maximum(builder: Any, left: Any, right: Any) -> Any:
+    return _call(builder, "smax", left.type, left, _like(builder, right, left.type))
+
+
+@_operation(_first)
+def minimum(builder: Any, left: Any, right: Any) -> Any:
+    return _call(builder, "smin", left.type, left, _like(builder, right, left.type))
+
+
+@_operation(lambda left, right, then, otherwise: otherwise)
+def if_greater(builder: Any, left: Any, right: Any, then: Any, otherwise: Any) -> Any:
+    greater = builder.icmp_signed(">", left, _like(builder, right, left.type))
+    return builder.select(greater, _like(builder, then, otherwise.type), otherwise)
+
+
+@_operation(_first)
+def tally_below(builder: Any, tally: Any, vector: Any, limit: Any) -> Any:
+    """Adds one to `tally` in the lanes where `vector` is below `limit`."""
+    below = builder.icmp_signed("<", vector, _like(builder, limit, vector.type))
+    return builder.add(tally, builder.zext(below, tally.type))
+
+
+# Across lanes
+
+
+@_operation(lambda vector: vector.dtype)
+def greatest(builder: Any, vector: Any) -> Any:
+    return _call(builder, "vector.reduce.smax", vector.type.element, vector)
+
+
+@_operation(lambda vector: vector.dtype)
+def least(builder: Any, vector: Any) -> Any:
+    return _call(builder, "vector.reduce.smin", vector.type.element, vector)
+
+
+@_operation(lambda *_: types.int64)
+def lanes_below(builder: Any, vector: Any, limit: Any) -> Any:
+    """A mask with bit `i` set where lane `i` is below `limit`."""
+    below = builder.icmp_signed("<", vector, _like(builder, limit, vector.type))
+    return builder.zext(builder.bitcast(below, ir.IntType(LANES)), ir.IntType(64))
+
+
+@_operation(_first)
+def lowest_bit(builder: Any, mask: Any) -> Any:
+    return builder.cttz(mask, cgutils.true_bit)
+
+
+@_operation(_first)
+def count_bits(builder: Any, mask: Any) -> Any:
+    return builder.ctpop(mask)
+
+
+# The map of `dtopk.order`, for vectors and scalars alike. `order` is a `keys.Constants`.
+
+
+def _flip_negatives(builder: Any, bits: Any, negative_flip: Any) -> Any:
+    negative = builder.sext(builder.icmp_signed("<", bits, bits.type(None)), bits.type)
+    return builder.xor(bits, builder.and_(negative, negative_flip))
+
+
+def _constants(builder: Any, order: Any, model: Any) -> list[Any]:
+    return [_like(builder, value, model) for value in cgutils.unpack_tuple(builder, order, 3)]
+
+
+@_operation(_first)
+def to_keys(builder: Any, bits: Any, order: Any) -> Any:
+    """Keys before the clamp, which keeps their order and so can wait until few are left."""
+    flip, negative_flip, rotation = _constants(builder, order, bits.type)
+    return builder.add(builder.xor(_flip_negatives(builder, bits, negative_flip), flip), rotation)
+
+
+@_operation(_first)
+def to_bits(builder: Any, keys: Any, order: Any) -> Any:
+    """The inverse of `to_keys`."""
+    flip, negative_flip, rotation = _constants(builder, order, keys.type)
+    return _flip_negatives(builder, builder.xor(builder.sub(keys, rotation), flip), negative_flip)
