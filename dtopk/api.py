@@ -152,6 +152,11 @@ def select(
     return _result(eager.select(x, axes, query), result_axis, query, is_masked(x))
 
 
+def check_one_device(name: str, arrays: Sequence[Array]) -> None:
+    if len({is_cupy(x._meta if is_dask(x) else x) for x in arrays}) > 1:
+        raise TypeError(f"{name} mixes arrays on the CPU and on the GPU; move them to one device")
+
+
 def _answer(
     bridge: Bridge,
     x: Any,
@@ -210,6 +215,4 @@ def _check_parts(parts: Sequence[Pair], axis: int) -> None:
             raise TypeError(f"{part} dtype {values.dtype}, but parts[0] has {first.dtype}")
         if indices.dtype.kind not in "iu" and indices.size:
             raise TypeError(f"{part} indices of dtype {indices.dtype}, but they must be integers")
-    on_gpu = {is_cupy(x._meta if is_dask(x) else x) for part in parts for x in part}
-    if len(on_gpu) > 1:
-        raise TypeError("parts mixes arrays on the CPU and on the GPU; move them to one device")
+    check_one_device("parts", [x for part in parts for x in part])

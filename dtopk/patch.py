@@ -1,0 +1,67 @@
+"""`patch_dask`: has Dask's own `topk` and `argtopk` run on dtopk."""
+
+import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any
+
+from dtopk import api, checks
+from dtopk.arrays import Array, TopK
+from dtopk.order import is_supported
+
+
+def patch_dask() -> AbstractContextManager[object]:
+    """Makes `x.topk(k)`, `x.argtopk(k)`, `da.topk` and `da.argtopk` run on dtopk from now on.
+
+    They keep Dask's habits: a negative `k` asks for the smallest entries, NaN is largest, and `k`
+    is clamped to the length of the axis. They also take `recall_target` and
+    `reduction_input_size_override`. Dtypes that dtopk refuses still go to Dask's own code.
+
+    Used in a `with` statement, the patch is undone at the end of the block.
+    """
+    import dask.array as da
+
+    undo = ExitStack()
+    for name, field in ("topk", "values"), ("argtopk", "indices"):
+        replacement = _replacement(getattr(da, name), field)
+        for owner in da, da.reductions, da.Array:
+            undo.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, replacement)
+    return undo
+
+
+def _replacement(original: Callable[..., Array], field: str) -> Callable[..., Array]:
+    def function(
+        a: Array,
+        k: int,
+        axis: checks.Axis = -1,
+        split_every: Any = None,
+        *,
+        recall_target: float = 1.0,
+        reduction_input_size_override: int = -1,
+    ) -> Array:
+        if not is_supported(a.dtype):
+            return original(a, k, axis, split_every)
+        result = _select(a, k, axis, split_every, recall_target, reduction_input_size_override)
+        return getattr(result, field)
+
+    function.__name__ = function.__qualname__ = original.__name__
+    function.__doc__ = original.__doc__
+    return function
+
+
+def _select(
+    x: Array, k: int, axis: checks.Axis, split_every: Any, recall_target: float, override: int
+) -> TopK:
+    axes, k = checks.axes(axis, x.ndim), checks.integer("k", k)
+    n = math.prod(x.shape[a] for a in axes)
+    count = n if n < abs(k) else abs(k)
+    if isinstance(split_every, dict):  # Dask's way to give each axis its own fan-in
+        split_every = math.prod(split_every.get(a, 2) for a in axes)
+    if split_every is not None:
+        split_every = max(2, split_every)
+    options: dict[str, Any] = {"largest": k >= 0, "nan": "largest", "split_every": split_every}
+    if (recall_target, override) == (1, -1):
+        return api.topk(x, count, axis, **options)
+    options |= {"recall_target": recall_target, "reduction_input_size_override": override}
+    return api.approx_topk(x, count, axis, **options)

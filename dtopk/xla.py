@@ -1,0 +1,240 @@
+"""Top-k as XLA and JAX spell it, with their total order of floats and their int32 indices."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from dtopk import api, checks, gradients
+from dtopk.arrays import Array, TopK, is_cupy, is_dask, namespace
+from dtopk.eager import comparing
+from dtopk.eager.comparing import Comparator, Contest
+from dtopk.interop import bridge_for, is_foreign, to_int32
+from dtopk.order import order_for
+from dtopk.query import Query
+from dtopk.take import take_along_axis
+from dtopk.windows import Windows, output_size
+
+__all__ = [
+    "approx_max_k",
+    "approx_min_k",
+    "approx_top_k",
+    "approx_top_k_fallback",
+    "approx_top_k_reduction_output_size",
+    "top_k",
+]
+
+
+def top_k(operand: Any, k: int, axis: int = -1) -> TopK:
+    """`jax.lax.top_k`: the `k` largest entries along `axis`, and their indices."""
+    axis = checks.integer("axis", axis)
+    return _narrowed(api.topk(operand, k, axis, nan="total"), np.shape(operand)[axis])
+
+
+def approx_max_k(
+    operand: Any,
+    k: int,
+    reduction_dimension: int = -1,
+    recall_target: float = 0.95,
+    reduction_input_size_override: int = -1,
+    aggregate_to_topk: bool = True,
+) -> TopK:
+    """`jax.lax.approx_max_k`. `dtopk.approx_topk` explains the options."""
+    options = recall_target, reduction_input_size_override, aggregate_to_topk
+    return _approx_k(operand, k, reduction_dimension, *options, largest=True)
+
+
+def approx_min_k(
+    operand: Any,
+    k: int,
+    reduction_dimension: int = -1,
+    recall_target: float = 0.95,
+    reduction_input_size_override: int = -1,
+    aggregate_to_topk: bool = True,
+) -> TopK:
+    """`jax.lax.approx_min_k`: as `approx_max_k`, for the smallest entries."""
+    options = recall_target, reduction_input_size_override, aggregate_to_topk
+    return _approx_k(operand, k, reduction_dimension, *options, largest=False)
+
+
+def approx_top_k(
+    operands: Sequence[Any],
+    init_values: Sequence[Any],
+    top_k: int,
+    reduction_dim: int,
+    comparator: str | Comparator,
+    recall_target: float = 0.9,
+    aggregate_to_topk: bool = True,
+    reduction_input_size_override: int = -1,
+) -> tuple[Array, ...]:
+    """XLA's `ApproxTopK`: each operand at the positions that win under `comparator`.
+
+    Args:
+        operands: Arrays of one shape and any dtypes.
+        init_values: For each operand, the value that an empty window holds.
+        comparator: "gt" or "lt" on the first operand, which is fast. Or an elementwise function
+            of NumPy or CuPy arrays `(a0, b0, a1, b1, ...)` that is true where a beats b, as a
+            strict weak order. Where neither beats the other, the lower position wins.
+
+    `dtopk.approx_topk` explains the other options.
+    """
+    options = recall_target, aggregate_to_topk, reduction_input_size_override
+    return _reduce(operands, init_values, top_k, reduction_dim, comparator, options, exact=False)
+
+
+def approx_top_k_fallback(
+    operands: Sequence[Any],
+    init_values: Sequence[Any],
+    top_k: int,
+    reduction_dim: int,
+    comparator: str | Comparator,
+    recall_target: float = 0.9,
+    aggregate_to_topk: bool = True,
+    reduction_input_size_override: int = -1,
+) -> tuple[Array, ...]:
+    """Results of `approx_top_k`'s shapes, filled with the exact best entries, sorted."""
+    options = recall_target, aggregate_to_topk, reduction_input_size_override
+    return _reduce(operands, init_values, top_k, reduction_dim, comparator, options, exact=True)
+
+
+def approx_top_k_reduction_output_size(
+    input_size: int,
+    rank: int,
+    top_k: int,
+    recall_target: float,
+    aggregate_to_topk: bool = True,
+    input_size_override: int = -1,
+) -> tuple[int, int]:
+    """The length of the reduced axis, and the log2 of the reduction, which is -1 if aggregating."""
+    return output_size(
+        checks.integer("input_size", input_size, minimum=0),
+        checks.integer("rank", rank, minimum=1),
+        checks.integer("top_k", top_k, minimum=0),
+        recall_target,
+        checks.flag("aggregate_to_topk", aggregate_to_topk),
+        checks.integer("input_size_override", input_size_override),
+    )
+
+
+def _approx_k(
+    x: Any, k: int, axis: int, recall_target: float, override: int, aggregate: bool, largest: bool
+) -> TopK:
+    result = api.approx_topk(
+        x,
+        k,
+        checks.integer("reduction_dimension", axis),
+        largest=largest,
+        recall_target=recall_target,
+        aggregate_to_topk=aggregate,
+        reduction_input_size_override=override,
+        nan="total",
+    )
+    return _narrowed(result, np.shape(x)[axis])
+
+
+def _narrowed(result: TopK, n: float) -> TopK:
+    """`result` with int32 indices, if its row is known to be short enough."""
+    return TopK(result.values, to_int32(result.indices)) if n <= 1 << 31 else result
+
+
+def _reduce(
+    operands: Sequence[Any],
+    init_values: Sequence[Any],
+    k: int,
+    axis: int,
+    comparator: str | Comparator,
+    options: tuple[float, bool, int],
+    exact: bool,
+) -> tuple[Array, ...]:
+    _check_arguments(operands, init_values, comparator)
+    with bridge_for(*operands) as bridge:
+        arrays = [bridge.take(x) for x in operands]
+        _check_alike(arrays)
+        inits = [_init_value(value, x.dtype) for value, x in zip(init_values, arrays, strict=True)]
+        (axis,) = checks.axes(checks.integer("reduction_dim", axis), arrays[0].ndim)
+        k = checks.integer("top_k", k)
+        wanted, windows = api.approximation(arrays[0].shape, (axis,), k, *options)
+        length = windows.count if windows and wanted is None else k
+        # Only windows past the end of the row are empty, so they can be added afterwards.
+        filled = min(length, arrays[0].shape[axis])
+        if exact:
+            wanted, windows = filled, None
+        elif windows and wanted is None:
+            windows = Windows(filled, windows.seed)
+
+        indices, results = _winners(arrays, axis, comparator, wanted, windows, filled)
+        for number, (x, init) in enumerate(zip(operands, inits, strict=True)):
+            results[number] = bridge.give(_extended(results[number], axis, length, init))
+            if bridge.tracks(x, results[number]):
+                padded = bridge.give(_extended(indices, axis, length, np.array(-1, np.int64)))
+                results[number] = gradients.selected(results[number], padded, x, [axis], axis)
+        return tuple(results)
+
+
+def _winners(
+    arrays: Sequence[Array],
+    axis: int,
+    comparator: str | Comparator,
+    k: int | None,
+    windows: Windows | None,
+    length: int,
+) -> tuple[Array, list[Array]]:
+    """The winners' indices, which only results in memory are sure to have, and their operands."""
+    if lazy := any(map(is_dask, arrays)):
+        from dtopk.graph import comparing as graph  # which loads `dask.array`
+
+        arrays = graph.chunked_alike(arrays)
+    if isinstance(comparator, str):
+        query = Query(order_for(arrays[0].dtype, comparator == "gt", "total"), k, windows=windows)
+        values, indices = api.select(arrays[0], (axis,), axis, query)
+        return indices, [values, *(take_along_axis(x, indices, axis) for x in arrays[1:])]
+    contest = Contest(comparator, k, windows)
+    if lazy:
+        return None, graph.select(arrays, axis, contest, length)
+    xp = namespace(arrays[0])
+    indices, *results = (xp.moveaxis(x, -1, axis) for x in comparing.select(arrays, axis, contest))
+    return indices, results
+
+
+def _extended(x: Array, axis: int, length: int, init: Array) -> Array:
+    """`x`, filled up to `length` along `axis` with `init`."""
+    if x.shape[axis] == length:
+        return x
+    if is_dask(x):
+        chunks = (*x.chunks[:axis], (length,), *x.chunks[axis + 1 :])
+        x = x.rechunk({axis: -1})
+        return x.map_blocks(_extended, axis, length, init, chunks=chunks, meta=x._meta)
+    shape = (*x.shape[:axis], length - x.shape[axis], *x.shape[axis + 1 :])
+    return comparing.concatenate([x, namespace(x).asarray(np.full(shape, init))], axis)
+
+
+def _init_value(value: Any, dtype: np.dtype[Any]) -> Array:
+    if np.ndim(value):
+        raise ValueError(f"init_values must be scalars, got one of shape {np.shape(value)}")
+    try:
+        return np.array(value.item() if is_cupy(value) or is_foreign(value) else value, dtype)
+    except (OverflowError, TypeError, ValueError) as error:
+        raise ValueError(f"init value {value!r} does not fit its operand's {dtype}") from error
+
+
+def _check_arguments(operands: object, init_values: object, comparator: object) -> None:
+    if not isinstance(operands, Sequence) or not isinstance(init_values, Sequence):
+        raise TypeError(
+            "operands and init_values must be lists or tuples, got "
+            f"{type(operands).__name__} and {type(init_values).__name__}"
+        )
+    if not operands or len(operands) != len(init_values):
+        raise ValueError(
+            "there must be at least one operand, and one init value for each, got "
+            f"{len(operands)} operands and init_values={init_values!r}"
+        )
+    if not callable(comparator) and comparator not in ("gt", "lt"):
+        raise ValueError(f"comparator must be 'gt', 'lt' or a function, got {comparator=}")
+
+
+def _check_alike(arrays: Sequence[Array]) -> None:
+    shapes = [x.shape for x in arrays]
+    if len({tuple(None if math.isnan(size) else size for size in shape) for shape in shapes}) > 1:
+        raise ValueError(f"operands must have one shape, got {', '.join(map(str, shapes))}")
+    api.check_one_device("operands", arrays)
