@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from dtopk import checks
-from dtopk.arrays import Array, as_array, is_dask
+from dtopk.arrays import Array, is_dask
 from dtopk.eager import take as eager
+from dtopk.interop import bridge_for, is_foreign
 
 
 def take_along_axis(x: Any, indices: Any, axis: checks.Axis = -1) -> Array:
@@ -16,18 +17,25 @@ def take_along_axis(x: Any, indices: Any, axis: checks.Axis = -1) -> Array:
     The result is lazy if either argument is, and no task needs more of a row than one chunk.
 
     Args:
-        x: An array of any dtype. The result is on its device.
+        x: An array of any dtype. The result is of its kind, on its device.
         indices: Positions along `axis`; negative ones count from the end. The other axes
             broadcast against those of `x`.
         axis: One axis, or as in `topk` a tuple or None for several, which the last axis of
             `indices` then counts through in C order.
     """
-    x, indices = as_array(x), as_array(indices)
+    with bridge_for(x, indices) as bridge:
+        array, positions = bridge.take(x), bridge.take(indices)
+        values = _take(array, positions, axis)
+        if bridge.tracks(x, indices):
+            return _with_gradient(x, bridge.give(positions.astype(np.int64)), axis)
+        return bridge.give(values) if is_foreign(x) else values
+
+
+def _take(x: Array, indices: Array, axis: checks.Axis) -> Array:
     axes = checks.axes(axis, x.ndim)
     if not axes:
         x, axes = x[..., None], (x.ndim,)
-    kept = [a for a in range(x.ndim) if a not in axes]
-    result_axis = len(kept) if axis is None or isinstance(axis, tuple) else axes[0]
+    kept, result_axis = _layout(x.ndim, axes, axis)
     _check_indices(x, indices, axis, kept, result_axis)
     if is_dask(x) or is_dask(indices):
         from dtopk.graph import take  # loading `dask.array` takes longer than most direct calls
@@ -35,6 +43,21 @@ def take_along_axis(x: Any, indices: Any, axis: checks.Axis = -1) -> Array:
         return take.take(x, indices, axes, result_axis)
     values = eager.take(x.transpose((*kept, *axes)), np.moveaxis(indices, result_axis, -1))
     return np.moveaxis(values, -1, result_axis)
+
+
+def _with_gradient(x: Any, indices: Any, axis: checks.Axis) -> Any:
+    """Has PyTorch fetch the entries once more, since autograd follows only its own operations."""
+    axes = checks.axes(axis, x.ndim)
+    kept, result_axis = _layout(x.ndim, axes, axis)
+    rows = x.permute((*kept, *axes))[..., None].flatten(len(kept)).movedim(-1, result_axis)
+    indices = indices.where(indices >= 0, indices + rows.shape[result_axis])
+    return rows.take_along_dim(indices, result_axis)
+
+
+def _layout(ndim: int, axes: tuple[int, ...], axis: checks.Axis) -> tuple[list[int], int]:
+    """The batch axes of `x`, and the axis of `indices` that holds positions."""
+    kept = [a for a in range(ndim) if a not in axes]
+    return kept, len(kept) if axis is None or isinstance(axis, tuple) else axes[0]
 
 
 def _check_indices(

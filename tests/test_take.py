@@ -128,3 +128,32 @@ def test_one_task_a_chunk_and_only_the_wanted_entries_leave_it():
     assert len(added) == x.npartitions + 2
     results = da.core.Array.__dask_scheduler__(dict(graph), added)
     assert max((r[0] if isinstance(r, tuple) else r).size for r in results) == 6
+
+
+@pytest.mark.parametrize(
+    ("indices", "axis", "expected", "gradient"),
+    [
+        ([[-1, 0]], 1, [[2, 0], [5, 3]], [[1, 0, 1], [1, 0, 1]]),
+        ([[1, 0, 1]], 0, [[3, 1, 5]], [[0, 1, 0], [1, 0, 1]]),
+        ([4, 4], None, [4, 4], [[0, 0, 0], [0, 2, 0]]),
+    ],
+)
+def test_a_tensor_comes_back_with_its_gradient(device, indices, axis, expected, gradient):
+    torch = pytest.importorskip("torch")
+    place = "cuda" if device.name == "gpu" else "cpu"
+    x = torch.arange(6, dtype=torch.bfloat16, device=place).reshape(2, 3)
+    result = dtopk.take_along_axis(x, torch.tensor(indices, device=place), axis)
+    assert (result.dtype, result.device, result.tolist()) == (x.dtype, x.device, expected)
+    result = dtopk.take_along_axis(x.requires_grad_(), indices, axis)
+    result.sum().backward()
+    assert (result.tolist(), x.grad.tolist()) == (expected, gradient)
+
+
+def test_the_result_is_of_the_kind_of_x():
+    jax = pytest.importorskip("jax")
+    x = jax.device_put(np.array([3.0, 9.0, 5.0]), jax.devices("cpu")[0])
+    indices = dtopk.topk(x, 2).indices
+    result = dtopk.take_along_axis(x, indices)
+    assert isinstance(result, jax.Array)
+    assert result.tolist() == [9, 5]
+    assert dtopk.take_along_axis(np.array(["a", "b", "c"]), indices).tolist() == ["b", "c"]
