@@ -1,0 +1,97 @@
+"""`knn`: checks the arguments, then searches now or builds a graph."""
+
+import math
+import sys
+from typing import Any
+
+import numpy as np
+
+from dtopk import checks
+from dtopk.arrays import Array, Pair, TopK, is_cupy, is_dask
+from dtopk.eager import neighbors as eager
+from dtopk.interop import bridge_for
+from dtopk.order import is_supported, order_for
+from dtopk.query import Query
+
+
+def knn(queries: Any, base: Any, k: int, *, metric: str = "l2", exclude_self: bool = False) -> TopK:
+    """The `k` rows of `base` nearest to each row of `queries`, best first, by exhaustive search.
+
+    The matrix of all scores never exists. Values are float64 if either input needs that, and
+    otherwise float32. A vector with a NaN or a masked entry scores NaN, and ranks last.
+
+    Args:
+        queries: Vectors, one a row. The result is of their kind, and lazy if either input is.
+        base: The vectors to search, of the same width and on the same device.
+        metric: "l2" for the Euclidean distance, "ip" for the inner product, or "cosine" for the
+            cosine similarity, which is 0 for a zero vector.
+        exclude_self: Leaves row i of `base` out of the answer for query i.
+    """
+    if metric not in ("l2", "ip", "cosine"):
+        raise ValueError(f"metric must be 'l2', 'ip' or 'cosine', got metric={metric!r}")
+    exclude_self = checks.flag("exclude_self", exclude_self)
+    with bridge_for(queries, base) as bridge:
+        arrays = bridge.take(queries), bridge.take(base)
+        _check_vectors(*arrays)
+        k = checks.count(k)
+        _check_lengths(arrays[0].shape[0], arrays[1].shape[0], k, exclude_self)
+        dtype = np.result_type(*(np.promote_types(x.dtype, np.float32) for x in arrays))
+        query = Query(order_for(dtype, largest=metric != "l2"), k + exclude_self)
+        values, indices = map(bridge.give, _search(*arrays, metric, query, exclude_self))
+        if bridge.tracks(queries, base):
+            values = _with_gradient(values, indices, queries, base, metric)
+        return TopK(values, indices)
+
+
+def _search(queries: Array, base: Array, metric: str, query: Query, exclude_self: bool) -> Pair:
+    search: Any = eager
+    if is_dask(queries) or is_dask(base):
+        from dtopk.graph import neighbors  # loading `dask.array` takes longer than a small search
+
+        search = neighbors
+        values, indices = neighbors.nearest(queries, base, metric, query)
+    else:
+        bits, indices = eager.nearest(queries, base, metric, query)
+        values = query.order.values(bits)
+    if exclude_self:
+        return search.without_self(values, indices), search.without_self(indices, indices)
+    return values, indices
+
+
+def _with_gradient(values: Any, indices: Any, queries: Any, base: Any, metric: str) -> Any:
+    """`values`, with the gradient of the same scores as PyTorch computes them for the winners."""
+    torch = sys.modules["torch"]
+    queries, base = (torch.as_tensor(x, device=values.device) for x in (queries, base))
+    left, right = queries[:, None].to(values.dtype), base[indices].to(values.dtype)
+    if metric == "cosine":
+        left, right = (torch.nn.functional.normalize(x, dim=-1) for x in (left, right))
+    scores = (left - right).norm(dim=-1) if metric == "l2" else (left * right).sum(-1)
+    return values + (scores - scores.detach()).where(scores.isfinite(), 0)
+
+
+def _check_vectors(queries: Array, base: Array) -> None:
+    for name, x in ("queries", queries), ("base", base):
+        if x.ndim != 2 or not x.shape[1] > 0:
+            raise ValueError(
+                f"{name} must have one vector a row, of a known width above 0, but has shape "
+                f"{x.shape}"
+            )
+        if not is_supported(x.dtype) or x.dtype.kind in "mM":
+            raise TypeError(f"{name} must hold real numbers, but has dtype {x.dtype}")
+    if queries.shape[1] != base.shape[1]:
+        raise ValueError(
+            f"queries of shape {queries.shape} and base of shape {base.shape} differ in width"
+        )
+    if len({is_cupy(x._meta if is_dask(x) else x) for x in (queries, base)}) > 1:
+        raise TypeError("one of queries and base is on the GPU, and one is not; move one of them")
+
+
+def _check_lengths(queries: float, base: float, k: int, exclude_self: bool) -> None:
+    if k + exclude_self > base:
+        less = ", less one for exclude_self" if exclude_self else ""
+        raise ValueError(f"k={k} is larger than the n={base} rows of base{less}")
+    if exclude_self and math.isnan(queries):
+        raise ValueError(
+            "exclude_self needs the number of each query, but the chunk sizes of queries are "
+            "unknown; call compute_chunk_sizes() on them first"
+        )
