@@ -1,0 +1,166 @@
+import dask
+import dask.array as da
+import ml_dtypes
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+
+import dtopk.xarray  # noqa: F401
+from tests import oracle
+
+
+def refuse_to_compute(*args, **kwargs):
+    raise AssertionError("the accessor computed Dask data")
+
+
+@pytest.fixture
+def weather():
+    rng = np.random.default_rng(0)
+    heat = rng.integers(0, 30, (40, 3, 4)).astype(np.float32)  # with many ties
+    heat[rng.random(heat.shape) < 0.2] = np.nan
+    heat[2:, 0, 0] = np.nan
+    return xr.Dataset(
+        {
+            "heat": (("time", "lat", "lon"), heat, {"units": "degC"}),
+            "wind": (("lon", "level", "time", "lat"), rng.random((4, 2, 40, 3)), {"units": "m/s"}),
+            "visitors": ("time", rng.integers(0, 99, 40, np.int16)),
+            "height": (("lon", "lat"), rng.random((4, 3))),
+        },
+        {
+            "time": ("time", pd.date_range("2020-01-01", periods=40), {"axis": "T"}),
+            "weekday": ("time", np.resize(["Wed", "Thu", "Fri", "Sat", "Sun", "Mon", "Tue"], 40)),
+            "lat": [10, 20, 30],
+            "level": [850, 500],
+            "model": "a",
+        },
+        {"title": "weather"},
+    )
+
+
+def by_isel(dataset, k, dims, largest=True):
+    """The answer by the oracle and xarray's own vectorised indexing."""
+    heat = dataset.heat
+    dims = [name for name in heat.dims if name in dims]
+    _, flat = oracle.topk(heat.values, k, heat.get_axis_num(dims), largest)
+    new_dims = [*(name for name in heat.dims if name not in dims), "nth"]
+    places = np.unravel_index(flat, [heat.sizes[name] for name in dims])
+    dataset = dataset.assign_coords({name: dataset[name] for name in dims})
+    found = dataset.isel({d: xr.Variable(new_dims, p) for d, p in zip(dims, places, strict=True)})
+    present = found.heat.variable.notnull()
+    blanked = {
+        name: variable.where(present).copy()
+        for name, variable in found.variables.items()
+        if "nth" in variable.dims
+    }
+    return found.assign(blanked).set_coords(list(found.coords))
+
+
+@pytest.mark.parametrize("chunks", [None, 1, 3])
+def test_dates(device, chunks):
+    heat = device.put(np.array([20, np.nan, 25, np.nan]))
+    heat = da.from_array(heat, chunks) if chunks else heat
+    days = pd.date_range("2024-01-01", periods=4)
+    hottest = xr.DataArray(heat, {"time": days}).dtopk.topk(3, dim="time")
+    assert hottest.dims == hottest.time.dims == ("nth",)
+    np.testing.assert_array_equal(oracle.to_host(hottest.data), [25, 20, np.nan])
+    dates = np.array(["2024-01-03", "2024-01-01", "NaT"], "M8[D]")
+    np.testing.assert_array_equal(hottest.time.values, dates)
+
+
+@pytest.mark.parametrize("chunks", [None, {"lat": 1, "time": 2}])
+def test_other_data_at_the_winners(device, chunks):
+    x, y = np.array([[1, 9, 5], [7, 2, 8.0]]), np.array([[10, 11, 12], [13, 14, 15]])
+    dims = "lat", "time"
+    dataset = xr.Dataset({"x": (dims, device.put(x)), "y": (dims, device.put(y))})
+    result = (dataset.chunk(chunks) if chunks else dataset).dtopk.topk(2, "time", by="x")
+    assert isinstance(result.y.data, da.Array) == bool(chunks)
+    assert oracle.to_host(result.y.data).tolist() == [[11, 12], [15, 13]]
+
+
+@pytest.mark.parametrize("chunks", [None, {"time": 7, "lon": 3}, {"lat": 1}])
+@pytest.mark.parametrize("largest", [True, False])
+@pytest.mark.parametrize("dims", [["time"], ["lon"], ["lon", "lat"], ["lon", "time", "lat"]])
+def test_a_dataset_equals_indexing_at_the_oracles_winners(weather, dims, largest, chunks):
+    source = weather.chunk(chunks) if chunks else weather
+    with dask.config.set(scheduler=refuse_to_compute):
+        result = source.dtopk.topk(4, dims, by="heat", largest=largest)
+    expected = by_isel(weather, 4, dims, largest)
+    assert (set(result.coords), set(result)) == (set(expected.coords), set(expected))
+    assert (result.attrs, set(result.xindexes)) == (weather.attrs, set(expected.xindexes))
+    for name, variable in result.compute().variables.items():
+        wanted = expected.variables[name].transpose(*variable.dims)
+        xr.testing.assert_equal(variable, wanted)
+        assert variable.dtype == result[name].dtype == wanted.dtype
+        assert variable.attrs == weather[name].attrs
+
+
+def test_an_array_keeps_its_name_and_the_order_of_its_dimensions(weather):
+    result = weather.heat.dtopk.topk(2, "time", rank_dim="place")
+    assert (result.name, result.attrs) == ("heat", {"units": "degC"})
+    assert result.dims == result.time.dims == ("place", "lat", "lon")
+    assert weather.heat.dtopk.topk(2, ["lat", "time"]).dims == ("lon", "nth")
+    assert weather.dtopk.topk(2, "time", "heat").wind.dims == ("lon", "level", "nth", "lat")
+    assert weather.heat.dtopk.topk(0, "time").time.shape == (0, 3, 4)
+
+
+def test_lazy_and_loaded_variables_mix(weather):
+    expected = weather.dtopk.topk(3, "time", by="heat")
+    for name in "heat", "wind":
+        mixed = weather.assign({name: weather[name].chunk(time=9, lon=2)})
+        result = mixed.dtopk.topk(3, "time", by="heat")
+        assert result.wind.chunks
+        xr.testing.assert_identical(result.compute(), expected)
+
+
+def test_values_and_dates_come_from_one_pass(weather):
+    reads = []
+    heat = weather.heat.chunk(time=10)
+    counted = heat.data.map_blocks(lambda x: reads.append(x.shape) or x, meta=heat.data._meta)
+    heat.copy(data=counted).dtopk.topk(3, "time").compute()
+    assert len(reads) == 4
+
+
+def test_integers_stay_integers_where_no_winner_can_be_missing(weather):
+    result = weather.dtopk.topk(2, "lat", by="lat")
+    assert (result.lat.dtype, result.lat.values.tolist()) == (np.int64, [30, 20])
+    np.testing.assert_array_equal(result.heat, weather.heat[:, [2, 1]])
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, "m8[s]"])
+def test_any_kind_of_missing_winner_has_no_label(dtype):
+    array = xr.DataArray(np.array([np.nan, 2]).astype(dtype), {"x": [7, 8]})
+    np.testing.assert_array_equal(array.dtopk.topk(2, "x").x, [8, np.nan])
+
+
+def test_stacked_dimensions(weather):
+    stacked = weather.heat.stack(cell=["lat", "lon"]).chunk(cell=5)
+    result, expected = stacked.dtopk.topk(3, "cell"), weather.heat.dtopk.topk(3, ["lat", "lon"])
+    xr.testing.assert_identical(result.drop_vars("cell").compute(), expected)
+    assert "cell" in stacked.dtopk.topk(3, "time").xindexes
+
+
+def test_a_result_survives_a_file(weather, tmp_path):
+    weather.drop_vars("weekday").to_netcdf(tmp_path / "in.nc", engine="h5netcdf")
+    with xr.open_dataset(tmp_path / "in.nc", chunks={"time": 9}) as source:
+        result = source.dtopk.topk(4, "time", by="heat")
+        result.to_netcdf(tmp_path / "out.nc", engine="h5netcdf")
+        xr.testing.assert_identical(xr.load_dataset(tmp_path / "out.nc"), result.compute())
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"dim": "day"}, "dim='day' .*'time', 'lat', 'lon'"),
+        ({"dim": "level"}, "dim='level'"),
+        ({"dim": ["lat", "lat"]}, r"dim=\['lat', 'lat'\]"),
+        ({"dim": []}, r"dim=\[\]"),
+        ({"by": "rain"}, "by='rain' .*'heat'"),
+        ({"rank_dim": "lon"}, "rank_dim='lon'"),
+        ({"rank_dim": "time"}, "rank_dim='time'"),
+        ({"k": 41}, "k=41"),
+    ],
+)
+def test_bad_arguments_are_named(weather, change, message):
+    with pytest.raises(ValueError, match=message):
+        weather.dtopk.topk(**{"k": 2, "dim": "time", "by": "heat"} | change)
