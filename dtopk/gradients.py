@@ -10,7 +10,7 @@ Tensor: TypeAlias = Any
 def selected(values: Tensor, indices: Tensor, x: Tensor, axes: Sequence[int], axis: int) -> Tensor:
     """`values`, which stand along `axis` and were found at `indices` along `axes` of `x`."""
     kept = [a for a in range(x.ndim) if a not in axes]
-    rows = x.permute(*kept, *axes).flatten(len(kept)).movedim(-1, axis)
+    rows = x.permute((*kept, *axes))[..., None].flatten(len(kept)).movedim(-1, axis)
     if not rows.shape[axis]:
         return values
     return rows.gather(axis, indices.clamp(min=0)).where(indices >= 0, values)

@@ -16,7 +16,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from dtopk.arrays import Array, as_array, is_cupy, is_dask, namespace
+from dtopk.arrays import Array, as_array, is_cupy, is_dask
 
 
 class Bridge:
@@ -161,7 +161,7 @@ class _Jax(_Foreign):
             return jax.device_put(result, self.device)
         if not result.size:
             return jax.numpy.empty(result.shape, result.dtype, device=self.device)
-        view = jax.numpy.from_dlpack(namespace(result).ascontiguousarray(result))
+        view = jax.numpy.from_dlpack(result.copy())  # XLA needs it contiguous and aligned
         return view.copy().block_until_ready()
 
 

@@ -55,7 +55,7 @@ def merge(parts: Sequence[Entries], contest: Contest) -> Entries:
     slots = xp.where(positions[slots] < 0, -1, slots)
     if contest.k is None:
         slots = judge.knockout(slots.reshape(len(slots), len(parts), m // len(parts)))
-    elif contest.windows is None:
+    elif contest.windows is None or slots.size == 0:
         slots = judge.top(slots, contest.k)
     else:
         slots = judge.sort(slots)
@@ -100,7 +100,7 @@ class _Judge:
     def top(self, slots: Array, k: int) -> Array:
         """The best `k` slots of each row, sorted."""
         m, xp = slots.shape[1], self.xp
-        if k == 0 or self.rows == 0:
+        if k == 0 or slots.size == 0:
             return slots[:, :k]
         if (depth := math.isqrt(m // k)) > 1:
             # However the slots are grouped, the k groups with the best leaders hold the answer.
@@ -111,7 +111,7 @@ class _Judge:
         return self.sort(slots)[:, :k]
 
     def sort(self, slots: Array) -> Array:
-        return self.xp.take_along_axis(slots, self._ranking(slots), -1) if slots.size else slots
+        return self.xp.take_along_axis(slots, self._ranking(slots), -1)
 
     def _ranking(self, slots: Array) -> Array:
         """The columns of `slots`, best first, by a bitonic sort."""
