@@ -1,6 +1,7 @@
 """Tells the kinds of array apart, without importing a library that the caller has not."""
 
 import sys
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -37,6 +38,11 @@ def is_masked(x: object) -> bool:
 def namespace(x: Array) -> Any:
     """The module whose functions work on the in-memory array `x`: `cupy` or `numpy`."""
     return sys.modules["cupy"] if is_cupy(x) else np
+
+
+def on_device_of(x: Array) -> AbstractContextManager[Any]:
+    """Makes the GPU that holds `x`, if one does, the current one."""
+    return x.device if is_cupy(x) else nullcontext()
 
 
 def as_array(x: object) -> Array:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from dtopk import checks
-from dtopk.arrays import Array, is_dask
+from dtopk.arrays import Array, is_dask, on_device_of
 from dtopk.eager import take as eager
 from dtopk.interop import bridge_for, is_foreign
 
@@ -41,7 +41,8 @@ def _take(x: Array, indices: Array, axis: checks.Axis) -> Array:
         from dtopk.graph import take  # loading `dask.array` takes longer than most direct calls
 
         return take.take(x, indices, axes, result_axis)
-    values = eager.take(x.transpose((*kept, *axes)), np.moveaxis(indices, result_axis, -1))
+    with on_device_of(x):
+        values = eager.take(x.transpose((*kept, *axes)), np.moveaxis(indices, result_axis, -1))
     return np.moveaxis(values, -1, result_axis)
 
 

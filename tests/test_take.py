@@ -157,3 +157,13 @@ def test_the_result_is_of_the_kind_of_x():
     assert isinstance(result, jax.Array)
     assert result.tolist() == [9, 5]
     assert dtopk.take_along_axis(np.array(["a", "b", "c"]), indices).tolist() == ["b", "c"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("chunks", [2, 5])
+def test_a_client_that_declares_numpy_chunks_gets_them(chunks):
+    import cupy
+
+    x = da.arange(5, chunks=chunks).map_blocks(cupy.asarray, meta=np.empty(0, int))
+    result = dtopk.take_along_axis(x, [4, 1]).compute()
+    assert (type(result), result.tolist()) == (np.ndarray, [4, 1])

@@ -1,11 +1,10 @@
 """Nearest neighbours of arrays in memory. Each tile of scores is selected as soon as it is made."""
 
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
 
-from dtopk.arrays import Array, Pair, is_cupy, is_masked, namespace
+from dtopk.arrays import Array, Pair, is_cupy, is_masked, namespace, on_device_of
 from dtopk.eager.candidates import padding
 from dtopk.eager.merging import merge
 from dtopk.eager.metrics import Cosine, Euclidean, InnerProduct, squared_norms
@@ -29,7 +28,7 @@ def nearest(queries: Array, base: Array, metric: str, query: Query) -> Pair:
     query = query._replace(k=min(query.length, len(base)))
     dtype, xp = query.order.dtype, namespace(base)
     queries, base = (x.astype(dtype).filled(np.nan) if is_masked(x) else x for x in (queries, base))
-    with _on_device_of(base), np.errstate(all="ignore"):
+    with on_device_of(base), np.errstate(all="ignore"):
         if len(queries) == 0 or query.k == 0:
             return padding(base, (len(queries), query.length), query.order)
         find = {"l2": _by_distance, "ip": _by_inner_product, "cosine": _by_cosine}[metric]
@@ -45,7 +44,7 @@ def nearest(queries: Array, base: Array, metric: str, query: Query) -> Pair:
 def without_self(x: Array, indices: Array, first_query: int = 0) -> Array:
     """Drops from each row of `x` the entry at the query's own index, or else the last."""
     xp, last = namespace(x), x.shape[1] - 1
-    with _on_device_of(x):
+    with on_device_of(x):
         own, places = xp.arange(first_query, first_query + len(x)), xp.arange(last + 1)
         dropped = xp.where(indices == own[:, None], places, last).min(axis=1, keepdims=True)
         return xp.where(places[:-1] < dropped, x[:, :-1], x[:, 1:])
@@ -140,10 +139,6 @@ def _halves(points: Array) -> list[Array]:
     widest = int((points.max(axis=0) - points.min(axis=0)).argmax())
     ranked = points[:, widest].argsort()
     return [ranked[half] for half in _slices(len(points), -(-len(points) // 2))]
-
-
-def _on_device_of(x: Array) -> AbstractContextManager[Any]:
-    return x.device if is_cupy(x) else nullcontext()
 
 
 def _tile_bytes(base: Array) -> int:

@@ -31,7 +31,7 @@ def take(x: Array, indices: Array, axes: tuple[int, ...], result_axis: int) -> A
         if indices.shape[index_axis] == 1:
             chunks[index_axis] = x.chunks[axis]
 
-    name = f"take-along-axis-{tokenize(x.name, indices.name, axes, result_axis)}"
+    name = f"take-along-axis-{tokenize(x.name, is_cupy(x._meta), indices.name, axes, result_axis)}"
     tasks: dict[Any, Task] = {}
 
     def add(function: Callable[..., Any], *arguments: Any) -> TaskRef:
@@ -42,14 +42,14 @@ def take(x: Array, indices: Array, axes: tuple[int, ...], result_axis: int) -> A
     row_chunks = [x.chunks[axis] for axis in axes]
     alongs = list(product(*(range(len(sizes)) for sizes in row_chunks)))
     edges = _edges(row_chunks)
-    layout = (*kept, *axes), result_axis
+    layout, declared = ((*kept, *axes), result_axis), (x.dtype, is_cupy(x._meta))
     for block in product(*(range(len(sizes)) for sizes in chunks)):
         index_chunk = _chunk(indices, dict(enumerate(block)))
         batch = {axis: block[index_axis] for axis, index_axis in zip(kept, index_kept, strict=True)}
         row = [_chunk(x, batch | dict(zip(axes, along, strict=True))) for along in alongs]
         key = (name, *block)
         if len(row) == 1:
-            tasks[key] = Task(key, _take_whole, row[0], index_chunk, *layout, x.dtype)
+            tasks[key] = Task(key, _take_whole, row[0], index_chunk, *layout, *declared)
             continue
         if any(math.isnan(x.shape[axis]) for axis in axes):
             shapes = List(*(add(np.shape, chunk) for chunk in row))
@@ -61,7 +61,7 @@ def take(x: Array, indices: Array, axes: tuple[int, ...], result_axis: int) -> A
             add(_take_piece, chunk, index_chunk, *layout, place)
             for chunk, place in zip(row, places, strict=True)
         ]
-        tasks[key] = Task(key, _join, List(*pieces), result_axis, x.dtype)
+        tasks[key] = Task(key, _join, List(*pieces), result_axis, *declared)
 
     graph = HighLevelGraph.from_collections(name, tasks, [x, indices])
     return da.Array(graph, name, tuple(chunks), meta=meta_from_array(x._meta, len(chunks)))
@@ -121,10 +121,15 @@ def _place(edges: Sequence[Sequence[int]], along: tuple[int, ...]) -> Pair:
 
 
 def _take_whole(
-    chunk: Array, indices: Array, order: tuple[int, ...], axis: int, dtype: np.dtype[Any]
+    chunk: Array,
+    indices: Array,
+    order: tuple[int, ...],
+    axis: int,
+    dtype: np.dtype[Any],
+    on_gpu: bool,
 ) -> Array:
     values = eager.take(chunk.transpose(order), np.moveaxis(indices, axis, -1))
-    return _deliver(values, axis, dtype)
+    return _deliver(values, axis, dtype, on_gpu)
 
 
 def _take_piece(
@@ -136,14 +141,19 @@ def _take_piece(
 
 
 def _join(
-    pieces: Sequence[tuple[Array, Array, tuple[int, ...]]], axis: int, dtype: np.dtype[Any]
+    pieces: Sequence[tuple[Array, Array, tuple[int, ...]]],
+    axis: int,
+    dtype: np.dtype[Any],
+    on_gpu: bool,
 ) -> Array:
     values = eager.assemble([piece[:2] for piece in pieces], pieces[0][2], dtype)
-    return _deliver(values, axis, dtype)
+    return _deliver(values, axis, dtype, on_gpu)
 
 
-def _deliver(values: Array, axis: int, dtype: np.dtype[Any]) -> Array:
+def _deliver(values: Array, axis: int, dtype: np.dtype[Any], on_gpu: bool) -> Array:
     if is_cupy(values) and dtype.name == "bfloat16":
         keep_bfloat16_between_processes()
         values = values.view(dtype)
+    if is_cupy(values) and not on_gpu:
+        values = values.get()  # a client without a GPU can neither declare nor receive CuPy arrays
     return np.moveaxis(values, -1, axis)
