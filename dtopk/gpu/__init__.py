@@ -1,5 +1,37 @@
-"""The GPU back end. `dtopk.eager.backends.Backend` describes its interface."""
+"""The GPU back end. `dtopk.eager.backends.Backend` describes its interface.
 
-from dtopk.cpu.small import select, select_windows
+CuPy is imported only once a CuPy array has come, so all of this loads without it.
+"""
 
-__all__ = ["select", "select_windows"]
+import numpy as np
+
+from dtopk.arrays import Array, Pair, namespace
+from dtopk.gpu.program import program_for
+from dtopk.gpu.recipe import Problem
+from dtopk.order import Order
+from dtopk.windows import Windows
+
+_INDEX = np.dtype(np.int64)
+
+
+def select(rows: Array, k: int, order: Order, sorted: bool) -> Pair:
+    return _solve(rows, Problem(rows.shape, rows.strides, order, k, sorted), k)
+
+
+def select_windows(rows: Array, k: int | None, order: Order, windows: Windows, start: int) -> Pair:
+    problem = Problem(rows.shape, rows.strides, order, k, windows=windows, start=start)
+    return _solve(rows, problem, k or windows.count)
+
+
+def _solve(rows: Array, problem: Problem, length: int) -> Pair:
+    cupy, ordinal = namespace(rows), rows.data.device_id
+    if ordinal != cupy.cuda.runtime.getDevice():
+        with rows.device:
+            return _solve(rows, problem, length)
+    program = program_for(problem, ordinal)
+    shape = (*problem.shape[:2], length)
+    bits, indices = cupy.ndarray(shape, rows.dtype), cupy.ndarray(shape, _INDEX)
+    # CuPy's pool hands freed memory only to later work on the same stream, so this may go at once.
+    workspace = cupy.cuda.alloc(program.workspace_bytes)
+    program(rows, bits, indices, workspace.ptr)
+    return bits, indices

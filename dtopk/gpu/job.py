@@ -1,0 +1,68 @@
+"""The argument that every kernel takes, field for field as in `kernels/job.cuh`."""
+
+import struct
+from typing import NamedTuple
+
+_POINTERS = struct.Struct("4Q")
+
+
+class Job(NamedTuple):
+    """All but the four pointers that come first: input, values, indices and workspace."""
+
+    # The rows, with strides in elements.
+    rows: int
+    inner: int
+    n: int
+    k: int  # the length of a row of the result
+    outer_stride: int
+    inner_stride: int
+    stride: int
+
+    sorted: int
+    index_bytes: int
+    slot_bits: int  # the low bits of an entry, which hold its place in the row
+
+    # The order. The first three act on an element that is shifted to the top of a register.
+    negative_flip: int
+    scale: int
+    offset: int
+    floor: int
+    ceiling: int
+    worst: int
+    padding: int
+
+    blocks_per_row: int = 1
+    capacity: int = 0  # of the kernel's list of entries
+    windows: int = 0  # in a row
+
+    # The sample, and the ranks in it that bracket the k-th entry; 0 leaves an end open.
+    groups: int = 0
+    group_size: int = 0
+    low_rank: int = 0
+    high_rank: int = 0
+    tally_words: int = 0  # the counters that a row's blocks share
+
+    run: int = 0  # the length of the sorted runs of winners
+
+    # Approximate top-k.
+    seed: int = 0
+    start: int = 0
+    parts: int = 1
+    aggregate: int = 0
+
+    # Offsets into the workspace.
+    maxima: int = 0
+    samples: int = 0
+    tallies: int = 0
+    brackets: int = 0
+    partials: int = 0
+    candidates: int = 0
+    winners: int = 0
+    merged: int = 0
+
+    def pack(self) -> bytes:
+        return struct.pack(f"{len(self)}Q", *(field % (1 << 64) for field in self))
+
+
+pack_pointers = _POINTERS.pack
+JOB_BYTES = _POINTERS.size + 8 * len(Job._fields)

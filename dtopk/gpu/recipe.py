@@ -1,0 +1,140 @@
+"""A problem for the GPU, and the recipe that solves it: kernel launches and their workspace."""
+
+from typing import NamedTuple
+
+from dtopk.gpu.job import Job
+from dtopk.gpu.tuning import Device, Tuning
+from dtopk.order import Order
+from dtopk.windows import Windows
+
+ALIGNMENT = 16  # of the workspace and each region in it
+
+
+class Problem(NamedTuple):
+    shape: tuple[int, int, int]  # (outer, inner, n)
+    strides: tuple[int, int, int]  # in bytes
+    order: Order
+    k: int | None  # None asks for every window's best
+    sorted: bool = True
+    index_bytes: int = 8
+    windows: Windows | None = None
+    start: int = 0
+
+
+class Kernel(NamedTuple):
+    """The function `name` in `kernels/name.cu`, compiled with these macros."""
+
+    name: str
+    macros: tuple[tuple[str, int], ...]
+
+
+class Launch(NamedTuple):
+    kernel: Kernel
+    blocks: int
+    threads: int
+    shared_bytes: int
+    cooperative: bool
+    job: Job
+
+
+class Recipe(NamedTuple):
+    launches: tuple[Launch, ...]
+    workspace_bytes: int
+
+
+class Draft:
+    """A recipe being written. Strategies set fields of its job, reserve regions and add launches."""
+
+    def __init__(self, problem: Problem, device: Device, tuning: Tuning) -> None:
+        self.device, self.tuning = device, tuning
+        order, (outer, inner, n) = problem.order, problem.shape
+        self.rows, self.n, self.key_bytes = outer * inner, n, order.unsigned.itemsize
+        self.vector = tuning.vector_bytes // self.key_bytes
+        outer_stride, inner_stride, stride = (s // self.key_bytes for s in problem.strides)
+        if inner == 1:
+            inner, inner_stride = outer, outer_stride
+        self.strided = stride != 1 and n > 1
+
+        # Slots start up to a vector before the row, and each empty window takes one after it.
+        windows = problem.windows.count if problem.windows else 0
+        slot_bits = (n + self.vector + windows).bit_length()
+        self.position_bytes = 4 if slot_bits < 32 else 8
+        self.entry_bytes = next(b for b in (4, 8, 16) if 8 * (b - self.key_bytes) >= slot_bits)
+        self.k = problem.k or windows
+        self.job = Job(
+            *(self.rows, inner, n, self.k, outer_stride, inner_stride, stride),
+            *(problem.sorted, problem.index_bytes, slot_bits),
+            *_order_fields(order),
+        )
+        self._launches: list[Launch] = []
+        self._workspace_bytes = 0
+
+    def set(self, **fields: int) -> None:
+        """Sets fields of the job for all later launches."""
+        self.job = self.job._replace(**fields)
+
+    def reserve(self, **bytes_per_row: int) -> None:
+        for region, size in bytes_per_row.items():
+            self.set(**{region: self._workspace_bytes})
+            self._workspace_bytes += round_up(self.rows * size, ALIGNMENT)
+
+    def blocks_for(self, resident_threads: int, threads: int) -> int:
+        """How many blocks make `resident_threads` on a multiprocessor, within every card's limit."""
+        resident_threads = min(resident_threads, self.device.threads_per_multiprocessor)
+        most = self.device.threads_per_multiprocessor // 64
+        return clamp(resident_threads // threads, 1, most if most >= 32 else 16)
+
+    def launch(
+        self,
+        name: str,
+        blocks: int,
+        threads: int,
+        shared_bytes: int = 0,
+        cooperative: bool = False,
+        **macros: int,
+    ) -> None:
+        macros |= {
+            "KEY_BYTES": self.key_bytes,
+            "ENTRY_BYTES": self.entry_bytes,
+            "POSITION_BYTES": self.position_bytes,
+            "VECTOR_BYTES": self.tuning.vector_bytes,
+            "THREADS": threads,
+            "STRIDED": self.strided,
+        }
+        kernel = Kernel(name, tuple((macro, int(value)) for macro, value in macros.items()))
+        self._launches.append(Launch(kernel, blocks, threads, shared_bytes, cooperative, self.job))
+
+    def recipe(self) -> Recipe:
+        return Recipe(tuple(self._launches), self._workspace_bytes)
+
+
+def _order_fields(order: Order) -> tuple[int, ...]:
+    spare = max(32 - 8 * order.unsigned.itemsize, 0)
+    # Flipping the sign bit adds it, and flipping all bits subtracts from -1.
+    reverses = order.flip & 1
+    flip = (order.flip + reverses << spare) - reverses
+    scale, offset = -1 if reverses else 1, flip + (order.rotation << spare)
+    negative_flip = order.negative_flip << spare
+    return negative_flip, scale, offset, order.floor, order.ceiling, order.worst, order.padding
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(a: int, multiple: int) -> int:
+    return ceil_div(a, multiple) * multiple
+
+
+def clamp(a: int, low: int, high: int) -> int:
+    return max(low, min(a, high))
+
+
+def power_below(a: float) -> int:
+    """The greatest power of two up to `a`, and at least 1."""
+    return 1 << max(int(a).bit_length() - 1, 0)
+
+
+def power_above(a: int) -> int:
+    """The least power of two from `a` on."""
+    return 1 << max(a - 1, 0).bit_length()

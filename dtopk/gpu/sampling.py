@@ -1,0 +1,37 @@
+"""The statistics of the sampled threshold: which ranks of a sample bracket a row's k-th entry."""
+
+import math
+from typing import NamedTuple
+
+
+class Bracket(NamedTuple):
+    low_rank: int  # this group's best is very likely no winner; 0 if no group's is
+    high_rank: int  # this group's best is very likely a winner; 0 if no group's is
+    capacity: int  # very likely, no more entries of the row than this lie between the two
+
+
+def bracket(n: int, k: int, groups: int, group_size: int, sigmas: float) -> Bracket:
+    """For a sample that keeps the best of `group_size` draws in each of `groups` groups.
+
+    Entries are distinct and the draws are spread by a hash, so none of this depends on the data.
+    """
+    share = k / n
+
+    def margin(count: float, sign: int, chance: float = 0) -> float:
+        # The square root of a count of rare events is nearly normal, with deviation 1/2.
+        deviation = math.sqrt(1 - chance) / 2
+        return max(math.sqrt(count) + sign * sigmas * deviation, 0) ** 2
+
+    def share_above(rank: int) -> float:
+        return 1 - math.pow(1 - rank / groups, 1 / group_size)
+
+    # Winners may each have a group to themselves, as in a sorted row, or share groups by chance.
+    winning_groups = groups * (1 - math.pow(1 - share, group_size))
+    low_rank = math.ceil(margin(groups * group_size * share, +1, share)) + 1
+    high_rank = max(math.floor(margin(winning_groups, -1, share)) - 1, 0)
+
+    # The filter may overshoot each rank by a part in 32, which spares it a pass.
+    lowest, highest = min(low_rank + low_rank // 32, groups), high_rank - high_rank // 32
+    expected = n * (share_above(lowest) - share_above(highest))
+    capacity = math.ceil(expected * margin(lowest - highest, +1) / (lowest - highest))
+    return Bracket(low_rank if low_rank <= groups else 0, high_rank, min(capacity, n))

@@ -1,0 +1,235 @@
+"""Chooses the kernels and their launch shapes, from the problem and the device alone."""
+
+import math
+
+from dtopk.gpu import sampling
+from dtopk.gpu.recipe import (
+    Draft,
+    Problem,
+    Recipe,
+    ceil_div,
+    clamp,
+    power_above,
+    power_below,
+    round_up,
+)
+from dtopk.gpu.tuning import TUNING, Device, Tuning
+
+WARP = 32
+MOST_THREADS = 1024
+# These repeat constants of the kernels, and size the memory that goes with them.
+QUAD = 4
+BINS_PER_THREAD = 4
+OUTBOX_BYTES = 1024
+TALLY_WORDS = 4
+OWNED_WINDOWS = 4
+
+
+def choose(problem: Problem, device: Device, tuning: Tuning = TUNING) -> Recipe:
+    draft = Draft(problem, device, tuning)
+    if problem.windows:
+        draft.set(windows=problem.windows.count, seed=problem.windows.seed, start=problem.start)
+        _approximate(draft, aggregate=problem.k is not None)
+    elif draft.n <= tuning.short_n and draft.k <= tuning.short_k:
+        _tournament(draft)
+    elif not _try_block_per_row(draft):
+        if draft.n > tuning.unsampled_n:
+            _sample_and_filter(draft)
+        else:
+            _reserve_for_radix_select(draft)
+        _radix_select(draft)
+    return draft.recipe()
+
+
+def _tournament(draft: Draft) -> None:
+    quads = ceil_div(draft.n, QUAD)
+    lanes = power_above(math.isqrt(quads - 1) + 1)
+    windows = power_above(ceil_div(quads, lanes))
+    threads = draft.tuning.short_threads
+    blocks = ceil_div(draft.rows * lanes, threads)
+    shared_bytes = threads * windows * QUAD * draft.key_bytes
+    draft.launch("short_rows", blocks, threads, shared_bytes, LANES=lanes, WINDOWS=windows)
+
+
+def _try_block_per_row(draft: Draft) -> bool:
+    """Adds window pruning in a block for each row, unless that would be too much for a block."""
+    tuning, rows, n, k = draft.tuning, draft.rows, draft.n, draft.k
+    if k > tuning.block_k:
+        return False
+    row_bytes = n * draft.key_bytes
+    many_rows = rows >= tuning.fused_rows * draft.device.multiprocessors
+    fused = not draft.strided and (many_rows or row_bytes <= tuning.fused_row_bytes)
+    window = _window_vectors(draft, fused)
+    length = window * draft.vector
+    windows = ceil_div(n + draft.vector - 1, length) if window else 0
+    fused = fused and 0 < windows * draft.key_bytes <= tuning.fused_maxima_bytes + draft.key_bytes
+    entries = max(windows, k * length) if window else n
+    # Strided rows have no better way, and many rows keep the device busy in any case.
+    if entries > tuning.block_entries and not (window and (draft.strided or many_rows)):
+        return False
+
+    if many_rows:
+        work = row_bytes // tuning.fused_bytes_per_thread if fused else entries // 16
+        threads = max(work, k // tuning.winners_per_thread)
+    else:
+        threads = max(row_bytes // 64 if fused else 0, entries // 4, k)  # only latency counts
+    threads = clamp(power_below(threads), WARP, MOST_THREADS)
+    capacity = round_up(k + k // 4 + 16, WARP)
+    shared_bytes = 2 * capacity * draft.entry_bytes + fused * windows * draft.key_bytes
+    if shared_bytes + _radix_shared_bytes(draft, threads) > draft.device.shared_bytes:
+        return False
+
+    draft.set(windows=windows, capacity=capacity)
+    if window and not fused:
+        _window_maxima(draft, window)
+    draft.launch(
+        *("prune", rows, threads, shared_bytes),
+        WINDOW=window,
+        FUSED=fused,
+        LOADS=max(tuning.fused_loads, window // WARP) if fused else 0,
+        BLOCKS=draft.blocks_for(tuning.prune_residents, threads),
+    )
+    return True
+
+
+def _window_vectors(draft: Draft, fused: bool) -> int:
+    """The length of a window, in vectors, or 0 if no length would leave out much of the row."""
+    tuning, n, k = draft.tuning, draft.n, draft.k
+    length = power_below(math.sqrt(2 * n / k) * (tuning.window_scale if fused else 1))
+    if fused:
+        length = max(length, power_above(n * draft.key_bytes // tuning.fused_maxima_bytes))
+    elif draft.strided:
+        length = max(length, WARP)  # keeps the maxima a small part of the input
+    length = min(max(length, draft.vector), power_below(n / (3 * k)))
+    # A contiguous window must fit in the loads that one warp has in flight.
+    return min(length // draft.vector, n if draft.strided else 8 * WARP)
+
+
+def _window_maxima(draft: Draft, window: int) -> None:
+    threads, windows = draft.tuning.maxima_threads, draft.job.windows
+    draft.reserve(maxima=windows * draft.key_bytes)
+    if draft.strided:
+        across = min(draft.rows, WARP)
+        blocks = ceil_div(draft.rows, across) * ceil_div(windows * across, threads)
+        draft.launch("column_maxima", blocks, threads, WINDOW=window)
+    else:
+        loads = max(draft.tuning.maxima_loads, window // WARP)
+        per_row = ceil_div(windows * window, threads * loads)
+        draft.set(blocks_per_row=per_row)
+        draft.launch("row_maxima", draft.rows * per_row, threads, WINDOW=window, LOADS=loads)
+
+
+def _sample_and_filter(draft: Draft) -> None:
+    tuning, rows, n, k = draft.tuning, draft.rows, draft.n, draft.k
+    # A draw costs 64 bytes of traffic, and a few hundred winners among the draws are enough.
+    affordable = min(max(n * draft.key_bytes // 2048, tuning.draws // rows), n // 16, tuning.draws)
+    draws = power_below(max(min(affordable, max(256 * n // k, tuning.sample_groups)), 256))
+    groups = max(min(draws, tuning.sample_groups), draws // WARP)
+    bracket = sampling.bracket(n, k, groups, draws // groups, tuning.sigmas)
+    draft.set(groups=groups, group_size=draws // groups, **bracket._asdict())
+    _reserve_for_radix_select(draft)
+    entry = draft.entry_bytes
+    draft.reserve(samples=groups * entry, brackets=2 * entry, candidates=bracket.capacity * entry)
+    draft.launch("sample", rows * draws // 256, 256)
+
+    threads, loads = tuning.filter_threads, min(tuning.filter_loads, 64 // draft.vector)
+    while _filter_shared_bytes(threads) + _radix_shared_bytes(draft, threads) > (
+        draft.device.shared_bytes
+    ):
+        threads //= 2
+    resident = draft.blocks_for(tuning.filter_residents, threads)
+    at_once = resident * draft.device.multiprocessors
+    # One wave if the rows share it out evenly enough, and otherwise so many that it hardly matters.
+    per_row = at_once // rows if at_once % rows <= at_once // 8 else ceil_div(6 * at_once, rows)
+    per_row = clamp(per_row, 1, ceil_div(n, threads * draft.vector))
+    draft.set(blocks_per_row=per_row)
+    shared_bytes = _filter_shared_bytes(threads)
+    draft.launch("filter", rows * per_row, threads, shared_bytes, LOADS=loads, BLOCKS=resident)
+
+
+def _approximate(draft: Draft, aggregate: bool) -> None:
+    rows, windows, threads = draft.rows, draft.job.windows, draft.tuning.deal_threads
+    across_rows = draft.strided and draft.job.inner >= WARP // 4
+    if across_rows:
+        warps = ceil_div(rows, WARP) * ceil_div(windows, OWNED_WINDOWS)
+    else:
+        warps = rows * ceil_div(windows, OWNED_WINDOWS * WARP)
+    resident = draft.blocks_for(draft.tuning.deal_residents, threads)
+    at_once = resident * draft.device.multiprocessors * threads // WARP
+    parts = clamp(at_once // warps, 1, ceil_div(draft.n, 16 * windows))
+
+    draft.set(parts=parts, aggregate=aggregate)
+    if parts > 1:
+        draft.reserve(partials=parts * windows * draft.entry_bytes)
+    if aggregate:
+        draft.set(capacity=windows)
+        draft.reserve(candidates=windows * draft.entry_bytes)
+        _reserve_for_radix_select(draft)
+    blocks = ceil_div(warps * parts * WARP, threads)
+    draft.launch("deal", blocks, threads, ACROSS_ROWS=across_rows, BLOCKS=resident)
+    if parts > 1:
+        draft.launch("join_parts", ceil_div(rows * windows, 128), 128)
+    if aggregate:
+        _radix_select(draft)
+
+
+def _radix_shape(draft: Draft) -> tuple[int, int]:
+    """The blocks in a row's team, and their threads."""
+    multiprocessors = draft.device.multiprocessors
+    # A sample can mislead, and then the team has the whole row to go through.
+    most = draft.job.windows or draft.n
+    team = 1 if most <= draft.tuning.alone_up_to else max(multiprocessors // draft.rows, 1)
+    per_thread = 4 if draft.rows <= multiprocessors else 16
+    threads = clamp(power_above(most // per_thread), WARP, MOST_THREADS)
+    if _radix_shared_bytes(draft, threads) + threads * OUTBOX_BYTES // WARP > (
+        draft.device.shared_bytes
+    ):
+        threads //= 2
+    return min(team, ceil_div(most, 4 * threads)), threads
+
+
+def _reserve_for_radix_select(draft: Draft) -> None:
+    """Comes first, since the kernels before it clear its tallies and keep some winners."""
+    team, threads = _radix_shape(draft)
+    bins = BINS_PER_THREAD * threads
+    passes = ceil_div(8 * draft.key_bytes + draft.job.slot_bits, bins.bit_length() - 1)
+    draft.set(tally_words=TALLY_WORDS + (passes * bins if team > 1 else 0))
+    draft.reserve(tallies=draft.job.tally_words * draft.position_bytes)
+    if draft.job.sorted:
+        draft.reserve(winners=draft.k * draft.entry_bytes)
+
+
+def _radix_select(draft: Draft) -> None:
+    team, threads = _radix_shape(draft)
+    draft.set(blocks_per_row=team)
+    draft.launch(
+        *("radix_select", draft.rows * team, threads, threads * OUTBOX_BYTES // WARP, team > 1),
+        ALONE_UP_TO=draft.tuning.alone_up_to,
+        BLOCKS=draft.blocks_for(MOST_THREADS, threads),
+    )
+    if draft.job.sorted:
+        _sort_winners(draft)
+
+
+def _sort_winners(draft: Draft) -> None:
+    k, entry = draft.k, draft.entry_bytes
+    run = min(draft.tuning.sort_run_bytes // entry, power_above(k))
+    per_row = ceil_div(k, run)
+    blocks = draft.rows * per_row
+    threads = clamp(run if blocks <= draft.device.multiprocessors else run // 4, WARP, MOST_THREADS)
+    draft.set(blocks_per_row=per_row, run=run, capacity=run)
+    draft.launch("sort_runs", blocks, threads, 2 * run * entry)
+    if 2 * run < k:
+        draft.reserve(merged=k * entry)
+    while (job := draft.job).run < k:
+        draft.launch("merge_runs", blocks, threads, run * entry)
+        draft.set(run=2 * job.run, winners=job.merged, merged=job.winners)
+
+
+def _radix_shared_bytes(draft: Draft, threads: int) -> int:
+    """Static shared memory: the histogram, and less than 2 KiB for the block's reductions."""
+    return BINS_PER_THREAD * threads * draft.position_bytes + 2048
+
+
+def _filter_shared_bytes(threads: int) -> int:
+    return 2 * OUTBOX_BYTES * threads // WARP

@@ -1,0 +1,109 @@
+// Approximate top-k: the best entry of each window, dealt as `dtopk/windows.py` describes.
+//
+// A thread owns a few windows and visits each once a lap. Neighbouring lanes own neighbouring
+// windows, or with ACROSS_ROWS the same windows of neighbouring rows, so that loads coalesce.
+// Where that gives too few threads the laps are split into parts, which `join_parts.cu` joins.
+#include "deal.cuh"
+#include "team.cuh"
+
+constexpr int kOwned = 4;
+constexpr int kLapsAhead = 4;
+constexpr Position kNoLap = ~Position(0);
+
+// Laps are counted from the one in which the row starts.
+struct Dealer {
+  const Row& row;
+  const Position count, lead;  // windows a lap; places of lap 0 before the row's start
+  Position window[kOwned];
+  Key best[kOwned] = {};
+  Position best_lap[kOwned] = {kNoLap, kNoLap, kNoLap, kNoLap};
+
+  __device__ Position shift_of(Position lap) const {
+    const u64 lap_of_whole_row = row.job.start / count + lap;
+    return lap_of_whole_row ? Position(splitmix(row.job.seed, lap_of_whole_row) >> 32) % count : 0;
+  }
+
+  // Where in a lap my window `i` lies. Of the two differences, the one that wrapped is larger.
+  __device__ Position place(int i, Position shift) const {
+    return smaller(window[i] - shift, window[i] - shift + count);
+  }
+
+  // Visits `laps` laps, from `top` downwards, so that the later of two equal visits wins the tie.
+  // Lane `l` holds the shift of the lap that is `l - skipped` below `top`.
+  template <bool Whole>
+  __device__ void visit(Position top, int laps, Position my_shift, int skipped) {
+    Bits bits[kLapsAhead][kOwned];
+    bool real[kLapsAhead][kOwned];
+#pragma unroll
+    for (int lap = 0; lap < kLapsAhead; ++lap) {
+      const Position shift = __shfl_sync(kAllLanes, my_shift, skipped + lap);
+#pragma unroll
+      for (int i = 0; i < kOwned; ++i) {
+        const Position index = (top - lap) * count - lead + place(i, shift);
+        real[lap][i] = Whole || (lap < laps && index < row.job.n);
+        bits[lap][i] = real[lap][i] ? row.at(index) : 0;
+      }
+    }
+#pragma unroll
+    for (int lap = 0; lap < kLapsAhead; ++lap) {
+#pragma unroll
+      for (int i = 0; i < kOwned; ++i) {
+        const Key key = key_of(row.job, bits[lap][i]);
+        if (real[lap][i] && key >= best[i]) best[i] = key, best_lap[i] = top - lap;
+      }
+    }
+  }
+
+  __device__ void visit_laps(Position first, Position end) {
+    const Position whole_end = (row.job.n + lead) / count;
+    for (Position left = end - first; left > 0; left -= smaller<Position>(left, kWarp)) {
+      const Position top = first + left - 1, my_shift = shift_of(top - lane_id());
+      const int laps = smaller<Position>(left, kWarp);
+      for (int done = 0; done < laps; done += kLapsAhead) {
+        const Position from = top - done;
+        if (done + kLapsAhead <= laps && from < whole_end && (from >= kLapsAhead || lead == 0)) {
+          visit<true>(from, kLapsAhead, my_shift, done);
+        } else {
+          visit<false>(from, laps - done, my_shift, done);
+        }
+      }
+    }
+  }
+
+  __device__ Entry entry(int i) const {
+    if (best_lap[i] == kNoLap) return 0;
+    const Position index = best_lap[i] * count - lead + place(i, shift_of(best_lap[i]));
+    return make_entry(row.job, best[i], row.begin + index);
+  }
+};
+
+KERNEL(deal, BLOCKS) {
+  clear_tallies(job);
+  constexpr int kRows = ACROSS_ROWS ? kWarp : 1, kSpread = kWarp / kRows;
+  const u64 slabs = ceil_div<u64>(job.windows, kOwned * kSpread), warp = thread_in_grid() / kWarp;
+  const u64 slab = warp % slabs, part = warp / slabs % job.parts;
+  const u64 first_row = warp / slabs / job.parts * kRows, number = first_row + lane_id() % kRows;
+  if (first_row >= job.rows) return;
+
+  // Spare lanes repeat the last row or window, as they must still join in shuffles.
+  const Row row(job, smaller(number, job.rows - 1));
+  const Position count = job.windows, first_window = slab * kOwned * kSpread + lane_id() % kSpread;
+  Dealer dealer{row, count, Position(job.start % count)};
+#pragma unroll
+  for (int i = 0; i < kOwned; ++i) {
+    dealer.window[i] = smaller<Position>(first_window + i * kSpread, count - 1);
+  }
+  const u64 laps = ceil_div<u64>(job.n + dealer.lead, count);
+  dealer.visit_laps(laps * part / job.parts, laps * (part + 1) / job.parts);
+
+#pragma unroll
+  for (int i = 0; i < kOwned; ++i) {
+    const Position window = first_window + i * kSpread;
+    if (window >= count || number >= job.rows) continue;
+    if (job.parts == 1) {
+      keep_window(row, window, dealer.entry(i));
+    } else {
+      job[job.partials][(number * job.parts + part) * count + window] = dealer.entry(i);
+    }
+  }
+}

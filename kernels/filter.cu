@@ -1,0 +1,83 @@
+// The one read of the input for a large k. The sample gives a bracket that very likely holds the
+// k-th entry. What lies above it is a winner, and what lies in it is left to `radix_select.cu`,
+// which also checks that the bracket was right.
+//
+// The bracket is made of entries, not keys, so heavy ties are cut by position like any other data.
+#include "outbox.cuh"
+#include "radix.cuh"
+#include "team.cuh"
+
+constexpr int kTile = LOADS * kWarp;
+using Hits = Unsigned<(LOADS * kVector > 32 ? 8 : 4)>::Type;  // a bit for each of a lane's elements
+
+// Every block of the row comes to the same bracket, which is quicker than waiting for one that did.
+__device__ Range find_bracket(const Row& row) {
+  const Job& job = row.job;
+  const Position low = job.low_rank, high = job.high_rank;
+  const auto sample = list_of(job[job.samples] + row.number * job.groups, job.groups);
+  const Range span = span_of(job, sample);
+  Range bracket = all_entries(job);
+  if (low) bracket.low = radix_threshold(sample, Block{}, span, low, low + low / 32);
+  if (high) bracket.high = radix_threshold(sample, Block{}, span, high - high / 32, high) - 1;
+  return bracket;
+}
+
+// Which of a lane's elements might reach `bound`, in the tile whose first slot is `slot`.
+__device__ Hits find_hits(const Job& job, const Vector (&tile)[LOADS], Position slot, Entry bound) {
+  // Past the bound's own slot, a tie with its key is no longer enough.
+  const bool past = slot > slot_in(job, bound);
+  if (past && key_in(job, bound) == Key(job.ceiling)) return 0;
+  const Key needed = key_in(job, bound) + past;
+  const Key raw_needed = needed <= Key(job.floor) ? 0 : needed << kSpareBits;
+
+  Hits hits = 0;
+#pragma unroll
+  for (int i = 0; i < LOADS; ++i) {
+    if (best_raw_key(job, tile[i]) < raw_needed) continue;
+#pragma unroll
+    for (int j = 0; j < kVector; ++j) {
+      if (raw_key(job, tile[i].on_top(j)) >= raw_needed) hits |= Hits(1) << (i * kVector + j);
+    }
+  }
+  return hits;
+}
+
+KERNEL(filter, BLOCKS) {
+  const u32 blocks = job.blocks_per_row, block = blockIdx.x % blocks;
+  const Row row(job, blockIdx.x / blocks);
+  // Neighbouring tiles go to different blocks, because the hits of a sorted row lie together.
+  Position first = Position(warp_id() * blocks + block) * kTile;
+  Vector tile[LOADS];
+  row.load_tile(first, tile);  // in flight while the bracket is found
+
+  const Range bracket = find_bracket(row);
+  if (block == 0 && threadIdx.x == 0) job[job.brackets][row.number] = bracket;
+  Tally* const tally = tally_of(job, row.number);
+  auto certain = outbox(0, &tally->certain, [&](Position place, Entry entry) {
+    if (place < job.k) row.keep(place, entry);
+  });
+  auto candidates = outbox(1, &tally->candidates, [&](Position place, Entry entry) {
+    if (place < job.capacity) job[job.candidates][row.number * job.capacity + place] = entry;
+  });
+
+  while (first < row.vectors()) {
+    const Position my_slot = (first + lane_id()) * kVector;
+    Hits hits = find_hits(job, tile, first * kVector, bracket.low);
+    first += blocks * kWarps * kTile;
+    if (first < row.vectors()) row.load_tile(first, tile);
+
+    // Hits are few, so they are read again from the cache: registers cannot be indexed.
+    while (__any_sync(kAllLanes, hits != 0)) {
+      const int hit = bit_width(hits) - 1;
+      Entry entry = 0;
+      if (hits) {
+        entry = row.entry(my_slot + hit / kVector * kWarp * kVector + hit % kVector);
+        hits ^= Hits(1) << hit;
+      }
+      certain.offer(entry, entry > bracket.high);
+      candidates.offer(entry, bracket.low <= entry && entry <= bracket.high);
+    }
+  }
+  certain.flush();
+  candidates.flush();
+}

@@ -1,0 +1,24 @@
+// Draws a sample of each row for `filter.cu`, and keeps the best entry of each group of draws.
+//
+// There is one draw in each of many equal strata. Groups take their strata in laps, each lap shifted
+// by a hash, so that neither a trend nor a period in the data puts the winners into the same groups.
+#include "row.cuh"
+#include "team.cuh"
+
+KERNEL(sample, 1) {
+  clear_tallies(job);
+  const u32 groups = job.groups, group_size = job.group_size, draws = groups * group_size;
+  const u32 blocks_per_row = draws / THREADS;
+  const Row row(job, blockIdx.x / blocks_per_row);
+  const u32 draw = blockIdx.x % blocks_per_row * THREADS + threadIdx.x;
+  const u32 group = draw / group_size, lap = draw % group_size;
+
+  const u64 stratum = lap * groups + (group + u32(splitmix(row.number, lap))) % groups;
+  const u64 first = stratum * job.n / draws, length = (stratum + 1) * job.n / draws - first;
+  Entry best = row.entry(row.begin + first + __umul64hi(splitmix(~row.number, draw), length));
+
+  for (u32 distance = 1; distance < group_size; distance *= 2) {
+    best = larger(best, shuffle_xor(best, distance));
+  }
+  if (lap == 0) job[job.samples][row.number * groups + group] = best;
+}

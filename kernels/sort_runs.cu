@@ -1,0 +1,23 @@
+// The first step in sorting any number of winners: a block sorts each run of `job.run` in place.
+#include "row.cuh"
+#include "sort.cuh"
+
+KERNEL(sort_runs, 1) {
+  const u32 blocks_per_row = job.blocks_per_row;
+  const Row row(job, blockIdx.x / blocks_per_row);
+  const Position first = blockIdx.x % blocks_per_row * job.run;
+  const int count = smaller<Position>(job.run, job.k - first);
+  Entry* const run = job[job.winners] + row.number * job.k + first;
+
+  Entry* const list = dynamic_shared<Entry>();
+  for (int i = threadIdx.x; i < count; i += THREADS) list[i] = run[i];
+  __syncthreads();
+  const Entry* sorted = block_sort(list, list + job.run, count);
+  for (int i = threadIdx.x; i < count; i += THREADS) {
+    if (blocks_per_row == 1) {
+      row.write(i, sorted[i]);
+    } else {
+      run[i] = sorted[i];
+    }
+  }
+}

@@ -1,0 +1,56 @@
+// Several blocks that work on one row, and the counters in the workspace that they share.
+#pragma once
+#include "warp.cuh"
+
+// The start of a row's `tally_words`. One histogram for each radix pass follows.
+struct Tally {
+  Position certain;     // entries that the filter found to be winners
+  Position candidates;  // entries that it could not decide, whether they fitted or not
+  Position written;     // winners that the radix select added
+  Position arrivals;    // blocks that reached a barrier, over all barriers so far
+};
+
+__device__ inline Tally* tally_of(const Job& job, u64 row) {
+  return reinterpret_cast<Tally*>(job[job.tallies] + row * job.tally_words);
+}
+
+// The first kernel of a call does this on the side, since the workspace may hold anything.
+__device__ inline void clear_tallies(const Job& job) {
+  const u64 words = job.rows * job.tally_words, step = u64(gridDim.x) * THREADS;
+  for (u64 word = thread_in_grid(); word < words; word += step) job[job.tallies][word] = 0;
+}
+
+// A team of more than one block needs a cooperative launch, which runs them all at once.
+struct Team {
+  const u32 rank, size;
+  Tally* const tally;
+  u32 passes = 0;
+
+  __device__ Position thread() const { return rank * THREADS + threadIdx.x; }
+  __device__ Position threads() const { return size * THREADS; }
+
+  // Replaces each thread's bins by their sums over the team.
+  template <int N> __device__ void sum_histograms(Position (&mine)[N]) {
+    if (size == 1) return;
+    Position* const sums = reinterpret_cast<Position*>(tally + 1) + passes++ * N * THREADS;
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      if (mine[i]) atomicAdd(&sums[i * THREADS + threadIdx.x], mine[i]);
+    }
+    wait_for_all();
+#pragma unroll
+    for (int i = 0; i < N; ++i) mine[i] = __ldcg(&sums[i * THREADS + threadIdx.x]);
+  }
+
+ private:
+  __device__ void wait_for_all() const {
+    __syncthreads();
+    if (threadIdx.x == 0) {
+      __threadfence();
+      atomicAdd(&tally->arrivals, Position(1));
+      while (*static_cast<volatile Position*>(&tally->arrivals) < passes * size) __nanosleep(20);
+      __threadfence();
+    }
+    __syncthreads();
+  }
+};

@@ -1,0 +1,72 @@
+"""Runs the real kernels, as the real strategy launches them, on NumPy arrays."""
+
+import ctypes
+import hashlib
+import os
+import subprocess
+from pathlib import Path
+
+import numpy as np
+
+from dtopk.gpu import sources
+from dtopk.gpu.job import pack_pointers
+
+HEADER = Path(__file__).with_name("cuda.hpp")
+ENTRY_POINT = """
+extern "C" __attribute__((visibility("default")))
+void launch(const void* job, unsigned blocks, unsigned shared_bytes, int cooperative) {
+  const auto kernel = [](const void* job) { %s(*static_cast<const Job*>(job)); };
+  emulator::launch(kernel, job, blocks, shared_bytes, cooperative);
+}
+"""
+FLAGS = "-std=c++17 -O1 -shared -fPIC -fvisibility=hidden -fno-strict-aliasing -U_FORTIFY_SOURCE"
+# A misaligned load or an overlong shift works on a CPU, and would not on a GPU.
+TRAPS = "-fsanitize=alignment,shift-exponent -fsanitize-undefined-trap-on-error"
+GUARD = 256
+
+
+class Guarded:
+    """Memory full of garbage, between margins that must stay as they are."""
+
+    def __init__(self, shape, dtype):
+        self._bytes = np.full(np.prod(shape) * np.dtype(dtype).itemsize + 2 * GUARD, 0xA5, np.uint8)
+        self.array = self._bytes[GUARD:-GUARD].view(dtype).reshape(shape)
+
+    def is_intact(self):
+        return (self._bytes[:GUARD] == 0xA5).all() and (self._bytes[-GUARD:] == 0xA5).all()
+
+
+class Emulator:
+    def __init__(self, build_directory):
+        self.build_directory = build_directory
+
+    def run(self, recipe, rows):
+        """Returns the bits, the indices and the workspace."""
+        job = recipe.launches[0].job
+        shape = (*rows.shape[:2], job.k)
+        buffers = [
+            Guarded(shape, rows.dtype),
+            Guarded(shape, f"i{job.index_bytes}"),
+            Guarded((recipe.workspace_bytes,), np.uint8),
+        ]
+        pointers = pack_pointers(rows.ctypes.data, *(b.array.ctypes.data for b in buffers))
+        for launch in recipe.launches:
+            self._library(launch.kernel).launch(
+                pointers + launch.job.pack(), launch.blocks, launch.shared_bytes, launch.cooperative
+            )
+        assert all(buffer.is_intact() for buffer in buffers)
+        return [buffer.array for buffer in buffers]
+
+    def _library(self, kernel):
+        threads = dict(kernel.macros)["THREADS"]
+        text = f"#define THREADS {threads}\n{HEADER.read_text()}{sources.source_of(kernel)}"
+        text += ENTRY_POINT % kernel.name
+        path = self.build_directory / f"{hashlib.sha256(text.encode()).hexdigest()}.so"
+        if not path.exists():
+            unfinished = path.with_suffix(f".{os.getpid()}")
+            command = ["g++", *FLAGS.split(), *TRAPS.split(), f"-I{sources.DIRECTORY}", "-w"]
+            subprocess.run(
+                [*command, "-xc++", "-", "-o", unfinished], input=text.encode(), check=True
+            )
+            unfinished.replace(path)
+        return ctypes.CDLL(str(path))

@@ -1,0 +1,163 @@
+// Just enough of CUDA to run the kernels on a CPU. Each thread of a block is a fibre, which runs
+// until it must wait for others. That checks logic, barriers and bounds, but not races.
+#include <setjmp.h>
+#include <ucontext.h>
+
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <memory>
+#include <thread>
+#include <vector>
+
+#define __device__
+#define __global__
+#define __grid_constant__
+#define __launch_bounds__(...)
+#define __shared__ thread_local  // blocks that run at the same time have a host thread each
+
+struct alignas(16) uint4 { unsigned x, y, z, w; };
+struct Index { unsigned x; };
+thread_local Index threadIdx, blockIdx, gridDim;
+thread_local uint4 dynamic_shared_memory[256 * 1024 / sizeof(uint4)];
+
+namespace emulator {
+
+constexpr size_t kStackBytes = 32 * 1024;
+constexpr int kGarbage = 0xA5;
+
+struct Barrier { unsigned arrived, generation; };
+struct Fibre { jmp_buf resume; bool started, done; };
+struct Warp { Barrier barrier; unsigned long long offered[2][32]; };
+
+struct Block {
+  void (*kernel)(const void*);
+  const void* job;
+  Fibre fibres[THREADS];
+  Warp warps[THREADS / 32];
+  Barrier barrier;
+  jmp_buf scheduler;
+  unsigned long progress;
+};
+thread_local Block* block;
+
+[[noreturn]] inline void fail(const char* message) {
+  fprintf(stderr, "emulator: %s, in block %u\n", message, blockIdx.x);
+  abort();
+}
+
+inline void wait(Barrier& barrier, unsigned threads) {
+  const unsigned generation = barrier.generation;
+  ++block->progress;
+  if (++barrier.arrived == threads) barrier = {0, generation + 1};
+  while (barrier.generation == generation) {
+    if (!_setjmp(block->fibres[threadIdx.x].resume)) _longjmp(block->scheduler, 1);
+  }
+}
+
+// Every lane offers a value, and sees those of all 32.
+inline const unsigned long long* exchange(unsigned long long value) {
+  Warp& warp = block->warps[threadIdx.x / 32];
+  auto* offered = warp.offered[warp.barrier.generation % 2];
+  offered[threadIdx.x % 32] = value;
+  wait(warp.barrier, 32);
+  return offered;
+}
+
+inline void fibre_main() {
+  block->kernel(block->job);
+  block->fibres[threadIdx.x].done = true;
+  ++block->progress;
+  _longjmp(block->scheduler, 1);
+}
+
+// A context only starts a fibre: switching by `_longjmp` spares a system call each time.
+inline void run_until_it_waits(Fibre& fibre, char* stack) {
+  if (_setjmp(block->scheduler)) return;
+  if (fibre.started) _longjmp(fibre.resume, 1);
+  fibre.started = true;
+  ucontext_t context;
+  getcontext(&context);
+  context.uc_stack = {stack, 0, kStackBytes};
+  makecontext(&context, fibre_main, 0);
+  setcontext(&context);
+}
+
+inline void run_block(void (*kernel)(const void*), const void* job, unsigned index, unsigned blocks,
+                      size_t shared_bytes) {
+  thread_local std::unique_ptr<char[]> stacks(new char[THREADS * kStackBytes]);
+  const auto state = std::make_unique<Block>();
+  block = state.get();
+  block->kernel = kernel;
+  block->job = job;
+  blockIdx.x = index;
+  gridDim.x = blocks;
+  auto* shared = reinterpret_cast<unsigned char*>(dynamic_shared_memory);
+  memset(shared, kGarbage, shared_bytes + 1024);
+
+  for (bool running = true; running;) {
+    const unsigned long progress = block->progress;
+    running = false;
+    for (unsigned turn = 0; turn < THREADS; ++turn) {
+      // Odd blocks take turns backwards, so that no kernel can rely on one order.
+      threadIdx.x = index % 2 ? THREADS - 1 - turn : turn;
+      Fibre& fibre = block->fibres[threadIdx.x];
+      if (fibre.done) continue;
+      running = true;
+      run_until_it_waits(fibre, stacks.get() + threadIdx.x * kStackBytes);
+    }
+    if (running && block->progress == progress) fail("threads wait for others that never come");
+  }
+  for (size_t i = shared_bytes; i < shared_bytes + 1024; ++i) {
+    if (shared[i] != kGarbage) fail("a write past the end of shared memory");
+  }
+}
+
+inline void launch(void (*kernel)(const void*), const void* job, unsigned blocks,
+                   size_t shared_bytes, bool cooperative) {
+  std::vector<std::thread> at_once;
+  for (unsigned index = 0; index < blocks; ++index) {
+    if (cooperative) {
+      at_once.emplace_back(run_block, kernel, job, index, blocks, shared_bytes);
+    } else {
+      run_block(kernel, job, index, blocks, shared_bytes);
+    }
+  }
+  for (auto& thread : at_once) thread.join();
+}
+
+}  // namespace emulator
+
+inline void __syncthreads() { emulator::wait(emulator::block->barrier, THREADS); }
+inline void __syncwarp() { emulator::exchange(0); }
+inline void __threadfence() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
+inline void __nanosleep(unsigned) { std::this_thread::yield(); }
+
+template <class T> T __shfl_sync(unsigned, T x, int lane, int width = 32) {
+  return emulator::exchange(x)[(threadIdx.x % 32 & -width) + (lane & (width - 1))];
+}
+template <class T> T __shfl_xor_sync(unsigned, T x, int distance) {
+  return emulator::exchange(x)[threadIdx.x % 32 ^ distance];
+}
+template <class T> T __shfl_up_sync(unsigned, T x, int distance) {
+  const int lane = threadIdx.x % 32;
+  return emulator::exchange(x)[lane < distance ? lane : lane - distance];
+}
+inline unsigned __ballot_sync(unsigned, bool condition) {
+  const auto* votes = emulator::exchange(condition);
+  unsigned lanes = 0;
+  for (int lane = 0; lane < 32; ++lane) lanes |= votes[lane] << lane;
+  return lanes;
+}
+inline bool __any_sync(unsigned mask, bool condition) { return __ballot_sync(mask, condition); }
+
+template <class T> T atomicAdd(T* at, T x) { return __atomic_fetch_add(at, x, __ATOMIC_SEQ_CST); }
+template <class T> T __ldcg(const T* at) { return __atomic_load_n(at, __ATOMIC_SEQ_CST); }
+
+inline int __clz(unsigned x) { return x ? __builtin_clz(x) : 32; }
+inline int __clzll(unsigned long long x) { return x ? __builtin_clzll(x) : 64; }
+inline int __ffs(unsigned x) { return __builtin_ffs(x); }
+inline int __popc(unsigned x) { return __builtin_popcount(x); }
+inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b) {
+  return static_cast<unsigned __int128>(a) * b >> 64;
+}
