@@ -37,9 +37,15 @@ def _as_rows(x: Array, axes: tuple[int, ...]) -> tuple[Array, tuple[int, ...]]:
     if axes == (len(shape) - 1,):
         return x.reshape(1, math.prod(shape[:-1]), shape[-1]), shape[:-1]
     kept = [axis for axis in range(x.ndim) if axis not in axes]
-    before = math.prod(shape[axis] for axis in kept if axis < max(axes, default=0))
-    after = math.prod(shape[axis] for axis in kept if axis > max(axes, default=-1))
-    outer, inner = (1, before) if after == 1 else (before, after)
+    # `inner` takes the last axes of the batch, as far back as they form one run in memory.
+    inner, run_stride = 1, 0
+    for axis in reversed(kept):
+        if inner == 1:
+            run_stride = x.strides[axis]
+        elif shape[axis] != 1 and x.strides[axis] != run_stride * inner:
+            break
+        inner *= shape[axis]
+    outer = math.prod(shape[axis] for axis in kept) // max(inner, 1)
     rows = x.transpose((*kept, *axes)).reshape(outer, inner, math.prod(shape[a] for a in axes))
     return rows, tuple(shape[axis] for axis in kept)
 
