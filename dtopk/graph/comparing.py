@@ -53,9 +53,9 @@ def select(operands: Sequence[Array], axis: int, contest: Contest, length: int) 
     tree = HighLevelGraph.from_collections(layer, tasks, operands)
     results = []
     for number, x in enumerate(operands, start=1):
-        name = f"compare-operand-{number}-{token}"
+        name, on_host = f"compare-operand-{number}-{token}", not is_cupy(x._meta)
         unpack: dict[Any, Task] = {
-            (name, *block): Task((name, *block), _unpack, root, number, axis)
+            (name, *block): Task((name, *block), _unpack, root, number, axis, on_host)
             for block, root in roots.items()
         }
         graph = HighLevelGraph({**tree.layers, name: unpack}, {**tree.dependencies, name: {layer}})
@@ -79,8 +79,10 @@ def _merge(parts: Sequence[Entries], contest: Contest) -> Entries:
     return _sendable(comparing.merge(parts, contest))
 
 
-def _unpack(entries: Entries, number: int, axis: int) -> Array:
+def _unpack(entries: Entries, number: int, axis: int, on_host: bool) -> Array:
     values = _sendable(entries)[number]
+    if on_host and is_cupy(values):  # a client without a GPU declares NumPy chunks
+        values = values.get()
     return namespace(values).moveaxis(values, -1, axis)
 
 
