@@ -33,19 +33,6 @@ WORKLOADS = {
     },
 }
 
-READ_KERNEL = r"""
-extern "C" __global__ void read_all(const float4* x, long long count, float* out) {
-    const long long step = (long long)gridDim.x * blockDim.x;
-    float best = -3e38f;
-    #pragma unroll 8
-    for (long long i = (long long)blockIdx.x * blockDim.x + threadIdx.x; i < count; i += step) {
-        const float4 v = x[i];
-        best = fmaxf(best, fmaxf(fmaxf(v.x, v.y), fmaxf(v.z, v.w)));
-    }
-    if (best > *out) *out = best;
-}
-"""
-
 
 class Cpu:
     xp = np
@@ -67,30 +54,13 @@ class Cpu:
 class Gpu:
     def __init__(self):
         import cupy
+        import gpu_timing
 
-        self.xp = cupy
-        properties = cupy.cuda.runtime.getDeviceProperties(cupy.cuda.Device().id)
-        self.name, self.blocks = properties["name"].decode(), 32 * properties["multiProcessorCount"]
-        self.kernel = cupy.RawKernel(READ_KERNEL, "read_all")
-        # Nothing exceeds infinity, so the kernel reads everything and writes nothing.
-        self.bound = cupy.full(1, np.inf, np.float32)
-        self.ballast = cupy.zeros(1 << 28, np.float32)
-
-    def read(self, x):
-        self.kernel((self.blocks,), (256,), (x, np.int64(x.size // 4), self.bound))
+        self.xp, self.read, self.microseconds = cupy, gpu_timing.read, gpu_timing.microseconds
+        self.name = cupy.cuda.runtime.getDeviceProperties(cupy.cuda.Device().id)["name"].decode()
 
     def seconds(self, call):
-        call()
-        times, cuda = [], self.xp.cuda
-        for _ in range(21):
-            start, end = cuda.Event(), cuda.Event()
-            self.read(self.ballast)  # empties the L2 cache, and lets the host run ahead
-            start.record()
-            call()
-            end.record()
-            end.synchronize()
-            times.append(cuda.get_elapsed_time(start, end) / 1000)
-        return statistics.median(times)
+        return self.microseconds(call) / 1e6
 
 
 def measure_workload(device, batch, n, k):

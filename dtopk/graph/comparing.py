@@ -25,7 +25,7 @@ def chunked_alike(arrays: Sequence[Array]) -> list[Array]:
 def select(operands: Sequence[Array], axis: int, contest: Contest, length: int) -> list[Array]:
     """Each of `operands`, which are chunked alike, at the `length` winners along `axis`."""
     split_every = checks.integer("split_every", config.get("split-every"), minimum=2)
-    token = tokenize([x.name for x in operands], axis, contest, split_every)
+    token = tokenize([(x.name, is_cupy(x._meta)) for x in operands], axis, contest, split_every)
     dtypes, sizes = [x.dtype for x in operands], operands[0].chunks[axis]
     starts = list(accumulate(sizes, initial=0))
     occupied = [along for along, size in enumerate(sizes) if size] or [0]
