@@ -1,8 +1,8 @@
 """Recall and time of `approx_topk` against its recall target, beside exact top-k.
 
-    python benchmarks/approximate.py measure --device cpu -o cpu.json
-    python benchmarks/approximate.py measure --device gpu -o gpu.json
-    python benchmarks/approximate.py draw cpu.json gpu.json -o docs/approximate.png
+    python -m benchmarks.approximate measure --device cpu -o cpu.json
+    python -m benchmarks.approximate measure --device gpu -o gpu.json
+    python -m benchmarks.approximate draw cpu.json gpu.json -o docs/approximate.png
 
 Times are multiples of one read of the input. The CPU uses one core.
 """
@@ -54,7 +54,8 @@ class Cpu:
 class Gpu:
     def __init__(self):
         import cupy
-        import gpu_timing
+
+        from benchmarks import gpu_timing
 
         self.xp, self.read, self.microseconds = cupy, gpu_timing.read, gpu_timing.microseconds
         self.name = cupy.cuda.runtime.getDeviceProperties(cupy.cuda.Device().id)["name"].decode()

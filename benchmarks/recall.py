@@ -1,6 +1,6 @@
 """Mean recall of `approx_topk` over 20 seeds, on data built to crowd winners into few windows.
 
-    python benchmarks/recall.py [--embeddings model.safetensors]
+    python -m benchmarks.recall [--embeddings model.safetensors]
 
 The word similarities need the `examples` extra, and download the word embeddings of
 sentence-transformers/all-MiniLM-L6-v2 unless given a path. A missed target sets the exit status.
