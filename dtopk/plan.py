@@ -2,13 +2,13 @@
 
 import json
 import sys
-from itertools import combinations
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dtopk import checks, eager
-from dtopk.arrays import Array, TopK, is_cupy
+from dtopk.arrays import Array, TopK, is_cupy, is_masked
 from dtopk.gpu.program import Program, current_device, program_for
 from dtopk.gpu.recipe import ALIGNMENT, Problem
 from dtopk.order import order_for
@@ -16,6 +16,8 @@ from dtopk.query import Query
 
 FORMAT = "dtopk.SelectK"
 FORMAT_VERSION = 1
+
+_Extent = tuple[int, int, str]  # a buffer's address, size and name
 
 
 class _Spec(NamedTuple):
@@ -65,7 +67,9 @@ class SelectK:
 
         names = str(order.dtype), order.largest, sorted, nan, index_dtype.name
         self._spec = _Spec(batch, n, k, *names)
-        self._query, self._index_dtype = Query(order, k, sorted), index_dtype
+        self._query = Query(order, k, sorted)
+        self._input_shape, self._output_shape = (batch, n), (batch, k)
+        self._dtype, self._index_dtype = order.dtype, index_dtype
         self._asked_device, self._ordinal = device, _ordinal_of(device, order.dtype)
         self._program: Program | None = None
         if self._ordinal is not None and batch * k > 0:
@@ -90,25 +94,20 @@ class SelectK:
             stream: The CuPy stream to run on, instead of the current one.
             workspace: A contiguous CuPy array of at least `workspace_bytes` bytes.
         """
-        batch, n, k = self._spec[:3]
-        self._check("x", x, (batch, n), self._query.order.dtype)
-        buffers = {"x": x}
+        extents = [self._check("x", x, self._input_shape, self._dtype)]
         if out is not None:
-            if not isinstance(out, tuple | list) or len(out) != 2:
+            if not isinstance(out, (tuple, list)) or len(out) != 2:
                 raise TypeError(f"out must be a pair (values, indices), got {type(out).__name__}")
-            self._check("out[0]", out[0], (batch, k), x.dtype)
-            self._check("out[1]", out[1], (batch, k), self._index_dtype)
-            buffers["out[0]"], buffers["out[1]"] = out
-        if self._ordinal is None:
-            if stream is not None:
-                raise ValueError(f"a plan for the CPU takes no stream, got stream={stream!r}")
-            _check_apart({name: (a.ctypes.data, a.nbytes) for name, a in buffers.items()})
-            return self._run_on_cpu(x, out)
-        if workspace is not None:
-            self._check_workspace(workspace)
-            buffers["workspace"] = workspace
-        _check_apart({name: (a.data.ptr, a.nbytes) for name, a in buffers.items()})
-        return self._run_on_gpu(x, out, stream, workspace)
+            extents.append(self._check("out[0]", out[0], self._output_shape, self._dtype))
+            extents.append(self._check("out[1]", out[1], self._output_shape, self._index_dtype))
+        if workspace is not None and self.workspace_bytes:
+            extents.append(self._check_workspace(workspace))
+        _check_apart(extents)
+        if self._ordinal is not None:
+            return self._run_on_gpu(x, out, stream, workspace)
+        if stream is not None:
+            raise ValueError(f"a plan for the CPU takes no stream, got stream={stream!r}")
+        return self._run_on_cpu(x, out)
 
     def to_json(self) -> str:
         """The problem, without the device or any tuning."""
@@ -160,46 +159,53 @@ class SelectK:
                 raise TypeError(f"stream must be a CuPy stream, got {type(stream).__name__}")
             with stream:
                 return self._run_on_gpu(x, out, None, workspace)
-        if out is None:
-            shape = self._spec.batch, self._spec.k
-            out = cupy.ndarray(shape, x.dtype), cupy.ndarray(shape, self._index_dtype)
+        values, indices = out or (
+            cupy.ndarray(self._output_shape, self._dtype),
+            cupy.ndarray(self._output_shape, self._index_dtype),
+        )
         if self._program:
-            memory = cupy.cuda.alloc(self.workspace_bytes) if workspace is None else workspace.data
-            self._program(x, out[0], out[1], memory.ptr)
-        return TopK(*out)
+            scratch = workspace.data.ptr if workspace is not None and self.workspace_bytes else None
+            self._program(x.data.ptr, values.data.ptr, indices.data.ptr, scratch)
+        return TopK(values, indices)
 
-    def _check(self, name: str, array: Array, shape: tuple[int, int], dtype: np.dtype[Any]) -> None:
-        self._check_memory(name, array)
+    def _check(self, name: str, array: Array, shape: tuple[int, int], dtype: Any) -> _Extent:
+        extent = self._check_memory(name, array)
         if array.shape != shape:
             raise ValueError(f"{name} has shape {array.shape}, but the plan needs {shape}")
         if array.dtype != dtype:
             raise TypeError(f"{name} has dtype {array.dtype}, but the plan needs {dtype}")
+        return extent
 
-    def _check_workspace(self, workspace: Array) -> None:
-        self._check_memory("workspace", workspace)
-        if workspace.nbytes < self.workspace_bytes:
+    def _check_workspace(self, workspace: Array) -> _Extent:
+        start, size, _ = extent = self._check_memory("workspace", workspace)
+        if size < self.workspace_bytes:
             raise ValueError(
-                f"workspace has {workspace.nbytes} bytes, but the plan needs {self.workspace_bytes}"
+                f"workspace has {size} bytes, but the plan needs {self.workspace_bytes}"
             )
-        if workspace.data.ptr % ALIGNMENT:
+        if start % ALIGNMENT:
             raise ValueError(f"workspace must start at a multiple of {ALIGNMENT} bytes")
+        return extent
 
-    def _check_memory(self, name: str, array: Array) -> None:
+    def _check_memory(self, name: str, array: Array) -> _Extent:
         if self._ordinal is None:
-            if not isinstance(array, np.ndarray) or np.ma.isMaskedArray(array):
+            if not isinstance(array, np.ndarray) or is_masked(array):
                 kind = f"{type(array).__module__}.{type(array).__name__}"
                 raise TypeError(f"{name} is a {kind}, but a plan for the CPU needs a NumPy array")
+            start = array.ctypes.data
         elif not is_cupy(array):
             raise TypeError(
                 f"{name} is not a CuPy array, but the plan is for GPU {self._ordinal}; "
                 'make it with device="cpu" for NumPy arrays'
             )
-        elif array.data.device_id != self._ordinal:
+        elif (memory := array.data).device_id != self._ordinal:
             raise ValueError(
-                f"{name} is on GPU {array.data.device_id}, but the plan is for GPU {self._ordinal}"
+                f"{name} is on GPU {memory.device_id}, but the plan is for GPU {self._ordinal}"
             )
+        else:
+            start = memory.ptr
         if not array.flags.c_contiguous:
             raise ValueError(f"{name} has strides {array.strides}, but must be C-contiguous")
+        return start, array.nbytes, name
 
 
 def _unpickle(text: str, device: str | int | None) -> SelectK:
@@ -234,7 +240,7 @@ def _ordinal_of(device: str | int | None, dtype: np.dtype[Any]) -> int | None:
     return ordinal
 
 
-def _check_apart(extents: dict[str, tuple[int, int]]) -> None:
-    for (name, (start, size)), (other, (at, length)) in combinations(extents.items(), 2):
-        if start < at + length and at < start + size and size and length:
-            raise ValueError(f"{other} overlaps {name} in memory")
+def _check_apart(extents: list[_Extent]) -> None:
+    for (start, size, name), (next_start, next_size, other) in pairwise(sorted(extents)):
+        if next_start < start + size and next_size:
+            raise ValueError(f"{other} and {name} overlap in memory")

@@ -7,14 +7,16 @@
 #include "team.cuh"
 
 constexpr int kOwned = 4;
-constexpr int kLapsAhead = 4;
+constexpr int kRows = ACROSS_ROWS ? kWarp : 1;  // in a warp
+constexpr int kSpread = kWarp / kRows;           // between a thread's windows
+constexpr int kLapsAhead = LAPS_AHEAD;
 constexpr Position kNoLap = ~Position(0);
 
 // Laps are counted from the one in which the row starts.
 struct Dealer {
   const Row& row;
   const Position count, lead;  // windows a lap; places of lap 0 before the row's start
-  Position window[kOwned];
+  const Position first_window;
   Key best[kOwned] = {};
   Position best_lap[kOwned] = {kNoLap, kNoLap, kNoLap, kNoLap};
 
@@ -25,7 +27,8 @@ struct Dealer {
 
   // Where in a lap my window `i` lies. Of the two differences, the one that wrapped is larger.
   __device__ Position place(int i, Position shift) const {
-    return smaller(window[i] - shift, window[i] - shift + count);
+    const Position window = smaller(first_window + i * kSpread, count - 1);
+    return smaller(window - shift, window - shift + count);
   }
 
   // Visits `laps` laps, from `top` downwards, so that the later of two equal visits wins the tie.
@@ -37,11 +40,19 @@ struct Dealer {
 #pragma unroll
     for (int lap = 0; lap < kLapsAhead; ++lap) {
       const Position shift = __shfl_sync(kAllLanes, my_shift, skipped + lap);
+      const Position lap_start = (top - lap) * count - lead, first_place = place(0, shift);
+      if (Whole && first_place + (kOwned - 1) * kSpread < count) {
+        // Unless the lap wraps around between them, my windows lie at fixed distances.
+        const Bits* first = row.address(lap_start + first_place);
 #pragma unroll
-      for (int i = 0; i < kOwned; ++i) {
-        const Position index = (top - lap) * count - lead + place(i, shift);
-        real[lap][i] = Whole || (lap < laps && index < row.job.n);
-        bits[lap][i] = real[lap][i] ? row.at(index) : 0;
+        for (int i = 0; i < kOwned; ++i) bits[lap][i] = first[i * kSpread * row.stride()];
+      } else {
+#pragma unroll
+        for (int i = 0; i < kOwned; ++i) {
+          const Position index = lap_start + place(i, shift);
+          real[lap][i] = Whole || (lap < laps && index < row.job.n);
+          bits[lap][i] = real[lap][i] ? row.at(index) : 0;
+        }
       }
     }
 #pragma unroll
@@ -49,7 +60,7 @@ struct Dealer {
 #pragma unroll
       for (int i = 0; i < kOwned; ++i) {
         const Key key = key_of(row.job, bits[lap][i]);
-        if (real[lap][i] && key >= best[i]) best[i] = key, best_lap[i] = top - lap;
+        if ((Whole || real[lap][i]) && key >= best[i]) best[i] = key, best_lap[i] = top - lap;
       }
     }
   }
@@ -79,7 +90,6 @@ struct Dealer {
 
 KERNEL(deal, BLOCKS) {
   clear_tallies(job);
-  constexpr int kRows = ACROSS_ROWS ? kWarp : 1, kSpread = kWarp / kRows;
   const u64 slabs = ceil_div<u64>(job.windows, kOwned * kSpread), warp = thread_in_grid() / kWarp;
   const u64 slab = warp % slabs, part = warp / slabs % job.parts;
   const u64 first_row = warp / slabs / job.parts * kRows, number = first_row + lane_id() % kRows;
@@ -88,11 +98,7 @@ KERNEL(deal, BLOCKS) {
   // Spare lanes repeat the last row or window, as they must still join in shuffles.
   const Row row(job, smaller(number, job.rows - 1));
   const Position count = job.windows, first_window = slab * kOwned * kSpread + lane_id() % kSpread;
-  Dealer dealer{row, count, Position(job.start % count)};
-#pragma unroll
-  for (int i = 0; i < kOwned; ++i) {
-    dealer.window[i] = smaller<Position>(first_window + i * kSpread, count - 1);
-  }
+  Dealer dealer{row, count, Position(job.start % count), first_window};
   const u64 laps = ceil_div<u64>(job.n + dealer.lead, count);
   dealer.visit_laps(laps * part / job.parts, laps * (part + 1) / job.parts);
 

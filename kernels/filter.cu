@@ -4,7 +4,8 @@
 //
 // The bracket is made of entries, not keys, so heavy ties are cut by position like any other data.
 #include "outbox.cuh"
-#include "radix.cuh"
+#include "row.cuh"
+#include "sort.cuh"
 #include "team.cuh"
 
 constexpr int kTile = LOADS * kWarp;
@@ -13,12 +14,17 @@ using Hits = Unsigned<(LOADS * kVector > 32 ? 8 : 4)>::Type;  // a bit for each 
 // Every block of the row comes to the same bracket, which is quicker than waiting for one that did.
 __device__ Range find_bracket(const Row& row) {
   const Job& job = row.job;
-  const Position low = job.low_rank, high = job.high_rank;
-  const auto sample = list_of(job[job.samples] + row.number * job.groups, job.groups);
-  const Range span = span_of(job, sample);
+  const int groups = job.groups;
+  Entry* const sample = dynamic_shared<Entry>();
+  for (int i = threadIdx.x; i < groups; i += THREADS) {
+    sample[i] = job[job.samples][row.number * groups + i];
+  }
+  __syncthreads();
+  const Entry* sorted = block_sort(sample, sample + groups, groups);
   Range bracket = all_entries(job);
-  if (low) bracket.low = radix_threshold(sample, Block{}, span, low, low + low / 32);
-  if (high) bracket.high = radix_threshold(sample, Block{}, span, high - high / 32, high) - 1;
+  if (job.low_rank) bracket.low = sorted[job.low_rank - 1];
+  if (job.high_rank) bracket.high = sorted[job.high_rank - 1] - 1;
+  __syncthreads();  // the outboxes take this memory over
   return bracket;
 }
 
@@ -69,15 +75,13 @@ KERNEL(filter, BLOCKS) {
     // Hits are few, so they are read again from the cache: registers cannot be indexed.
     while (__any_sync(kAllLanes, hits != 0)) {
       const int hit = bit_width(hits) - 1;
-      Entry entry = 0;
-      if (hits) {
-        entry = row.entry(my_slot + hit / kVector * kWarp * kVector + hit % kVector);
-        hits ^= Hits(1) << hit;
-      }
+      const Position slot = my_slot + hit / kVector * kWarp * kVector + hit % kVector;
+      const Entry entry = hits && row.holds(slot) ? row.entry_at(slot - row.begin) : 0;
+      if (hits) hits ^= Hits(1) << hit;
       certain.offer(entry, entry > bracket.high);
-      candidates.offer(entry, bracket.low <= entry && entry <= bracket.high);
+      candidates.offer(entry, bracket.holds(entry));
     }
   }
-  certain.flush();
-  candidates.flush();
+  certain.close();
+  candidates.close();
 }

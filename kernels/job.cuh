@@ -26,7 +26,10 @@ using Entry = Unsigned<ENTRY_BYTES>::Type;                    // a key and its p
 template <class T> struct Region { u64 offset; };
 
 // A closed interval of entries.
-struct Range { Entry low, high; };
+struct Range {
+  Entry low, high;
+  __device__ bool holds(Entry entry) const { return low <= entry && entry <= high; }
+};
 
 // `dtopk/gpu/job.py` has the same fields in the same order, and says what each one means.
 struct Job {
@@ -49,7 +52,7 @@ struct Job {
   Region<Entry> samples;
   Region<Position> tallies;
   Region<Range> brackets;
-  Region<Entry> partials, candidates, winners, merged;
+  Region<Entry> partials, candidates, doubtful, winners, merged;
 
   template <class T> __device__ T* operator[](Region<T> region) const {
     return reinterpret_cast<T*>(workspace + region.offset);

@@ -17,14 +17,27 @@ template <class Store> struct Outbox {
     const u32 lanes = __ballot_sync(kAllLanes, wanted);
     if (wanted) buffer[filled + __popc(lanes & ((1u << lane_id()) - 1))] = entry;
     filled += __popc(lanes);
-    if (filled > kOutbox - kWarp) flush();
+    if (filled <= kOutbox - kWarp) return;
+    const Position reserved = lane_id() == 0 ? atomicAdd(length, Position(filled)) : 0;
+    send(__shfl_sync(kAllLanes, reserved, 0));
   }
 
-  __device__ void flush() {
-    if (filled == 0) return;
+  // The whole block calls this last. All warps of all blocks get here at about the same time, so
+  // those of a block share one reservation.
+  __device__ void close() {
+    __shared__ Position reserved;
+    __syncthreads();
+    const int before = block_exclusive_sum(lane_id() == kWarp - 1 ? filled : 0);
+    if (threadIdx.x == THREADS - 1) {
+      reserved = before + filled ? atomicAdd(length, Position(before + filled)) : 0;
+    }
+    __syncthreads();
+    send(reserved + before);
+  }
+
+ private:
+  __device__ void send(Position first) {
     __syncwarp();
-    const Position reserved = lane_id() == 0 ? atomicAdd(length, Position(filled)) : 0;
-    const Position first = __shfl_sync(kAllLanes, reserved, 0);
 #pragma unroll 1
     for (int i = lane_id(); i < filled; i += kWarp) store(first + i, buffer[i]);
     filled = 0;

@@ -59,7 +59,7 @@ __device__ Position find_candidates(const Row& row, Entry* list, Entry* spare) {
   });
   Range range = span_of(job, windows);
   // A window can hold several candidates, so the windows get only a part of the slack.
-  const Entry bound = radix_threshold(windows, Block{}, range, k, k + (capacity - k) / 4);
+  const Entry bound = radix_threshold(windows, range, k, k + (capacity - k) / 4);
   const Position kept = gather(job, windows, bound, spare);
 
   const auto elements = vectors_of(row, kept * WINDOW, [&](Position i) {
@@ -71,7 +71,7 @@ __device__ Position find_candidates(const Row& row, Entry* list, Entry* spare) {
   if (count <= capacity) return count;
   // Sorted rows and heavy ties get here: most of each window reaches the bound.
 #endif
-  return gather(job, elements, radix_threshold(elements, Block{}, range, k, capacity), list);
+  return gather(job, elements, radix_threshold(elements, range, k, capacity), list);
 }
 
 KERNEL(prune, BLOCKS) {
@@ -87,7 +87,7 @@ KERNEL(prune, BLOCKS) {
   } else {
     const auto candidates = list_of(list, count);
     const Range span = span_of(job, candidates);
-    gather(job, candidates, radix_threshold(candidates, Block{}, span, job.k, job.k), spare);
+    gather(job, candidates, radix_threshold(candidates, span, job.k, job.k), spare);
   }
 #pragma unroll 1
   for (Position rank = threadIdx.x; rank < job.k; rank += THREADS) row.write(rank, winners[rank]);

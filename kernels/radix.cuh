@@ -5,6 +5,11 @@
 constexpr int kBinsPerThread = 4;
 constexpr int kBins = kBinsPerThread * THREADS;
 
+struct Bin {
+  Range range;
+  Position above, reached;  // how many entries lie above it; the same, and in it
+};
+
 struct alignas(16) Counts { Position of[kBinsPerThread]; };
 struct Found { Position bin, above, reached; };
 
@@ -33,12 +38,11 @@ template <class Source> __device__ Range span_of(const Job& job, const Source& s
   return {make_entry(job, ~least, slot_mask(job) - 1), make_entry(job, most, 0)};
 }
 
-// An entry value that at least `k` and at most `limit` entries reach. `range` must hold the k-th
-// best entry and all better ones. Each pass splits the range into equal bins, and goes on in the
-// one that holds the k-th; any slack between `k` and `limit` lets it stop early.
-template <class Source, class Team>
-__device__ Entry radix_threshold(const Source& source, Team&& team, Range range, Position k,
-                                 Position limit) {
+// The bin that holds the `k`-th best entry, once `enough(bin)` is true. `range` must hold that
+// entry and all better ones. Each pass splits the range into equal bins, and goes on in one.
+template <class Source, class Team, class Enough>
+__device__ Bin radix_narrow(const Source& source, Team&& team, Range range, Position k,
+                            Enough enough) {
   Position* const bins = reinterpret_cast<Position*>(histogram);
   histogram[threadIdx.x] = {};
   __syncthreads();
@@ -59,17 +63,26 @@ __device__ Entry radix_threshold(const Source& source, Team&& team, Range range,
 #pragma unroll
     for (int i = 0; i < kBinsPerThread; ++i) total += mine.of[i];
     Position before = above + block_exclusive_sum(total);
+    if (before < k && k <= before + total) {
 #pragma unroll
-    for (int i = 0; i < kBinsPerThread; ++i) {
-      const Position reached = before + mine.of[i];
-      if (before < k && k <= reached) found = {threadIdx.x * kBinsPerThread + i, before, reached};
-      before = reached;
+      for (int i = 0; i < kBinsPerThread; ++i) {
+        if (before < k) found = {threadIdx.x * kBinsPerThread + i, before, before + mine.of[i]};
+        before += mine.of[i];
+      }
     }
     __syncthreads();
 
     range.high -= Entry(found.bin) << shift;
     range.low = range.high - smaller<Entry>(range.high - range.low, (Entry(1) << shift) - 1);
-    if (found.reached <= limit || shift == 0) return range.low;
-    above = found.above;
+    const Bin bin{range, found.above, found.reached};
+    if (enough(bin) || shift == 0) return bin;
+    above = bin.above;
   }
+}
+
+// A value that at least `k` and at most `limit` entries reach. Any slack lets it stop earlier.
+template <class Source>
+__device__ Entry radix_threshold(const Source& source, Range range, Position k, Position limit) {
+  const auto enough = [=](const Bin& bin) { return bin.reached <= limit; };
+  return radix_narrow(source, Block{}, range, k, enough).range.low;
 }

@@ -1,51 +1,80 @@
-// The full radix select, for any k: a team of blocks finds the exact threshold, and keeps what
-// reaches it. It works on the candidates that an earlier kernel left, or else on the row itself.
-// That is also the fallback where a sample misled the filter, so no winner is ever dropped.
+// The full radix select, for any k. It works on the candidates that an earlier kernel left, or else
+// on the row itself. That is also the fallback where a sample misled the filter, so no winner is
+// ever dropped.
+//
+// A team of blocks narrows the k-th entry down to a bin of at most FEW entries. Then one block
+// finishes alone, because a barrier between blocks costs more than its whole pass over those.
 #include "outbox.cuh"
 #include "radix.cuh"
 #include "team.cuh"
 
-// Keeps the best of `source`, as the winners that follow the `certain` ones.
-template <class Source>
-__device__ void keep_best(const Row& row, const Source& source, Range range, Position certain) {
-  const Job& job = row.job;
-  const u32 rank = blockIdx.x % u32(job.blocks_per_row);
-  // A barrier between blocks costs as much as one block's pass over this many entries.
-  const bool alone = job.blocks_per_row == 1 || source.count <= ALONE_UP_TO;
-  if (certain == job.k || (alone && rank > 0)) return;
+// The entries still in doubt, and how many winners have been kept before them.
+struct Rest {
+  const Entry* list;
+  Position count, kept;
+  Range range;
+};
 
+// Keeps what lies above the k-th entry's bin. Returns the bin's entries, to one block of the team.
+template <class Source>
+__device__ Rest narrow_down(const Row& row, const Source& source, Range range, Position kept) {
+  const Job& job = row.job;
+  const u32 blocks = job.blocks_per_row;
+  const u32 size = smaller<Position>(blocks, ceil_div<Position>(source.count, 2 * THREADS));
+  Team team{blockIdx.x % blocks, size, tally_of(job, row.number)};
+  if (team.rank >= size) return {};
+
+  const Bin bin = radix_narrow(source, team, range, job.k - kept,
+                               [](const Bin& bin) { return bin.reached - bin.above <= FEW; });
+  Entry* const doubtful = job[job.doubtful] + row.number * FEW;
+  auto above = outbox(0, &team.tally->above, [&](Position place, Entry entry) {
+    if (kept + place < job.k) row.keep(kept + place, entry);
+  });
+  auto within = outbox(1, &team.tally->within, [&](Position place, Entry entry) {
+    if (place < FEW) doubtful[place] = entry;
+  });
+  for_each(source, team, [&](Entry entry) {
+    above.offer(entry, entry > bin.range.high);
+    within.offer(entry, bin.range.holds(entry));
+  });
+  within.close();
+  const bool last = team.leave();
+  above.close();
+  return last ? Rest{doubtful, bin.reached - bin.above, kept + bin.above, bin.range} : Rest{};
+}
+
+template <class Source>
+__device__ void finish_alone(const Row& row, const Source& source, Range range, Position kept) {
+  const Position wanted = row.job.k - kept;
   __shared__ Position written;
   if (threadIdx.x == 0) written = 0;
-  Team team{rank, alone ? 1 : u32(job.blocks_per_row), tally_of(job, row.number)};
-  if (alone) {
-    const Range span = span_of(job, source);
-    range = {larger(range.low, span.low), smaller(range.high, span.high)};
-  }
-  const Position wanted = job.k - certain;
-  const Entry threshold = radix_threshold(source, team, range, wanted, wanted);
-
-  auto winners = outbox(0, alone ? &written : &team.tally->written, [&](Position place, Entry entry) {
-    if (place < wanted) row.keep(certain + place, entry);
+  const Range span = span_of(row.job, source);
+  range = {larger(range.low, span.low), smaller(range.high, span.high)};
+  const Entry threshold = radix_threshold(source, range, wanted, wanted);
+  for_each(source, Block{}, [&](Entry entry) {
+    if (entry < threshold) return;
+    const Position place = atomicAdd(&written, Position(1));
+    if (place < wanted) row.keep(kept + place, entry);
   });
-  for_each(source, team, [&](Entry entry) { winners.offer(entry, entry >= threshold); });
-  winners.flush();
 }
 
 KERNEL(radix_select, BLOCKS) {
   const Row row(job, blockIdx.x / u32(job.blocks_per_row));
-  Position certain = 0, count = job.capacity;
-  Range range = all_entries(job);
+  Rest rest{job[job.candidates] + row.number * job.capacity, Position(job.capacity), 0,
+            all_entries(job)};
   if (job.groups) {
     const Tally* tally = tally_of(job, row.number);
-    certain = tally->certain;
-    count = tally->candidates;
-    range = job[job.brackets][row.number];
+    rest = {rest.list, tally->candidates, tally->certain, job[job.brackets][row.number]};
   }
-  if (count <= job.capacity && certain <= job.k && job.k <= certain + count) {
-    const Entry* candidates = job[job.candidates] + row.number * job.capacity;
-    keep_best(row, list_of(candidates, count), range, certain);
-  } else {
-    const auto whole_row = entries(job.n, [&](Position i) { return row.entry(row.begin + i); });
-    keep_best(row, whole_row, all_entries(job), 0);
+  if (rest.kept == job.k) return;
+
+  if (rest.count > job.capacity || rest.kept > job.k || rest.kept + rest.count < job.k) {
+    const auto whole_row = entries(job.n, [&](Position i) { return row.entry_at(i); });
+    rest = narrow_down(row, whole_row, all_entries(job), 0);
+  } else if (rest.count > FEW) {
+    rest = narrow_down(row, list_of(rest.list, rest.count), rest.range, rest.kept);
+  } else if (blockIdx.x % u32(job.blocks_per_row) > 0) {
+    return;
   }
+  if (rest.count) finish_alone(row, list_of(rest.list, rest.count), rest.range, rest.kept);
 }

@@ -25,10 +25,12 @@ struct Row {
 
   __device__ Position vectors() const { return ceil_div<Position>(end, kVector); }
   __device__ bool holds(Position slot) const { return slot - begin < Position(job.n); }
-  __device__ Bits at(Position index) const { return data[STRIDED ? index * job.stride : index]; }
+  __device__ i64 stride() const { return STRIDED ? job.stride : 1; }
+  __device__ const Bits* address(Position index) const { return data + index * stride(); }
+  __device__ Bits at(Position index) const { return *address(index); }
 
-  __device__ Entry entry(Position slot) const {
-    return holds(slot) ? make_entry(job, key_of(job, at(slot - begin)), slot) : 0;
+  __device__ Entry entry_at(Position index) const {
+    return make_entry(job, key_of(job, at(index)), begin + index);
   }
 
   // Slots outside the row read as the worst value.

@@ -15,10 +15,15 @@ KERNEL(sample, 1) {
 
   const u64 stratum = lap * groups + (group + u32(splitmix(row.number, lap))) % groups;
   const u64 first = stratum * job.n / draws, length = (stratum + 1) * job.n / draws - first;
-  Entry best = row.entry(row.begin + first + __umul64hi(splitmix(~row.number, draw), length));
+  Entry best = row.entry_at(first + __umul64hi(splitmix(~row.number, draw), length));
 
-  for (u32 distance = 1; distance < group_size; distance *= 2) {
+  for (u32 distance = 1; distance < smaller<u32>(group_size, kWarp); distance *= 2) {
     best = larger(best, shuffle_xor(best, distance));
   }
-  if (lap == 0) job[job.samples][row.number * groups + group] = best;
+  __shared__ Entry best_of_warp[kWarps];
+  if (lane_id() == 0) best_of_warp[warp_id()] = best;
+  __syncthreads();
+  if (lap > 0) return;
+  for (u32 i = 1; i < group_size / kWarp; ++i) best = larger(best, best_of_warp[warp_id() + i]);
+  job[job.samples][row.number * groups + group] = best;
 }

@@ -6,10 +6,12 @@
 #include "row.cuh"
 
 constexpr int kQuad = 4;
-struct alignas(kQuad * sizeof(Bits) < 16 ? kQuad * sizeof(Bits) : 16) Quad { Bits of[kQuad]; };
+template <class T> struct alignas(sizeof(T) < 4 ? kQuad * sizeof(T) : 16) QuadOf { T of[kQuad]; };
+using Quad = QuadOf<Bits>;
+using Keys = QuadOf<Key>;
 
-__device__ inline Key best_of(const Quad& keys) {
-  return larger(larger<Key>(keys.of[0], keys.of[1]), larger<Key>(keys.of[2], keys.of[3]));
+__device__ inline Key best_of(const Keys& keys) {
+  return larger(larger(keys.of[0], keys.of[1]), larger(keys.of[2], keys.of[3]));
 }
 
 // The lowest lane of this lane's group for which `condition` holds.
@@ -51,17 +53,18 @@ KERNEL(short_rows, 1) {
   const u64 number = thread_in_grid() / LANES;
   const Row row(job, smaller(number, job.rows - 1));  // spare lanes must still join in shuffles
   // Shared memory serves as registers that can be indexed: no thread touches another's part.
-  Quad* const my_keys = dynamic_shared<Quad>() + threadIdx.x;
+  Keys* const my_keys = dynamic_shared<Keys>() + threadIdx.x;
 
   Quad quads[WINDOWS];
   load_quads(row, lane, quads);
   Key my_window_best = 0;
 #pragma unroll
   for (int w = 0; w < WINDOWS; ++w) {
+    Keys keys;
 #pragma unroll
-    for (int i = 0; i < kQuad; ++i) quads[w].of[i] = key_of(job, quads[w].of[i]);
-    my_keys[w * THREADS] = quads[w];
-    const Key best = group_max<LANES>(best_of(quads[w]));
+    for (int i = 0; i < kQuad; ++i) keys.of[i] = key_of(job, quads[w].of[i]);
+    my_keys[w * THREADS] = keys;
+    const Key best = group_max<LANES>(best_of(keys));
     if (lane == w) my_window_best = best;
   }
 
@@ -73,7 +76,7 @@ KERNEL(short_rows, 1) {
     for (int round = 0; round < smaller(LANES, k - first); ++round) {
       const Key best = group_max<LANES>(my_window_best);
       const int window = first_lane(my_window_best == best);
-      Quad keys = my_keys[window * THREADS];
+      const Keys keys = my_keys[window * THREADS];
       const int at = keys.of[0] == best ? 0 : keys.of[1] == best ? 1 : keys.of[2] == best ? 2 : 3;
       const int holder = first_lane(best_of(keys) == best);
       const int index = __shfl_sync(kAllLanes, (window * LANES + lane) * kQuad + at, holder, LANES);

@@ -6,8 +6,10 @@
 struct Tally {
   Position certain;     // entries that the filter found to be winners
   Position candidates;  // entries that it could not decide, whether they fitted or not
-  Position written;     // winners that the radix select added
+  Position above;       // entries above the bin that the radix select narrowed down to
+  Position within;      // and in it
   Position arrivals;    // blocks that reached a barrier, over all barriers so far
+  Position departures;  // blocks that have done their part
 };
 
 __device__ inline Tally* tally_of(const Job& job, u64 row) {
@@ -40,6 +42,19 @@ struct Team {
     wait_for_all();
 #pragma unroll
     for (int i = 0; i < N; ++i) mine[i] = __ldcg(&sums[i * THREADS + threadIdx.x]);
+  }
+
+  // True in the last block to call it, which then sees all that the others wrote before.
+  __device__ bool leave() const {
+    __shared__ bool last;
+    __syncthreads();
+    if (threadIdx.x == 0) {
+      __threadfence();
+      last = atomicAdd(&tally->departures, Position(1)) == size - 1;
+      __threadfence();
+    }
+    __syncthreads();
+    return last;
   }
 
  private:

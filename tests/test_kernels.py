@@ -20,8 +20,9 @@ from tests.emulator import Emulator
 from tests.strategies import GPU_DTYPES, PATTERNS, make
 
 SMALL_DEVICE = Device(multiprocessors=4, threads_per_multiprocessor=1024, shared_bytes=65536)
-SAMPLED = {"block_k": 0, "unsampled_n": 0, "filter_threads": 64, "sample_groups": 256}
-TEAM = SAMPLED | {"alone_up_to": 0}
+UNSAMPLED = {"block_k": 0, "radix_threads": 128}
+SAMPLED = UNSAMPLED | {"unsampled_n": 0, "unsampled_elements": 0, "filter_threads": 64}
+TEAM = SAMPLED | {"few_entries": 16}
 SORT = "radix_select sort_runs"
 
 # name: (rows, n, k, changes to the tuning, the kernels that this must launch)
@@ -35,11 +36,13 @@ CASES = {
     "fused, large k": (12, 12001, 300, {}, "prune"),
     "split": (2, 9001, 9, {"fused_row_bytes": 0}, "row_maxima prune"),
     "split, long windows": (1, 150001, 1, {}, "row_maxima prune"),
-    "unsampled": (5, 1500, 700, {"block_k": 0}, SORT),
+    "unsampled": (5, 1500, 700, UNSAMPLED, f"clear {SORT}"),
+    "unsampled team": (1, 6001, 700, UNSAMPLED, f"clear {SORT}"),
     "sampled": (2, 6001, 30, SAMPLED, f"sample filter {SORT}"),
+    "large groups": (1, 300_001, 5, SAMPLED, f"sample filter {SORT}"),
     "bracketed": (2, 6001, 900, TEAM, f"sample filter {SORT}"),
     "everything": (1, 6001, 6001, TEAM | {"sort_run_bytes": 8192}, None),
-    "merged runs": (2, 700, 333, {"block_k": 0, "sort_run_bytes": 256}, None),
+    "merged runs": (2, 700, 333, UNSAMPLED | {"sort_run_bytes": 256}, None),
 }
 
 
@@ -59,12 +62,12 @@ def run_on_gpu(recipe, rows):
 
     store = rows.base
     memory = cupy.asarray(store.reshape(-1).view(np.uint8)).data
-    x = cupy.ndarray((1,), np.uint8, memory + (rows.ctypes.data - store.ctypes.data))
+    x = memory + (rows.ctypes.data - store.ctypes.data)
     job = recipe.launches[0].job
     shape = (*rows.shape[:2], job.k)
     bits, indices = cupy.full(shape, 85, rows.dtype), cupy.full(shape, 85, f"i{job.index_bytes}")
     workspace = cupy.full(recipe.workspace_bytes, 0xA5, np.uint8)
-    Program(recipe, 0)(x, bits, indices, workspace.data.ptr)
+    Program(recipe, 0)(x.ptr, bits.data.ptr, indices.data.ptr, workspace.data.ptr)
     return bits.get(), indices.get(), workspace.get()
 
 
@@ -158,7 +161,7 @@ def test_a_misleading_sample_falls_back_to_the_whole_row(run, changes):
 def test_windows(run, rows, n, count, start, transposed, width):
     for (x, order), k in zip(variety(width, (rows, n)), cycle([None, 100]), strict=False):
         options = {"windows": Windows(count, seed=2**63 + 5), "start": start}
-        result = solve(run, x, k, order, {"alone_up_to": 150}, transposed, **options)[:2]
+        result = solve(run, x, k, order, {"few_entries": 150}, transposed, **options)[:2]
         expected = oracle.approx_topk(x, k, count, seed=2**63 + 5, start=start, **order)
         oracle.assert_same(result, expected)
 

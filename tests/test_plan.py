@@ -102,7 +102,7 @@ def test_bad_arrays_are_refused_before_anything_is_written(device):
         (ValueError, "x has strides", lambda: plan(x[:, ::-1], out)),
         (TypeError, r"out\[1\] has dtype float32", lambda: plan(x, (out[0], out[0]))),
         (TypeError, "a pair", lambda: plan(x, out[0])),
-        (ValueError, "overlaps x", lambda: plan(x, (x.ravel()[:60].reshape(2, 30), out[1]))),
+        (ValueError, "overlap in memory", lambda: plan(x, (x.ravel()[:60].reshape(2, 30), out[1]))),
         ((TypeError, ValueError), "stream", lambda: plan(x, out, stream="main")),
         (TypeError, "x is", lambda: plan([[1.0]], out)),
     ]

@@ -49,6 +49,12 @@ def to_indices(candidates: Pair, axis: int, masked: bool) -> Array:
     return _move_last(indices, axis)
 
 
+def all_real(candidates: Pair) -> bool:
+    """Whether there is surely no masked entry and no padding. Asking a GPU would mean waiting."""
+    _, indices = candidates
+    return not is_cupy(indices) and bool(indices.view(np.uint64).max(initial=0) < MASKED)
+
+
 def has_masked(candidates: Pair) -> bool:
     _, indices = candidates
     return not is_cupy(indices) and bool(indices.max(initial=0) >= MASKED)

@@ -1,12 +1,13 @@
 """Merges candidates from disjoint parts of the same rows."""
 
+import math
 from collections.abc import Sequence
 from functools import reduce
 
 import numpy as np
 
 from dtopk.arrays import Array, Pair, namespace
-from dtopk.eager.candidates import MASKED, has_masked, padding
+from dtopk.eager.candidates import MASKED, all_real, has_masked, padding
 from dtopk.eager.selection import select
 from dtopk.order import Order, order_for
 from dtopk.query import Query
@@ -27,12 +28,16 @@ def merge(parts: Sequence[Pair], query: Query, *, in_order: bool = False) -> Pai
     if (missing := query.k - sum(bits.shape[-1] for bits, _ in parts)) > 0:
         parts = [*parts, padding(parts[0][0], (*batch, missing), order)]
     bits, indices = (xp.concatenate(arrays, axis=-1) for arrays in zip(*parts, strict=True))
-    candidates, total = (bits, indices), bits.shape[-1]
-    if not in_order or has_masked(candidates):
-        candidates = _take(candidates, _best(~indices.view(np.uint64), total))
+    total = bits.shape[-1]
+    if not in_order or has_masked((bits, indices)):
+        bits, indices = _take((bits, indices), _best(~indices.view(np.uint64), total))
+    candidates = bits, indices
     if query.windows:
         candidates = _take(candidates, _best(_keys(candidates, order), total))
         return _first_of_each_window(candidates, query.k, order, query.windows)
+    if all_real(candidates):
+        bits, places = select(order.values(bits), (bits.ndim - 1,), Query(order, query.k))
+        return bits, indices.take(_flatten(places, total))
     return _take(candidates, _best(_keys(candidates, order), query.k))
 
 
@@ -70,7 +75,13 @@ def _best(keys: Array, k: int) -> Array:
     return select(keys, (keys.ndim - 1,), Query(order_for(keys.dtype), k))[1]
 
 
-def _take(candidates: Pair, positions: Array) -> Pair:
+def _take(candidates: Pair, places: Array) -> Pair:
     bits, indices = candidates
-    take_along_axis = namespace(bits).take_along_axis
-    return take_along_axis(bits, positions, -1), take_along_axis(indices, positions, -1)
+    flat = _flatten(places, bits.shape[-1])
+    return bits.take(flat), indices.take(flat)
+
+
+def _flatten(places: Array, length: int) -> Array:
+    """Places in rows of `length`, for `take`, which is several times as fast as along an axis."""
+    batch = places.shape[:-1]
+    return places + length * namespace(places).arange(math.prod(batch)).reshape(*batch, 1)

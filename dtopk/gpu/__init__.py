@@ -31,7 +31,5 @@ def _solve(rows: Array, problem: Problem, length: int) -> Pair:
     program = program_for(problem, ordinal)
     shape = (*problem.shape[:2], length)
     bits, indices = cupy.ndarray(shape, rows.dtype), cupy.ndarray(shape, _INDEX)
-    # CuPy's pool hands freed memory only to later work on the same stream, so this may go at once.
-    workspace = cupy.cuda.alloc(program.workspace_bytes)
-    program(rows, bits, indices, workspace.ptr)
+    program(rows.data.ptr, bits.data.ptr, indices.data.ptr)
     return bits, indices

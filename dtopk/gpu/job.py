@@ -57,6 +57,7 @@ class Job(NamedTuple):
     brackets: int = 0
     partials: int = 0
     candidates: int = 0
+    doubtful: int = 0
     winners: int = 0
     merged: int = 0
 

@@ -1,12 +1,12 @@
 """Compiles a recipe through CuPy, and launches it. Nothing here waits for the device."""
 
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
 
-from dtopk.arrays import Array
 from dtopk.gpu import sources, strategy
 from dtopk.gpu.job import JOB_BYTES, pack_pointers
 from dtopk.gpu.recipe import Kernel, Launch, Problem, Recipe
@@ -39,9 +39,13 @@ class Program:
             for step in recipe.launches
         ]
 
-    def __call__(self, x: Array, values: Array, indices: Array, workspace: int) -> None:
-        """Launches on the current stream. `workspace` is an address."""
-        pointers = pack_pointers(x.data.ptr, values.data.ptr, indices.data.ptr, workspace)
+    def __call__(self, x: int, values: int, indices: int, workspace: int | None = None) -> None:
+        """Launches on the current stream, given the addresses of the buffers."""
+        if workspace is None and self.workspace_bytes:
+            # CuPy's pool hands freed memory only to later work on the same stream.
+            scratch = sys.modules["cupy"].cuda.alloc(self.workspace_bytes)
+            workspace = scratch.ptr
+        pointers = pack_pointers(x, values, indices, workspace or 0)
         for kernel, grid, block, shared_bytes, job in self._steps:
             kernel(grid, block, (np.frombuffer(pointers + job, _JOB),), shared_mem=shared_bytes)
 

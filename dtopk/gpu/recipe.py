@@ -7,7 +7,7 @@ from dtopk.gpu.tuning import Device, Tuning
 from dtopk.order import Order
 from dtopk.windows import Windows
 
-ALIGNMENT = 16  # of the workspace and each region in it
+ALIGNMENT = 16  # that the workspace needs
 
 
 class Problem(NamedTuple):
@@ -76,7 +76,7 @@ class Draft:
     def reserve(self, **bytes_per_row: int) -> None:
         for region, size in bytes_per_row.items():
             self.set(**{region: self._workspace_bytes})
-            self._workspace_bytes += round_up(self.rows * size, ALIGNMENT)
+            self._workspace_bytes += round_up(self.rows * size, 256)
 
     def blocks_for(self, resident_threads: int, threads: int) -> int:
         """How many blocks make `resident_threads` on a multiprocessor, within every card's limit."""

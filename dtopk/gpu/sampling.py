@@ -30,8 +30,7 @@ def bracket(n: int, k: int, groups: int, group_size: int, sigmas: float) -> Brac
     low_rank = math.ceil(margin(groups * group_size * share, +1, share)) + 1
     high_rank = max(math.floor(margin(winning_groups, -1, share)) - 1, 0)
 
-    # The filter may overshoot each rank by a part in 32, which spares it a pass.
-    lowest, highest = min(low_rank + low_rank // 32, groups), high_rank - high_rank // 32
-    expected = n * (share_above(lowest) - share_above(highest))
-    capacity = math.ceil(expected * margin(lowest - highest, +1) / (lowest - highest))
+    between = min(low_rank, groups) - high_rank
+    expected = n * (share_above(high_rank + between) - share_above(high_rank))
+    capacity = math.ceil(expected * margin(between, +1) / between)
     return Bracket(low_rank if low_rank <= groups else 0, high_rank, min(capacity, n))

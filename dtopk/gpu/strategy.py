@@ -17,11 +17,13 @@ from dtopk.gpu.tuning import TUNING, Device, Tuning
 
 WARP = 32
 MOST_THREADS = 1024
+SECTOR_BYTES = 32
+SAMPLE_THREADS = 256
 # These repeat constants of the kernels, and size the memory that goes with them.
 QUAD = 4
 BINS_PER_THREAD = 4
 OUTBOX_BYTES = 1024
-TALLY_WORDS = 4
+TALLY_WORDS = 6
 OWNED_WINDOWS = 4
 
 
@@ -33,10 +35,11 @@ def choose(problem: Problem, device: Device, tuning: Tuning = TUNING) -> Recipe:
     elif draft.n <= tuning.short_n and draft.k <= tuning.short_k:
         _tournament(draft)
     elif not _try_block_per_row(draft):
-        if draft.n > tuning.unsampled_n:
+        if draft.n > tuning.unsampled_n and draft.rows * draft.n > tuning.unsampled_elements:
             _sample_and_filter(draft)
         else:
             _reserve_for_radix_select(draft)
+            draft.launch("clear", ceil_div(draft.rows * draft.job.tally_words, 1024), 256)
         _radix_select(draft)
     return draft.recipe()
 
@@ -47,7 +50,7 @@ def _tournament(draft: Draft) -> None:
     windows = power_above(ceil_div(quads, lanes))
     threads = draft.tuning.short_threads
     blocks = ceil_div(draft.rows * lanes, threads)
-    shared_bytes = threads * windows * QUAD * draft.key_bytes
+    shared_bytes = threads * windows * QUAD * max(draft.key_bytes, 4)
     draft.launch("short_rows", blocks, threads, shared_bytes, LANES=lanes, WINDOWS=windows)
 
 
@@ -57,22 +60,27 @@ def _try_block_per_row(draft: Draft) -> bool:
     if k > tuning.block_k:
         return False
     row_bytes = n * draft.key_bytes
-    many_rows = rows >= tuning.fused_rows * draft.device.multiprocessors
+    multiprocessors = draft.device.multiprocessors
+    many_rows = rows >= tuning.fused_rows * multiprocessors
     fused = not draft.strided and (many_rows or row_bytes <= tuning.fused_row_bytes)
     window = _window_vectors(draft, fused)
     length = window * draft.vector
     windows = ceil_div(n + draft.vector - 1, length) if window else 0
     fused = fused and 0 < windows * draft.key_bytes <= tuning.fused_maxima_bytes + draft.key_bytes
-    entries = max(windows, k * length) if window else n
-    # Strided rows have no better way, and many rows keep the device busy in any case.
-    if entries > tuning.block_entries and not (window and (draft.strided or many_rows)):
+    entries = windows + k * length if window else n
+    # Teams are no help on strided rows, which they would read one element to a sector.
+    team_is_free = rows * tuning.worthwhile_team <= multiprocessors and not draft.strided
+    too_long = entries * max(draft.entry_bytes, 8) > tuning.block_entry_bytes
+    if too_long and (team_is_free or not window):
         return False
 
-    if many_rows:
+    # With few rows only latency counts. With many, small blocks spend less time at barriers.
+    threads = max(row_bytes // 64 if fused else 0, entries // 4, k)
+    if rows > multiprocessors:
         work = row_bytes // tuning.fused_bytes_per_thread if fused else entries // 16
-        threads = max(work, k // tuning.winners_per_thread)
-    else:
-        threads = max(row_bytes // 64 if fused else 0, entries // 4, k)  # only latency counts
+        to_fill = multiprocessors * tuning.prune_residents // rows
+        enough = max(work, to_fill, k // tuning.winners_per_thread)
+        threads = min(threads, enough, tuning.prune_threads)
     threads = clamp(power_below(threads), WARP, MOST_THREADS)
     capacity = round_up(k + k // 4 + 16, WARP)
     shared_bytes = 2 * capacity * draft.entry_bytes + fused * windows * draft.key_bytes
@@ -95,11 +103,11 @@ def _try_block_per_row(draft: Draft) -> bool:
 def _window_vectors(draft: Draft, fused: bool) -> int:
     """The length of a window, in vectors, or 0 if no length would leave out much of the row."""
     tuning, n, k = draft.tuning, draft.n, draft.k
-    length = power_below(math.sqrt(2 * n / k) * (tuning.window_scale if fused else 1))
+    length = power_below(math.sqrt(2 * n / k) * tuning.window_scale)
     if fused:
         length = max(length, power_above(n * draft.key_bytes // tuning.fused_maxima_bytes))
     elif draft.strided:
-        length = max(length, WARP)  # keeps the maxima a small part of the input
+        length = max(length, tuning.column_window)
     length = min(max(length, draft.vector), power_below(n / (3 * k)))
     # A contiguous window must fit in the loads that one warp has in flight.
     return min(length // draft.vector, n if draft.strided else 8 * WARP)
@@ -107,11 +115,12 @@ def _window_vectors(draft: Draft, fused: bool) -> int:
 
 def _window_maxima(draft: Draft, window: int) -> None:
     threads, windows = draft.tuning.maxima_threads, draft.job.windows
-    draft.reserve(maxima=windows * draft.key_bytes)
+    draft.set(windows=round_up(windows, SECTOR_BYTES // draft.key_bytes))
+    draft.reserve(maxima=draft.job.windows * draft.key_bytes)
     if draft.strided:
-        across = min(draft.rows, WARP)
+        across = min(power_above(draft.rows), WARP)
         blocks = ceil_div(draft.rows, across) * ceil_div(windows * across, threads)
-        draft.launch("column_maxima", blocks, threads, WINDOW=window)
+        draft.launch("column_maxima", blocks, threads, WINDOW=window, ACROSS=across)
     else:
         loads = max(draft.tuning.maxima_loads, window // WARP)
         per_row = ceil_div(windows * window, threads * loads)
@@ -123,27 +132,26 @@ def _sample_and_filter(draft: Draft) -> None:
     tuning, rows, n, k = draft.tuning, draft.rows, draft.n, draft.k
     # A draw costs 64 bytes of traffic, and a few hundred winners among the draws are enough.
     affordable = min(max(n * draft.key_bytes // 2048, tuning.draws // rows), n // 16, tuning.draws)
-    draws = power_below(max(min(affordable, max(256 * n // k, tuning.sample_groups)), 256))
-    groups = max(min(draws, tuning.sample_groups), draws // WARP)
+    draws = power_below(max(min(affordable, 256 * n // k), SAMPLE_THREADS))
+    # The filter sorts the groups, so they are as few as leaves most winners one to themselves.
+    groups = clamp(power_above(8 * draws * k // n), 128, min(draws, tuning.sample_groups))
+    groups = max(groups, draws // SAMPLE_THREADS)
     bracket = sampling.bracket(n, k, groups, draws // groups, tuning.sigmas)
     draft.set(groups=groups, group_size=draws // groups, **bracket._asdict())
     _reserve_for_radix_select(draft)
     entry = draft.entry_bytes
     draft.reserve(samples=groups * entry, brackets=2 * entry, candidates=bracket.capacity * entry)
-    draft.launch("sample", rows * draws // 256, 256)
+    draft.launch("sample", rows * draws // SAMPLE_THREADS, SAMPLE_THREADS)
 
-    threads, loads = tuning.filter_threads, min(tuning.filter_loads, 64 // draft.vector)
-    while _filter_shared_bytes(threads) + _radix_shared_bytes(draft, threads) > (
-        draft.device.shared_bytes
-    ):
-        threads //= 2
+    threads = _threads_with_outboxes(draft, tuning.filter_threads)
+    loads = min(tuning.filter_loads, 64 // draft.vector)  # a bit for each element in a word
     resident = draft.blocks_for(tuning.filter_residents, threads)
     at_once = resident * draft.device.multiprocessors
     # One wave if the rows share it out evenly enough, and otherwise so many that it hardly matters.
     per_row = at_once // rows if at_once % rows <= at_once // 8 else ceil_div(6 * at_once, rows)
     per_row = clamp(per_row, 1, ceil_div(n, threads * draft.vector))
     draft.set(blocks_per_row=per_row)
-    shared_bytes = _filter_shared_bytes(threads)
+    shared_bytes = max(_outbox_bytes(threads), 2 * groups * entry)
     draft.launch("filter", rows * per_row, threads, shared_bytes, LOADS=loads, BLOCKS=resident)
 
 
@@ -166,7 +174,14 @@ def _approximate(draft: Draft, aggregate: bool) -> None:
         draft.reserve(candidates=windows * draft.entry_bytes)
         _reserve_for_radix_select(draft)
     blocks = ceil_div(warps * parts * WARP, threads)
-    draft.launch("deal", blocks, threads, ACROSS_ROWS=across_rows, BLOCKS=resident)
+    draft.launch(
+        "deal",
+        blocks,
+        threads,
+        ACROSS_ROWS=across_rows,
+        LAPS_AHEAD=draft.tuning.deal_laps_ahead,
+        BLOCKS=resident,
+    )
     if parts > 1:
         draft.launch("join_parts", ceil_div(rows * windows, 128), 128)
     if aggregate:
@@ -178,14 +193,12 @@ def _radix_shape(draft: Draft) -> tuple[int, int]:
     multiprocessors = draft.device.multiprocessors
     # A sample can mislead, and then the team has the whole row to go through.
     most = draft.job.windows or draft.n
-    team = 1 if most <= draft.tuning.alone_up_to else max(multiprocessors // draft.rows, 1)
     per_thread = 4 if draft.rows <= multiprocessors else 16
-    threads = clamp(power_above(most // per_thread), WARP, MOST_THREADS)
-    if _radix_shared_bytes(draft, threads) + threads * OUTBOX_BYTES // WARP > (
-        draft.device.shared_bytes
-    ):
-        threads //= 2
-    return min(team, ceil_div(most, 4 * threads)), threads
+    threads = clamp(power_above(most // per_thread), WARP, draft.tuning.radix_threads)
+    threads = _threads_with_outboxes(draft, threads)
+    if most <= draft.tuning.few_entries:
+        return 1, threads
+    return clamp(multiprocessors // draft.rows, 1, ceil_div(most, 2 * threads)), threads
 
 
 def _reserve_for_radix_select(draft: Draft) -> None:
@@ -194,7 +207,10 @@ def _reserve_for_radix_select(draft: Draft) -> None:
     bins = BINS_PER_THREAD * threads
     passes = ceil_div(8 * draft.key_bytes + draft.job.slot_bits, bins.bit_length() - 1)
     draft.set(tally_words=TALLY_WORDS + (passes * bins if team > 1 else 0))
-    draft.reserve(tallies=draft.job.tally_words * draft.position_bytes)
+    draft.reserve(
+        tallies=draft.job.tally_words * draft.position_bytes,
+        doubtful=_few_entries(draft) * draft.entry_bytes,
+    )
     if draft.job.sorted:
         draft.reserve(winners=draft.k * draft.entry_bytes)
 
@@ -203,8 +219,8 @@ def _radix_select(draft: Draft) -> None:
     team, threads = _radix_shape(draft)
     draft.set(blocks_per_row=team)
     draft.launch(
-        *("radix_select", draft.rows * team, threads, threads * OUTBOX_BYTES // WARP, team > 1),
-        ALONE_UP_TO=draft.tuning.alone_up_to,
+        *("radix_select", draft.rows * team, threads, _outbox_bytes(threads), team > 1),
+        FEW=_few_entries(draft),
         BLOCKS=draft.blocks_for(MOST_THREADS, threads),
     )
     if draft.job.sorted:
@@ -231,5 +247,18 @@ def _radix_shared_bytes(draft: Draft, threads: int) -> int:
     return BINS_PER_THREAD * threads * draft.position_bytes + 2048
 
 
-def _filter_shared_bytes(threads: int) -> int:
+def _few_entries(draft: Draft) -> int:
+    """Room for the entries in doubt, which is less where it would outweigh the result."""
+    most = draft.tuning.few_entries
+    return most if draft.rows <= draft.device.multiprocessors else min(most, 1024)
+
+
+def _outbox_bytes(threads: int) -> int:
     return 2 * OUTBOX_BYTES * threads // WARP
+
+
+def _threads_with_outboxes(draft: Draft, threads: int) -> int:
+    """`threads`, or as many as the device has shared memory for."""
+    while _outbox_bytes(threads) + _radix_shared_bytes(draft, threads) > draft.device.shared_bytes:
+        threads //= 2
+    return threads

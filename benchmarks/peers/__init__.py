@@ -1,0 +1,40 @@
+"""CUB's and RAFT's top-k, from the libraries that `build` makes, on PyTorch tensors."""
+
+import ctypes
+from ctypes import byref, c_int, c_size_t, c_void_p
+from pathlib import Path
+
+import torch
+
+
+def address(tensor):
+    return c_void_p(tensor.data_ptr())
+
+
+class Peers:
+    """Each method returns a function that runs the selection, and the values that it fills."""
+
+    def __init__(self, directory):
+        self._cub = ctypes.CDLL(str(Path(directory, "cub_peer.so").resolve()))
+        self._raft = ctypes.CDLL(str(Path(directory, "raft_peer.so").resolve()))
+
+    def cub(self, x, k):
+        """Keys only, unsorted, of one row."""
+        function = self._cub[f"cub_keys_{str(x.dtype).removeprefix('torch.')}"]
+        values, size = x.new_empty((1, k)), c_size_t()
+        arguments = byref(size), address(x), address(values), c_int(x.numel()), c_int(k), None
+        function(None, *arguments)
+        workspace = x.new_empty(size.value, dtype=torch.uint8)
+        return lambda: function(address(workspace), *arguments), values
+
+    def raft(self, x, k, sorted):
+        batch, n = x.shape
+        values, indices = x.new_empty((batch, k)), x.new_empty((batch, k), dtype=torch.int32)
+
+        def run():
+            self._raft.raft_select_k_float32(
+                *(address(x), c_size_t(batch), c_size_t(n), c_int(k)),
+                *(address(values), address(indices), c_int(sorted)),
+            )
+
+        return run, values
