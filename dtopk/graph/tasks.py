@@ -1,11 +1,12 @@
 """The functions that workers run in a tree reduction."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import TypeAlias
 
 from dtopk import checks, eager
-from dtopk.arrays import Array, is_cupy
+from dtopk.arrays import Array, Pair, is_cupy, namespace
 from dtopk.gpu.transfer import keep_bfloat16_between_processes
 from dtopk.graph.positions import Lengths, RowSpace
 from dtopk.order import Order
@@ -14,6 +15,8 @@ from dtopk.query import Query
 # Candidates and the chunk lengths behind them. A plain tuple with an array first is what lets
 # Dask and dask-cuda see its size and its device, and send it without pickling.
 Partial: TypeAlias = tuple[Array, Array, Lengths]
+# Partials of several blocks of rows, each with the number of its block, in C order.
+Band: TypeAlias = tuple[tuple[Partial, int], ...]
 
 
 def select_in_chunk(
@@ -22,6 +25,51 @@ def select_in_chunk(
     box = [chunk.shape[axis] for axis in axes]
     bits, indices = eager.select(chunk, axes, query, space.flat(origin))
     return bits, space.place(indices, origin, box), space.lengths(origin, box)
+
+
+def select_in_group(
+    chunks: Sequence[Array],
+    places: Sequence[tuple[int, tuple[int, ...]]],
+    axes: tuple[int, ...],
+    space: RowSpace,
+    query: Query,
+    in_order: bool,
+    split_every: int,
+) -> Band:
+    """Selects in many chunks. `places` has the number of each one's rows, and its origin."""
+    found: dict[int, list[Partial]] = defaultdict(list)
+    for chunk, (rows, origin) in zip(chunks, places, strict=True):
+        found[rows].append(select_in_chunk(chunk, origin, axes, space, query))
+        if len(found[rows]) == split_every:
+            found[rows] = [merge_partials(found[rows], query, in_order)]
+    return _merge_each(found, query, in_order)
+
+
+def merge_bands(bands: Sequence[Band], query: Query, in_order: bool) -> Band:
+    found = defaultdict(list)
+    for band in bands:
+        for partial, rows in band:
+            found[rows].append(partial)
+    return _merge_each(found, query, in_order)
+
+
+def _merge_each(found: dict[int, list[Partial]], query: Query, in_order: bool) -> Band:
+    return tuple(
+        (merge_partials(partials, query, in_order) if len(partials) > 1 else partials[0], rows)
+        for rows, partials in sorted(found.items())
+    )
+
+
+def join_band(band: Band, grid: tuple[int, ...]) -> Partial:
+    """Lays out the blocks of a finished band, of which there are `grid` along each axis."""
+
+    def join(arrays: list[Array]) -> Array:
+        concatenate = namespace(arrays[0]).concatenate
+        for axis, run in reversed(list(enumerate(grid))):
+            arrays = [concatenate(arrays[i : i + run], axis) for i in range(0, len(arrays), run)]
+        return arrays[0]
+
+    return join([partial[0] for partial, _ in band]), join([partial[1] for partial, _ in band]), {}
 
 
 def select_in_part(values: Array, indices: Array, axis: int, offset: int, query: Query) -> Partial:
@@ -37,6 +85,10 @@ def merge_partials(partials: Sequence[Partial], query: Query, in_order: bool) ->
     return *eager.merge(parts, query, in_order=in_order), lengths
 
 
+def pass_on(partial: Partial) -> Partial:
+    return partial
+
+
 def settle_lengths(partial: Partial, space: RowSpace, k: int) -> Partial:
     """Does at the root what the call could not, as it did not know the length of the row."""
     bits, indices, lengths = partial
@@ -44,13 +96,19 @@ def settle_lengths(partial: Partial, space: RowSpace, k: int) -> Partial:
     return bits, space.close_gaps(indices, lengths), {}
 
 
-def unpack_values(partial: Partial, axis: int, order: Order, masked: bool) -> Array:
-    candidates = partial[:2]
-    if is_cupy(partial[0]) and order.dtype.name == "bfloat16":
+def unpack_values(partial: Partial, axis: int, on_host: bool, order: Order, masked: bool) -> Array:
+    candidates = _candidates(partial, on_host)
+    if is_cupy(candidates[0]) and order.dtype.name == "bfloat16":
         keep_bfloat16_between_processes()
     return eager.to_values(candidates, axis, order, masked or eager.has_masked(candidates))
 
 
-def unpack_indices(partial: Partial, axis: int) -> Array:
-    candidates = partial[:2]
+def unpack_indices(partial: Partial, axis: int, on_host: bool) -> Array:
+    candidates = _candidates(partial, on_host)
     return eager.to_indices(candidates, axis, eager.has_masked(candidates))
+
+
+def _candidates(partial: Partial, on_host: bool) -> Pair:
+    """A client without a GPU can neither declare nor receive CuPy arrays, so it gets NumPy's."""
+    bits, indices, _ = partial
+    return (bits.get(), indices.get()) if on_host and is_cupy(bits) else (bits, indices)

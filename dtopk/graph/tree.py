@@ -1,8 +1,8 @@
 """The tree reduction: select in each chunk, merge, and unpack values and indices from one root."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import product
-from typing import Any, TypeAlias
+from typing import Any
 
 import dask.array as da
 import numpy as np
@@ -12,42 +12,80 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import List, Task, TaskRef
 
 from dtopk import checks, config
-from dtopk.arrays import Array, Pair, is_masked
-from dtopk.graph import tasks
+from dtopk.arrays import Array, Pair, is_cupy, is_masked
+from dtopk.graph import placement, tasks
+from dtopk.graph.blocks import Block, blocks_of
 from dtopk.graph.positions import RowSpace
 from dtopk.query import Query
-
-Block: TypeAlias = tuple[int, ...]
 
 
 def select(
     x: Array, axes: tuple[int, ...], result_axis: int, query: Query, split_every: int | None
 ) -> Pair:
     """Lazy values and indices for `query` along `axes`, which become the axis `result_axis`."""
-    if query.windows and any(x.numblocks[axis] > 1 for axis in axes[1:]):
+    if query.windows and not _are_stretches([x.chunks[axis] for axis in axes]):
         # Windows are dealt along the flattened row, so a chunk must be one stretch of it.
         x = x.rechunk({axes[0]: "auto"} | dict.fromkeys(axes[1:], -1))
     row_chunks = [x.chunks[axis] for axis in axes]
     space = RowSpace.of(row_chunks)
     starts = space.starts(row_chunks)
     kept = [axis for axis in range(x.ndim) if axis not in axes]
+    batch_chunks = [x.chunks[axis] for axis in kept]
     # Sorted parts that follow each other along the row merge without a sort by index.
     query = query._replace(sorted=query.sorted or any(len(sizes) > 1 for sizes in row_chunks))
-    in_order = query.windows is None and all(len(sizes) == 1 for sizes in row_chunks[1:])
+    in_order = query.windows is None and _are_stretches(row_chunks)
 
-    tree = _Tree([x], [x.chunks[axis] for axis in kept], query, split_every, axes, result_axis)
-    for row_block in tree.row_blocks():
-        leaves = []
-        for along in product(*(range(len(sizes)) for sizes in row_chunks)):
+    def chunks_of(row_block: Block) -> Iterator[tuple[Block, tuple[int, ...]]]:
+        """The chunks of a block of rows, and where each begins in the row."""
+        for along in blocks_of(row_chunks):
             block = dict(zip((*kept, *axes), (*row_block, *along), strict=True))
-            chunk = TaskRef((x.name, *(block[axis] for axis in range(x.ndim))))
             origin = tuple(start[i] for start, i in zip(starts, along, strict=True))
-            leaves.append(tree.add(tasks.select_in_chunk, chunk, origin, axes, space, query))
-        root = tree.merge(leaves, in_order)
-        if any(space.stretch):
-            root = tree.add(tasks.settle_lengths, root, space, query.k)
-        tree.roots[row_block] = root
-    return tree.unpack(result_axis, x._meta)
+            yield tuple(block[axis] for axis in range(x.ndim)), origin
+
+    def chunk_by_chunk() -> _Tree:
+        tree = _Tree([x], batch_chunks, query, split_every, axes, result_axis)
+        for row_block in tree.row_blocks():
+            leaves = [
+                tree.add(tasks.select_in_chunk, _ref(x, block), origin, axes, space, query)
+                for block, origin in chunks_of(row_block)
+            ]
+            root = tree.merge(leaves, in_order)
+            if any(space.stretch):
+                root = tree.add(tasks.settle_lengths, root, space, query.k)
+            tree.roots[row_block] = root
+        return tree
+
+    def worker_by_worker(held: dict[Block, str]) -> _Tree:
+        bands = placement.bands(batch_chunks, query.length)
+        joined = [
+            tuple(sum(sizes[run.start : run.stop]) for run in runs)
+            for sizes, runs in zip(batch_chunks, bands, strict=True)
+        ]
+        # The same keys must not name other groups once chunks have moved.
+        tree = _Tree([x], joined, query, split_every, axes, result_axis, str(sorted(held.items())))
+        options = axes, space, query, in_order, tree.split_every
+        for number, band in zip(tree.row_blocks(), product(*bands), strict=True):
+            places = {
+                block: (rows, origin)
+                for rows, row_block in enumerate(product(*band))
+                for block, origin in chunks_of(row_block)
+            }
+            leaves = []
+            for group in placement.groups(x, list(places), held):
+                chunks, where = List(*(_ref(x, b) for b in group)), [places[b] for b in group]
+                leaves.append(tree.add(tasks.select_in_group, chunks, where, *options))
+            root = tree.merge(leaves, in_order=False, merge=tasks.merge_bands)
+            tree.roots[number] = tree.add(tasks.join_band, root, tuple(map(len, band)))
+        return tree
+
+    held = placement.holders(x)
+    return (worker_by_worker(held) if held else chunk_by_chunk()).unpack(result_axis, x._meta)
+
+
+def _are_stretches(row_chunks: Sequence[Sequence[float]]) -> bool:
+    """Whether each chunk is one unbroken stretch of the flattened row."""
+    split = [number for number, sizes in enumerate(row_chunks) if len(sizes) > 1]
+    return all(size <= 1 for sizes in row_chunks[: max(split, default=0)] for size in sizes)
 
 
 def merge(parts: Sequence[Pair], axis: int, offsets: Sequence[int], query: Query) -> Pair:
@@ -67,7 +105,7 @@ def merge(parts: Sequence[Pair], axis: int, offsets: Sequence[int], query: Query
         for values, indices, offset in zip(arrays[::2], arrays[1::2], offsets, strict=True):
             for along in range(values.numblocks[axis]):
                 block = _insert(row_block, axis, along)
-                chunks = TaskRef((values.name, *block)), TaskRef((indices.name, *block))
+                chunks = _ref(values, block), _ref(indices, block)
                 leaves.append(tree.add(tasks.select_in_part, *chunks, axis, offset, query))
         tree.roots[row_block] = tree.merge(leaves, in_order=False)
     metas = [values._meta for values in arrays[::2]]
@@ -89,26 +127,33 @@ class _Tree:
             split_every = config.get("split-every")
         self.split_every = checks.integer("split_every", split_every, minimum=2)
         self.inputs, self.batch_chunks, self.query = inputs, tuple(batch_chunks), query
-        self.token = tokenize([x.name for x in inputs], query, self.split_every, options)
+        names = [(x.name, is_cupy(x._meta)) for x in inputs]
+        self.token = tokenize(names, query, self.split_every, options)
         self.tasks: dict[Any, Task] = {}
         self.roots: dict[Block, TaskRef] = {}
 
     def row_blocks(self) -> list[Block]:
-        return list(product(*(range(len(sizes)) for sizes in self.batch_chunks)))
+        return blocks_of(self.batch_chunks)
 
     def add(self, function: Callable[..., Any], *arguments: Any) -> TaskRef:
         key = (f"{function.__name__}-{self.token}", len(self.tasks))
         self.tasks[key] = Task(key, function, *arguments)
         return TaskRef(key)
 
-    def merge(self, level: Sequence[TaskRef], in_order: bool) -> TaskRef:
+    def merge(
+        self,
+        level: Sequence[TaskRef],
+        in_order: bool,
+        merge: Callable[..., Any] = tasks.merge_partials,
+    ) -> TaskRef:
+        if len(level) == 1:
+            # Dask does not fuse a task with its chunk's producer if two others depend on it.
+            return self.add(tasks.pass_on, level[0])
         while len(level) > 1:
             step = self.split_every
             groups = [level[first : first + step] for first in range(0, len(level), step)]
             level = [
-                self.add(tasks.merge_partials, List(*group), self.query, in_order)
-                if len(group) > 1
-                else group[0]
+                self.add(merge, List(*group), self.query, in_order) if len(group) > 1 else group[0]
                 for group in groups
             ]
         return level[0]
@@ -123,7 +168,8 @@ class _Tree:
             name = f"topk-{kind}-{self.token}"
             keys = {(name, *_insert(block, axis, 0)): root for block, root in self.roots.items()}
             unpack: dict[Any, Task] = {
-                key: Task(key, function, root, axis, *options) for key, root in keys.items()
+                key: Task(key, function, root, axis, not is_cupy(meta), *options)
+                for key, root in keys.items()
             }
             graph = HighLevelGraph(
                 {**tree.layers, name: unpack}, {**tree.dependencies, name: {layer}}
@@ -137,6 +183,10 @@ class _Tree:
             result("values", values_meta, tasks.unpack_values, self.query.order, masked),
             result("indices", meta_from_array(indices_meta, len(chunks)), tasks.unpack_indices),
         )
+
+
+def _ref(x: Array, block: Block) -> TaskRef:
+    return TaskRef((x.name, *block))
 
 
 def _insert(items: tuple[Any, ...], position: int, item: Any) -> tuple[Any, ...]:

@@ -1,0 +1,50 @@
+"""The two ends of a job's graph: tasks that read blocks, and tasks that write them."""
+
+import uuid
+from collections.abc import Callable, Sequence
+from itertools import product
+from typing import Any, TypeAlias
+
+import dask.array as da
+import numpy as np
+from dask.array.core import slices_from_chunks
+from dask.highlevelgraph import HighLevelGraph
+from dask.task_spec import Task, TaskRef
+
+from dtopk.arrays import Array
+
+Block: TypeAlias = tuple[int, ...]  # a chunk's number along each axis
+Box: TypeAlias = tuple[slice, ...]
+Chunks: TypeAlias = tuple[tuple[int, ...], ...]
+
+
+def blocks_of(chunks: Sequence[Sequence[int]]) -> list[Block]:
+    return list(product(*(range(len(sizes)) for sizes in chunks)))
+
+
+def read_blocks(read: Callable[[Box], Array], chunks: Chunks, meta: Array) -> Array:
+    """A lazy array whose chunks are `read(box)`."""
+    name = f"read-{uuid.uuid4().hex}"  # not a hash, as a file may have changed under its name
+    graph = {
+        (name, *block): Task((name, *block), read, box)
+        for block, box in zip(blocks_of(chunks), slices_from_chunks(chunks), strict=True)
+    }
+    return da.Array(graph, name, chunks, meta=meta)
+
+
+def write_blocks(
+    write: Callable[..., None], arrays: Sequence[Array], blocks: Sequence[Block]
+) -> Array:
+    """A lazy array that calls `write(block, *chunks)` for each of `blocks`, and reads no others."""
+    name = f"write-{uuid.uuid4().hex}"
+    tasks: dict[Any, Task] = {}
+    for number, block in enumerate(blocks):
+        chunks = [TaskRef((x.name, *block)) for x in arrays]
+        tasks[name, number] = Task((name, number), _write, write, block, *chunks)
+    graph = HighLevelGraph.from_collections(name, tasks, arrays)
+    return da.Array(graph, name, ((1,) * len(blocks),), meta=np.empty(0, bool))
+
+
+def _write(write: Callable[..., None], *arguments: Any) -> Array:
+    write(*arguments)
+    return np.ones(1, bool)
