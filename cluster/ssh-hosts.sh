@@ -1,0 +1,29 @@
+#!/usr/bin/env bash
+# Runs one job on workers on SSH hosts. This machine runs the scheduler, and needs no GPU.
+#
+#   cluster/ssh-hosts.sh gpu1,gpu2 run scores.zarr -k 100 -o best.zarr
+#
+# The hosts must see this folder, the data and dtopk under the same paths, and reach this machine
+# by its host name, or else by $DTOPK_HOST.
+set -euo pipefail
+: "${2:?usage: ssh-hosts.sh HOST[,HOST...] run|knn ARGUMENT...}"
+read -rd '' -a hosts <<<"${1//[,$'\r']/ }" || true
+shift
+
+dir=$(mktemp -d "$PWD/.dtopk-cluster.XXXXXX")
+# As the scheduler ends, so do the workers on every host.
+trap 'kill $(jobs -p) 2>/dev/null || true; wait; rm -rf "$dir"' EXIT
+
+dtopk cluster up "$dir" --workers 0 --host "${DTOPK_HOST:-$(hostname)}" &
+up=$!
+until [[ -e $dir/cluster.json ]]; do
+  kill -0 "$up" 2>/dev/null || exit 1 # it has said why
+  sleep 0.2
+done
+
+join=$(printf '%q ' exec "$(realpath -s "$(command -v dtopk)")" cluster join "$dir")
+for host in "${hosts[@]}"; do
+  ssh -n -o BatchMode=yes -- "$host" "$join" &
+done
+
+dtopk "$@" --cluster "$dir"

@@ -1,0 +1,1 @@
+"""Starting and finding clusters. The scheduler, workers, security and retries are all Dask's."""

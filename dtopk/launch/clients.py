@@ -1,0 +1,83 @@
+"""Reaching a cluster that is up."""
+
+import asyncio
+import os
+import re
+import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from dask.utils import parse_timedelta
+from distributed import Client, Security, rpc
+
+from dtopk import config
+from dtopk.launch.record import Record
+
+_ADDRESS = re.compile(r"\w+://.*|[^/]+:\d+")
+
+
+def connect(cluster: str | os.PathLike[str]) -> Client:
+    """A client of a running cluster, on which Dask computes from then on.
+
+    Args:
+        cluster: The folder given to `dtopk cluster up`, or the address of any Dask scheduler. Keys
+            for a `tls://` address come from Dask's own config.
+    """
+    if isinstance(cluster, str) and _ADDRESS.fullmatch(cluster) and not Path(cluster).is_dir():
+        security = Security()
+        if cluster.startswith("tls://") and not security.get_tls_config_for_role("client")["cert"]:
+            raise ConnectionError(
+                f"{cluster} needs keys: name the cluster's folder in place of its address, "
+                "or set distributed.comm.tls in Dask's config"
+            )
+        if not answers(cluster, security):
+            raise ConnectionError(f"no scheduler answers at {cluster}, or it refuses this client")
+        return Client(cluster, security=security)
+    record = live_record(Path(cluster).expanduser())
+    return Client(record.address, security=record.security)
+
+
+def live_record(folder: Path) -> Record:
+    record = Record.load(folder)
+    if "://127." in record.address and record.hostname != socket.gethostname():
+        raise ConnectionError(
+            f"the cluster in {folder} listens only on the loopback of {record.hostname}; "
+            "start it with --host to reach it from here"
+        )
+    if not answers(record.address, record.security):
+        raise ConnectionError(
+            f"no scheduler answers at {record.address}: {folder} is stale, or {record.hostname} "
+            "is out of reach; `dtopk cluster up` starts afresh"
+        )
+    return record
+
+
+def answers(address: str, security: Security) -> bool:
+    """A client's own timeout leaves out the handshake, so a frozen scheduler would hang it."""
+
+    async def ask() -> bool:
+        async with rpc(address, connection_args=security.get_connection_args("client")) as peer:
+            try:
+                identity = await asyncio.wait_for(peer.identity(), seconds("connect"))
+            except (OSError, MemoryError):  # another protocol's reply reads as a huge length
+                return False
+        return bool(identity["type"] == "Scheduler")
+
+    with ThreadPoolExecutor(1) as thread:  # as a notebook's own thread already runs a loop
+        return thread.submit(asyncio.run, ask()).result()
+
+
+def down(folder: Path) -> None:
+    """Stops a cluster, and waits until `up` has seen its own workers end."""
+    record = live_record(folder)
+    Client(record.address, security=record.security).shutdown()
+    deadline = time.monotonic() + seconds("start")
+    while record.is_in(folder):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"`dtopk cluster up` on {record.hostname} has not ended")
+        time.sleep(0.05)
+
+
+def seconds(timeout: str) -> float:
+    return float(parse_timedelta(config.get(f"cluster.{timeout}-timeout")))

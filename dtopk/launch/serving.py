@@ -1,0 +1,109 @@
+"""`cluster up` and `cluster join`, which run until the scheduler closes or a signal arrives."""
+
+import asyncio
+import signal
+import socket
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack, suppress
+from pathlib import Path
+
+from distributed import Nanny, Scheduler, SchedulerPlugin, Security
+
+from dtopk.launch import clients
+from dtopk.launch.record import Record
+from dtopk.launch.workers import HTTP_ON_LOOPBACK, main_script_hidden, make_workers
+
+
+def up(folder: Path, host: str, device: str, count: int, ready: Callable[[str], None]) -> None:
+    """Runs a scheduler and `count` workers. `folder` names the cluster once they all run."""
+    _claim(folder)
+    keys = Security.temporary()
+    tls = keys.get_tls_config_for_role("scheduler")
+
+    async def serve(cleanup: AsyncExitStack) -> None:
+        scheduler = Scheduler(
+            host=host, port=0, protocol="tls", security=keys, dashboard_address=HTTP_ON_LOOPBACK
+        )
+        try:
+            await scheduler
+        except (OSError, RuntimeError) as error:
+            raise OSError(f"cannot listen on {host}: {error.__cause__ or error}") from error
+        scheduler.add_plugin(_WorkersEndFirst(scheduler))
+        record = Record(scheduler.address, socket.gethostname(), tls["cert"], tls["key"])
+        cleanup.callback(record.withdraw, folder)  # last of all, as `down` waits for it
+        cleanup.push_async_callback(scheduler.close)
+        await _start(make_workers(record.address, keys, device, count), cleanup)
+        record.publish(folder)
+        ready(record.address)
+        await scheduler.finished()
+
+    _run_until_signal(serve)
+
+
+def join(folder: Path, device: str, count: int, ready: Callable[[str], None]) -> None:
+    """Runs `count` workers for the cluster in `folder`."""
+    record = clients.live_record(folder)
+
+    async def serve(cleanup: AsyncExitStack) -> None:
+        nannies = make_workers(record.address, record.security, device, count)
+        await _start(nannies, cleanup)
+        ready(record.address)
+        await asyncio.gather(*(nanny.finished() for nanny in nannies))
+
+    _run_until_signal(serve)
+
+
+class _WorkersEndFirst(SchedulerPlugin):
+    """Ends every host's workers while the scheduler still answers, so none logs it as lost."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self.scheduler = scheduler
+
+    async def before_close(self) -> None:
+        for address in list(self.scheduler.workers):
+            self.scheduler.close_worker(address)
+        deadline = time.monotonic() + clients.seconds("connect")
+        while self.scheduler.workers and time.monotonic() < deadline:
+            await asyncio.sleep(0.02)
+
+
+def _claim(folder: Path) -> None:
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise OSError(f"cannot create the folder {folder}: {error.strerror}") from error
+    with suppress(FileNotFoundError):
+        earlier = Record.load(folder)
+        if clients.answers(earlier.address, earlier.security):
+            raise FileExistsError(f"a cluster is already up in {folder}, at {earlier.address}")
+        earlier.withdraw(folder)
+
+
+async def _start(nannies: list[Nanny], cleanup: AsyncExitStack) -> None:
+    async def close() -> None:
+        await asyncio.gather(*(nanny.close() for nanny in nannies), return_exceptions=True)
+
+    # A nanny cannot close while it starts, so neither a signal nor a failure cuts that short.
+    starting = asyncio.gather(*(nanny.start() for nanny in nannies), return_exceptions=True)
+    cleanup.push_async_callback(close)
+    cleanup.push_async_callback(lambda: starting)
+    for outcome in await asyncio.shield(starting):
+        if isinstance(outcome, BaseException):
+            while outcome.__cause__:
+                outcome = outcome.__cause__
+            raise RuntimeError(f"a worker failed to start: {outcome!r}") from outcome
+
+
+def _run_until_signal(serve: Callable[[AsyncExitStack], Awaitable[None]]) -> None:
+    async def main() -> None:
+        async with AsyncExitStack() as cleanup:
+            serving = asyncio.ensure_future(serve(cleanup))
+            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+                if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+                    asyncio.get_running_loop().add_signal_handler(number, serving.cancel)
+            with suppress(asyncio.CancelledError):
+                await serving
+
+    with main_script_hidden():
+        asyncio.run(main())

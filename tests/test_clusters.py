@@ -1,0 +1,259 @@
+"""`dtopk cluster`, jobs on it, and what crashes do to them, all with real processes."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import socket
+import stat
+import subprocess
+import sys
+from pathlib import Path
+
+import dask
+import ml_dtypes
+import numpy as np
+import pytest
+import zarr
+from distributed import Client, LocalCluster, Security
+
+import dtopk
+from tests import oracle
+from tests.commands import (
+    DTOPK,
+    ROOT,
+    Process,
+    cluster_in,
+    eventually,
+    fail,
+    listening_hosts,
+    output_of,
+    read_store,
+    succeed,
+)
+from tests.strategies import make
+
+X = make("ties", (120, 500), ml_dtypes.bfloat16).astype("f4")
+ONE_ROW_A_BLOCK = {"DASK_DTOPK__CHUNK_SIZE__CPU": "2000", "DASK_DTOPK__DEVICE": "cpu"}
+
+
+@pytest.fixture(autouse=True)
+def inputs(monkeypatch, tmp_path):
+    """In a folder that is not the workers' own working directory."""
+    monkeypatch.chdir(tmp_path)
+    zarr.create_array("x.zarr", data=X, chunks=(1, 500))
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    with cluster_in(tmp_path_factory.mktemp("shared") / "cluster") as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def impatient():
+    with dask.config.set({"dtopk.cluster": {"connect-timeout": "0.5s", "start-timeout": "0.5s"}}):
+        yield
+
+
+def address_of(folder):
+    return json.loads((folder / "cluster.json").read_text())["address"]
+
+
+def finished_blocks():
+    return list(Path("o.zarr").glob("finished-*/*"))
+
+
+def test_status_shows_the_workers(cluster):
+    out = succeed("cluster", "status", cluster.folder).out
+    assert f"{address_of(cluster.folder)} with 2 workers" in out
+    assert len(re.findall(r"tls://127.0.0.1:\d+ +\d+ +[\d.]+ MiB of [\d.]+ GiB +none", out)) == 2
+
+
+def test_only_the_owner_and_this_machine_have_access(cluster):
+    for path in (cluster.folder, *cluster.folder.iterdir()):
+        assert not path.stat().st_mode & (stat.S_IRWXG | stat.S_IRWXO)
+    assert listening_hosts(cluster.up.family() + cluster.join.family()) == {"127.0.0.1"}
+
+
+def test_a_client_without_the_keys_cannot_connect(cluster, impatient):
+    address = address_of(cluster.folder)
+    assert "needs keys" in fail("run", "x.zarr", "-k", 1, "--cluster", address)
+    assert "refuses" in fail("run", "x.zarr", "-k", 1, "--cluster", address.replace("tls", "tcp"))
+    # This one trusts the scheduler, so that it is the scheduler which has to refuse.
+    stranger = Security.temporary()
+    stranger.tls_ca_file = json.loads((cluster.folder / "cluster.json").read_text())["certificate"]
+    with pytest.raises(OSError, match=r"unknown ca|closed|reset"):
+        Client(address, security=stranger, timeout=1)
+
+
+def test_jobs_and_connect(cluster):
+    np.save("x.npy", x := make("normal", (50, 3000), ml_dtypes.bfloat16))
+    where = "--cluster", cluster.folder
+    with dask.config.set({"dtopk.chunk-size.cpu": 70_000}):
+        assert "on the CPU" in succeed("run", "x.npy", "-k", 7, "-o", "o.zarr", *where).err
+        succeed("run", "x.npy", "-k", 7, "--recall-target", 0.5, "-o", "o.npz", *where)
+    oracle.assert_same(read_store("o.zarr"), oracle.topk(x, 7))
+    with dtopk.connect(cluster.folder) as client:
+        assert len(client.nthreads()) == 2
+        stored = [dtopk.read_array("o.npz", key) for key in ("values", "indices")]
+        oracle.assert_same(stored, oracle.approx_topk(x, 7, 256))
+
+
+def test_mistakes_on_a_cluster_get_one_line(cluster):
+    job = "run", "x.zarr", "-k", 1, "--cluster", cluster.folder
+    assert "is a CPU worker" in fail(*job, "--device", "gpu")
+    assert "already up" in fail("cluster", "up", cluster.folder, "--workers", 0)
+    Path("x.zarr/c/3/0").write_bytes(b"damaged")
+    assert "cannot read" in fail(*job, "-o", "o.zarr")
+
+
+def test_a_worker_killed_mid_job_changes_nothing(cluster):
+    with dtopk.connect(cluster.folder) as client:
+        victim = min(client.run(os.getpid).values())
+    command = *DTOPK, "run", "x.zarr", "-k", 9, "-o", "o.zarr", "--cluster", cluster.folder
+    with Process(*command, **ONE_ROW_A_BLOCK) as job:
+        eventually(lambda: len(finished_blocks()) >= 5, "the first blocks")
+        os.kill(victim, signal.SIGKILL)
+        assert 0 < len(finished_blocks()) < len(X)
+        assert job.finish() == 0
+    oracle.assert_same(read_store("o.zarr"), oracle.topk(X, 9))
+    with dtopk.connect(cluster.folder) as client:
+        client.wait_for_workers(2, timeout=60)
+        assert victim not in client.run(os.getpid).values()
+
+
+def test_a_job_killed_and_run_again_skips_the_finished_blocks():
+    command = *DTOPK, "run", "x.zarr", "-k", 9, "-o", "o.zarr"
+    with Process(*command, **ONE_ROW_A_BLOCK) as job:
+        eventually(lambda: len(finished_blocks()) >= 5, "the first blocks")
+        job.popen.kill()
+        assert job.finish() == -signal.SIGKILL
+    rows = [marker.name.split(".")[0] for marker in finished_blocks()]
+    written = {row: Path("o.zarr/values/c", row, "0").stat().st_mtime_ns for row in rows}
+    assert 0 < len(rows) < len(X)
+    assert f"wrote {len(X) - len(rows)} of {len(X)} blocks" in output_of(
+        *command, **ONE_ROW_A_BLOCK
+    )
+    assert written == {row: Path("o.zarr/values/c", row, "0").stat().st_mtime_ns for row in rows}
+    oracle.assert_same(read_store("o.zarr"), oracle.topk(X, 9))
+
+
+def test_batch_job_example(cluster):
+    sizes = "--shards", 3, "--users", 10, "--items", 400, "--device", "cpu"
+    out = output_of(sys.executable, ROOT / "examples/batch_job.py", cluster.folder, "work", *sizes)
+    x = np.concatenate([np.load(f"work/scores-{number}.npy") for number in range(3)])
+    oracle.assert_same(read_store("work/best.zarr"), oracle.topk(x, 100))
+    assert "user {}, item {}".format(*np.unravel_index(x.argmax(), x.shape)) in out
+
+
+@pytest.mark.parametrize("how", ["down", "Ctrl-C", "SIGTERM"])
+def test_stopping_leaves_no_process(tmp_path, how):
+    with cluster_in(tmp_path / "cluster") as (folder, up, join):
+        if how == "down":
+            succeed("cluster", "down", folder)
+        elif how == "Ctrl-C":
+            os.killpg(up.popen.pid, signal.SIGINT)  # as a terminal does
+        else:
+            up.popen.terminate()
+        assert (up.finish(), join.finish()) == (0, 0)
+        assert not list(folder.iterdir())
+
+
+def test_a_signal_while_workers_start_leaves_no_process():
+    with Process(*DTOPK, "cluster", "up", "cluster", "--device", "cpu", "--workers", 1) as up:
+        eventually(lambda: len(up.family()) > 1, "a first child")
+        up.popen.terminate()
+        assert up.finish() == 0
+    assert not list(Path("cluster").iterdir())
+
+
+def test_a_cluster_that_dies_fails_its_job_and_leaves_a_stale_folder(tmp_path, impatient):
+    with cluster_in(tmp_path / "cluster") as (folder, up, join):
+        command = "run", "x.zarr", "-k", 9, "-o", "o.zarr", "--cluster", folder
+        with Process(*DTOPK, *command, **ONE_ROW_A_BLOCK) as job:
+            eventually(finished_blocks, "the first block")
+            up.popen.kill()
+            assert job.finish() == 1
+            assert job.log.splitlines()[-1].startswith("dtopk: the cluster went away")
+        up.finish(), join.finish()
+    for arguments in (command, *(("cluster", verb, folder) for verb in ("status", "join", "down"))):
+        assert "is stale" in fail(*arguments)
+    patience = {"DASK_DTOPK__CLUSTER__CONNECT_TIMEOUT": "0.5s"}
+    with Process(*DTOPK, "cluster", "up", folder, "--workers", 0, **patience) as up:
+        up.wait_for("is up")
+        assert "has no workers" in fail(*command)
+
+
+def test_folders_that_name_no_reachable_cluster(cluster):
+    record = json.loads((cluster.folder / "cluster.json").read_text())
+    for text, cause in [
+        (json.dumps(record | {"hostname": "elsewhere"}), "start it with --host"),
+        (json.dumps(record | {"format_version": 2}), "format version 2"),
+        ("[]", "not a file that `dtopk cluster up` wrote"),
+    ]:
+        Path("cluster.json").write_text(text)
+        assert cause in fail("cluster", "status", ".")
+
+
+def test_the_address_of_another_cluster(impatient):
+    options = {"protocol": "tcp", "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+    with LocalCluster(n_workers=1, processes=False, **options) as theirs:
+        succeed("run", "x.zarr", "-k", 3, "-o", "o.zarr", "--cluster", theirs.scheduler_address)
+        dashboard = f"127.0.0.1:{theirs.scheduler.http_server.port}"
+        assert "no scheduler answers" in fail("run", "x.zarr", "-k", 3, "--cluster", dashboard)
+    oracle.assert_same(read_store("o.zarr"), oracle.topk(X, 3))
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        address = "{}:{}".format(*silent.getsockname())
+        assert "no scheduler answers" in fail("run", "x.zarr", "-k", 3, "--cluster", address)
+
+
+def test_the_command_needs_no_main_guard():
+    Path("script.py").write_text(
+        "from dtopk.cli import main\nmain('cluster up cluster --device cpu --workers 1'.split())\n"
+    )
+    with Process(sys.executable, "script.py") as up:
+        up.wait_for("is up")
+        succeed("run", "x.zarr", "-k", 3, "-o", "o.zarr", "--cluster", "cluster")
+    oracle.assert_same(read_store("o.zarr"), oracle.topk(X, 3))
+
+
+def test_a_script_that_starts_dasks_own_cluster_without_a_guard_is_told_so():
+    Path("script.py").write_text(
+        "import distributed, dtopk\n"
+        "distributed.Client(n_workers=1, dashboard_address='127.0.0.1:0')\n"
+        "dtopk.topk(dtopk.read_array('x.zarr'), 3).values.compute()\n"
+    )
+    with Process(sys.executable, "script.py") as script:
+        assert script.finish() != 0
+        assert "if __name__ == '__main__'" in script.log
+
+
+def test_launch_scripts_are_clean_under_shellcheck():
+    shellcheck = shutil.which("shellcheck", path=Path(sys.executable).parent)
+    if not shellcheck:
+        pytest.skip("needs shellcheck")
+    subprocess.run([shellcheck, *(ROOT / "cluster").glob("*.sh")], check=True)
+
+
+@pytest.mark.parametrize("script", ["one-machine.sh", "ssh-hosts.sh first,second", "slurm.sh"])
+def test_launch_script(tmp_path, script):
+    """`ssh` and `srun` are stand-ins, which run their command on this machine."""
+    folder = tmp_path / "it's $(a) folder"
+    folder.mkdir()
+    for name, body in {
+        "dtopk": f'exec "{sys.executable}" -m dtopk "$@"',
+        "ssh": 'echo "ssh to ${*: -2:1}"; cd /; exec bash -c "${*: -1}"',
+        "srun": 'while [[ $1 == --* ]]; do shift; done; exec "$@"',
+    }.items():
+        (folder / name).write_text(f"#!/usr/bin/env bash\n{body}\n")
+        (folder / name).chmod(0o755)
+    name, *hosts = script.split()
+    job = "run", "../x.zarr", "-k", 3, "-o", "the best; ever.zarr"
+    variables = {"PATH": f"{folder}:{os.environ['PATH']}", "DTOPK_HOST": "127.0.0.1"}
+    variables |= {"DASK_DTOPK__DEVICE": "cpu", "DASK_DTOPK__CLUSTER__WORKERS": "1"}
+    out = output_of(ROOT / "cluster" / name, *hosts, *job, cwd=folder, **variables)
+    oracle.assert_same(read_store(folder / "the best; ever.zarr"), oracle.topk(X, 3))
+    assert sorted(re.findall(r"ssh to (\w+)", out)) == (["first", "second"] if hosts else [])
+    assert not list(folder.glob(".*"))

@@ -1,0 +1,117 @@
+"""The tree on a real cluster of two processes, for lazy and for persisted arrays."""
+
+import dask
+import dask.array as da
+import ml_dtypes
+import numpy as np
+import psutil
+import pytest
+from distributed import Client, Event, LocalCluster, futures_of, get_task_stream, wait
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import dtopk
+from dtopk.graph import placement
+from dtopk.launch.workers import local_cluster_options
+from tests import commands, oracle, strategies
+from tests.strategies import CPU_DTYPES, make
+
+
+@pytest.fixture(scope="module")
+def client():
+    """With the options of the cluster that `dtopk run` starts for GPUs."""
+    cluster = LocalCluster(n_workers=2, threads_per_worker=1, **local_cluster_options())
+    with cluster, Client(cluster) as client:
+        yield client
+
+
+def compute(client, result):
+    arrays = client.compute(list(result), sync=True)
+    assert [(x.shape, x.dtype) for x in arrays] == [(x.shape, x.dtype) for x in result]
+    return arrays
+
+
+def persisted(client, x, chunks):
+    """`x` with its chunks dealt out to the workers in turn, so that neighbours lie apart."""
+    lazy = da.from_array(x, chunks, name=False, asarray=False)
+    workers = sorted(client.nthreads())
+    graph = {
+        (lazy.name, *block): lazy.blocks[block].compute(scheduler="sync")
+        for block in np.ndindex(lazy.numblocks)
+    }
+    futures = {}
+    for number, (key, chunk) in enumerate(graph.items()):
+        futures[key] = client.submit(
+            np.copy, chunk, subok=True, key=key, workers=workers[number % 2]
+        )
+    wait(list(futures.values()))
+    return da.Array(futures, lazy.name, lazy.chunks, meta=lazy._meta)
+
+
+def test_a_cluster_of_our_own_is_private(client):
+    assert client.scheduler.address.startswith("tls://127.0.0.1:")
+    pids = [None, *(nanny.pid for nanny in client.cluster.workers.values())]
+    assert commands.listening_hosts(map(psutil.Process, pids)) == {"127.0.0.1"}
+
+
+@pytest.mark.parametrize("dtype", ["f4", ml_dtypes.bfloat16, "M8[ns]"])
+def test_topk_approx_topk_and_merge(client, dtype):
+    x = make("edges", (6, 4000), dtype)
+    lazy = da.from_array(x, (4, 700))
+    oracle.assert_same(compute(client, dtopk.topk(lazy, 9, split_every=2)), oracle.topk(x, 9))
+    approximate = dtopk.approx_topk(lazy, 9, recall_target=0.5, seed=3)
+    oracle.assert_same(compute(client, approximate), oracle.approx_topk(x, 9, 256, seed=3))
+    parts = [dtopk.topk(lazy[:, 1500:], 9), oracle.topk(x[:, :1500], 9)]
+    oracle.assert_same(compute(client, dtopk.merge(parts, 9, offsets=[1500, 0])), oracle.topk(x, 9))
+
+
+@given(st.data(), strategies.orders, st.sampled_from([1, 8, 2**20]), st.sampled_from([2, None]))
+@settings(max_examples=40)
+def test_persisted_in_any_chunking(client, data, order, limit, split_every):
+    shape = data.draw(st.lists(st.integers(1, 6), min_size=1, max_size=3).map(tuple))
+    x = data.draw(strategies.arrays(shape, [dtype for dtype in CPU_DTYPES if dtype.isnative]))
+    axis = data.draw(strategies.axes(x.ndim))
+    k = data.draw(strategies.counts(oracle.as_rows(x, axis)[0].shape[-1]))
+    held = persisted(client, x, data.draw(strategies.chunkings(shape, most=3)))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(placement, "JOINED_ENTRIES", limit)
+        patch.setattr(placement, "HOST_GROUP_BYTES", 16 * limit)
+        result = dtopk.topk(held, k, axis, split_every=split_every, **order)
+    oracle.assert_same(compute(client, result), oracle.topk(x, k, axis, **order))
+
+
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("chunks", [(16, 250), (4, 1000), (1, 4000)])
+def test_a_persisted_array_takes_one_task_on_each_worker(client, chunks, masked):
+    x = make("ties", (16, 4000), "f4")
+    x = np.ma.masked_array(x, make("bits", x.shape, "u1") > 0) if masked else x
+    held = persisted(client, x, chunks)
+    with get_task_stream(client) as stream:
+        oracle.assert_same(compute(client, dtopk.topk(held, 20)), oracle.topk(x, 20))
+    selecting = [task["worker"] for task in stream.data if "select_in" in str(task["key"])]
+    assert sorted(selecting) == sorted(client.nthreads())
+    assert len(stream.data) < 12
+    for aggregate, k in (True, 20), (False, None):
+        result = dtopk.approx_topk(held, 20, recall_target=0.5, aggregate_to_topk=aggregate)
+        oracle.assert_same(compute(client, result), oracle.approx_topk(x, k, 256))
+
+
+def test_chunks_may_be_unfinished_at_the_call_or_move_after_it(client):
+    def last_waits(chunk, block_id):
+        if block_id == (0, 7):
+            Event("go").wait()
+        return chunk
+
+    x = make("ties", (3, 800), "i2")
+    held = client.persist(da.from_array(x, (3, 100)).map_blocks(last_waits, meta=x[:0, :0]))
+    commands.eventually(lambda: sum(f.done() for f in futures_of(held)) >= 2, "two chunks")
+    result = dtopk.topk(held, 5)
+    Event("go", client).set()
+    wait(held)
+    client.replicate(held)
+    oracle.assert_same(compute(client, result), oracle.topk(x, 5))
+
+
+def test_the_defaults_outlive_a_config_block():
+    with dask.config.set(dtopk={}):
+        assert dtopk.topk(da.arange(9, chunks=2), 1).values.compute(scheduler="sync") == 8
