@@ -61,11 +61,16 @@ class _WorkersEndFirst(SchedulerPlugin):
         self.scheduler = scheduler
 
     async def before_close(self) -> None:
-        for address in list(self.scheduler.workers):
-            self.scheduler.close_worker(address)
+        nannies = [worker.nanny for worker in self.scheduler.workers.values() if worker.nanny]
+        # A nanny that closes sends no reply, so what counts is that its worker has left.
+        asked = [self.scheduler.rpc(nanny).terminate() for nanny in nannies]
+        asking = asyncio.gather(*asked, return_exceptions=True)
         deadline = time.monotonic() + clients.seconds("connect")
-        while self.scheduler.workers and time.monotonic() < deadline:
+        while self.scheduler.workers and not asking.done() and time.monotonic() < deadline:
             await asyncio.sleep(0.02)
+        asking.cancel()
+        with suppress(asyncio.CancelledError):
+            await asking
 
 
 def _claim(folder: Path) -> None:
