@@ -65,6 +65,7 @@ def test_topk_approx_topk_and_merge(client, dtype):
     oracle.assert_same(compute(client, dtopk.merge(parts, 9, offsets=[1500, 0])), oracle.topk(x, 9))
 
 
+@pytest.mark.filterwarnings("ignore:Do not use the `random` module")  # the scheduler's threads do
 @given(st.data(), strategies.orders, st.sampled_from([1, 8, 2**20]), st.sampled_from([2, None]))
 @settings(max_examples=40)
 def test_persisted_in_any_chunking(client, data, order, limit, split_every):
@@ -81,7 +82,7 @@ def test_persisted_in_any_chunking(client, data, order, limit, split_every):
 
 
 @pytest.mark.parametrize("masked", [False, True])
-@pytest.mark.parametrize("chunks", [(16, 250), (4, 1000), (1, 4000)])
+@pytest.mark.parametrize("chunks", [(16, 250), (16, 2000), (4, 1000), (1, 4000)])
 def test_a_persisted_array_takes_one_task_on_each_worker(client, chunks, masked):
     x = make("ties", (16, 4000), "f4")
     x = np.ma.masked_array(x, make("bits", x.shape, "u1") > 0) if masked else x

@@ -10,7 +10,7 @@ from dtopk.arrays import Array, Pair, is_dask, is_masked
 from dtopk.eager import neighbors as eager
 from dtopk.graph import tasks
 from dtopk.graph.positions import RowSpace
-from dtopk.graph.tree import _Tree
+from dtopk.graph.tree import Tree
 from dtopk.query import Query
 
 
@@ -21,7 +21,7 @@ def nearest(queries: Array, base: Array, metric: str, query: Query) -> Pair:
     space = RowSpace.of(base.chunks[:1])
     (starts,) = space.starts(base.chunks[:1])
 
-    tree = _Tree([queries, base], queries.chunks[:1], query, None, "knn", metric)
+    tree = Tree([queries, base], queries.chunks[:1], query, None, "knn", metric)
     for (row,) in tree.row_blocks():
         leaves = []
         for number, start in enumerate(starts):

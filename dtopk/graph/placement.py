@@ -46,7 +46,7 @@ def groups(x: Array, blocks: Sequence[Block], held: dict[Block, str]) -> list[li
     return [mine[i : i + most] for mine in by_worker.values() for i in range(0, len(mine), most)]
 
 
-def bands(batch_chunks: Sequence[Sequence[int]], length: int) -> list[list[range]]:
+def runs(batch_chunks: Sequence[Sequence[int]], length: int) -> list[list[range]]:
     """For each axis of the batch, the runs of its chunks that become one chunk of the result."""
     entries = length * math.prod(max(sizes) for sizes in batch_chunks)
     found = []

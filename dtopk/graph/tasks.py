@@ -1,12 +1,11 @@
 """The functions that workers run in a tree reduction."""
 
 import math
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import TypeAlias
 
 from dtopk import checks, eager
-from dtopk.arrays import Array, Pair, is_cupy, namespace
+from dtopk.arrays import Array, Pair, is_cupy
 from dtopk.gpu.transfer import keep_bfloat16_between_processes
 from dtopk.graph.positions import Lengths, RowSpace
 from dtopk.order import Order
@@ -15,8 +14,6 @@ from dtopk.query import Query
 # Candidates and the chunk lengths behind them. A plain tuple with an array first is what lets
 # Dask and dask-cuda see its size and its device, and send it without pickling.
 Partial: TypeAlias = tuple[Array, Array, Lengths]
-# Partials of several blocks of rows, each with the number of its block, in C order.
-Band: TypeAlias = tuple[tuple[Partial, int], ...]
 
 
 def select_in_chunk(
@@ -25,51 +22,6 @@ def select_in_chunk(
     box = [chunk.shape[axis] for axis in axes]
     bits, indices = eager.select(chunk, axes, query, space.flat(origin))
     return bits, space.place(indices, origin, box), space.lengths(origin, box)
-
-
-def select_in_group(
-    chunks: Sequence[Array],
-    places: Sequence[tuple[int, tuple[int, ...]]],
-    axes: tuple[int, ...],
-    space: RowSpace,
-    query: Query,
-    in_order: bool,
-    split_every: int,
-) -> Band:
-    """Selects in many chunks. `places` has the number of each one's rows, and its origin."""
-    found: dict[int, list[Partial]] = defaultdict(list)
-    for chunk, (rows, origin) in zip(chunks, places, strict=True):
-        found[rows].append(select_in_chunk(chunk, origin, axes, space, query))
-        if len(found[rows]) == split_every:
-            found[rows] = [merge_partials(found[rows], query, in_order)]
-    return _merge_each(found, query, in_order)
-
-
-def merge_bands(bands: Sequence[Band], query: Query, in_order: bool) -> Band:
-    found = defaultdict(list)
-    for band in bands:
-        for partial, rows in band:
-            found[rows].append(partial)
-    return _merge_each(found, query, in_order)
-
-
-def _merge_each(found: dict[int, list[Partial]], query: Query, in_order: bool) -> Band:
-    return tuple(
-        (merge_partials(partials, query, in_order) if len(partials) > 1 else partials[0], rows)
-        for rows, partials in sorted(found.items())
-    )
-
-
-def join_band(band: Band, grid: tuple[int, ...]) -> Partial:
-    """Lays out the blocks of a finished band, of which there are `grid` along each axis."""
-
-    def join(arrays: list[Array]) -> Array:
-        concatenate = namespace(arrays[0]).concatenate
-        for axis, run in reversed(list(enumerate(grid))):
-            arrays = [concatenate(arrays[i : i + run], axis) for i in range(0, len(arrays), run)]
-        return arrays[0]
-
-    return join([partial[0] for partial, _ in band]), join([partial[1] for partial, _ in band]), {}
 
 
 def select_in_part(values: Array, indices: Array, axis: int, offset: int, query: Query) -> Partial:

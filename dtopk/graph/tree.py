@@ -13,7 +13,7 @@ from dask.task_spec import List, Task, TaskRef
 
 from dtopk import checks, config
 from dtopk.arrays import Array, Pair, is_cupy, is_masked
-from dtopk.graph import placement, tasks
+from dtopk.graph import bands, placement, tasks
 from dtopk.graph.blocks import Block, blocks_of
 from dtopk.graph.positions import RowSpace
 from dtopk.query import Query
@@ -42,8 +42,8 @@ def select(
             origin = tuple(start[i] for start, i in zip(starts, along, strict=True))
             yield tuple(block[axis] for axis in range(x.ndim)), origin
 
-    def chunk_by_chunk() -> _Tree:
-        tree = _Tree([x], batch_chunks, query, split_every, axes, result_axis)
+    def chunk_by_chunk() -> Tree:
+        tree = Tree([x], batch_chunks, query, split_every, axes, result_axis)
         for row_block in tree.row_blocks():
             leaves = [
                 tree.add(tasks.select_in_chunk, _ref(x, block), origin, axes, space, query)
@@ -51,20 +51,20 @@ def select(
             ]
             root = tree.merge(leaves, in_order)
             if any(space.stretch):
-                root = tree.add(tasks.settle_lengths, root, space, query.k)
+                root = tree.add(tasks.settle_lengths, root, space, 0 if query.clamped else query.k)
             tree.roots[row_block] = root
         return tree
 
-    def worker_by_worker(held: dict[Block, str]) -> _Tree:
-        bands = placement.bands(batch_chunks, query.length)
+    def worker_by_worker(held: dict[Block, str]) -> Tree:
+        runs_by_axis = placement.runs(batch_chunks, query.length)
         joined = [
             tuple(sum(sizes[run.start : run.stop]) for run in runs)
-            for sizes, runs in zip(batch_chunks, bands, strict=True)
+            for sizes, runs in zip(batch_chunks, runs_by_axis, strict=True)
         ]
         # The same keys must not name other groups once chunks have moved.
-        tree = _Tree([x], joined, query, split_every, axes, result_axis, str(sorted(held.items())))
+        tree = Tree([x], joined, query, split_every, axes, result_axis, str(sorted(held.items())))
         options = axes, space, query, in_order, tree.split_every
-        for number, band in zip(tree.row_blocks(), product(*bands), strict=True):
+        for number, band in zip(tree.row_blocks(), product(*runs_by_axis), strict=True):
             places = {
                 block: (rows, origin)
                 for rows, row_block in enumerate(product(*band))
@@ -73,9 +73,9 @@ def select(
             leaves = []
             for group in placement.groups(x, list(places), held):
                 chunks, where = List(*(_ref(x, b) for b in group)), [places[b] for b in group]
-                leaves.append(tree.add(tasks.select_in_group, chunks, where, *options))
-            root = tree.merge(leaves, in_order=False, merge=tasks.merge_bands)
-            tree.roots[number] = tree.add(tasks.join_band, root, tuple(map(len, band)))
+                leaves.append(tree.add(bands.select_in_group, chunks, where, *options))
+            last = List(*tree.narrow(leaves, bands.merge_bands, query))
+            tree.roots[number] = tree.add(bands.join_bands, last, query, tuple(map(len, band)))
         return tree
 
     held = placement.holders(x)
@@ -99,7 +99,7 @@ def merge(parts: Sequence[Pair], axis: int, offsets: Sequence[int], query: Query
     _, arrays = da.unify_chunks(*labelled)
 
     batch_chunks = [sizes for a, sizes in enumerate(arrays[0].chunks) if a != axis]
-    tree = _Tree(arrays, batch_chunks, query, None, axis, offsets)
+    tree = Tree(arrays, batch_chunks, query, None, axis, offsets)
     for row_block in tree.row_blocks():
         leaves = []
         for values, indices, offset in zip(arrays[::2], arrays[1::2], offsets, strict=True):
@@ -112,7 +112,7 @@ def merge(parts: Sequence[Pair], axis: int, offsets: Sequence[int], query: Query
     return tree.unpack(axis, max(metas, key=is_masked))
 
 
-class _Tree:
+class Tree:
     """Collects the tasks of one reduction, which has a root for each block of rows."""
 
     def __init__(
@@ -140,23 +140,24 @@ class _Tree:
         self.tasks[key] = Task(key, function, *arguments)
         return TaskRef(key)
 
-    def merge(
-        self,
-        level: Sequence[TaskRef],
-        in_order: bool,
-        merge: Callable[..., Any] = tasks.merge_partials,
-    ) -> TaskRef:
-        if len(level) == 1:
+    def merge(self, leaves: Sequence[TaskRef], in_order: bool) -> TaskRef:
+        if len(leaves) == 1:
             # Dask does not fuse a task with its chunk's producer if two others depend on it.
-            return self.add(tasks.pass_on, level[0])
-        while len(level) > 1:
-            step = self.split_every
+            return self.add(tasks.pass_on, leaves[0])
+        last = self.narrow(leaves, tasks.merge_partials, self.query, in_order)
+        return self.add(tasks.merge_partials, List(*last), self.query, in_order)
+
+    def narrow(
+        self, level: Sequence[TaskRef], merge: Callable[..., Any], *options: Any
+    ) -> Sequence[TaskRef]:
+        """Merges level by level, until one task can take all that is left."""
+        while len(level) > (step := self.split_every):
             groups = [level[first : first + step] for first in range(0, len(level), step)]
             level = [
-                self.add(merge, List(*group), self.query, in_order) if len(group) > 1 else group[0]
+                self.add(merge, List(*group), *options) if len(group) > 1 else group[0]
                 for group in groups
             ]
-        return level[0]
+        return level
 
     def unpack(self, axis: int, meta: Array) -> Pair:
         axis %= len(self.batch_chunks) + 1

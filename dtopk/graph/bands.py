@@ -1,0 +1,101 @@
+"""The tasks for a persisted array, each of which takes many chunks.
+
+A *band* is the blocks of rows that become one chunk of the result. They are numbered in C order.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from dtopk import eager
+from dtopk.arrays import Array, is_masked, namespace
+from dtopk.graph.positions import RowSpace
+from dtopk.graph.tasks import Partial, merge_partials, select_in_chunk
+from dtopk.query import Query
+
+Band: TypeAlias = tuple[tuple[Partial, int], ...]  # partials, with the numbers of their blocks
+Placed: TypeAlias = tuple[Array, tuple[int, ...]]  # a chunk, and where it begins in the row
+
+# Rows only a few times as long as k give little to prune and much to merge, so it pays to copy such
+# chunks side by side until rows are this many times k, or the copy has this many bytes.
+WORTHWHILE_LENGTH = 128
+MOST_COPIED_BYTES = 16 << 20
+
+
+def select_in_group(
+    chunks: Sequence[Array],
+    places: Sequence[tuple[int, tuple[int, ...]]],
+    axes: tuple[int, ...],
+    space: RowSpace,
+    query: Query,
+    in_order: bool,
+    split_every: int,
+) -> Band:
+    """Selects in many chunks. `places` has the number of each one's block, and its origin."""
+    by_block: dict[int, list[Placed]] = defaultdict(list)
+    for chunk, (block, origin) in zip(chunks, places, strict=True):
+        by_block[block].append((chunk, origin))
+    found: dict[int, list[Partial]] = defaultdict(list)
+    for block, placed in by_block.items():
+        for run in _runs(placed, axes, query):
+            if len(run) == 1:
+                found[block].append(select_in_chunk(*run[0], axes, space, query))
+            else:
+                found[block].append(_select_side_by_side(run, axes[0], query))
+            if len(found[block]) == split_every:
+                found[block] = [merge_partials(found[block], query, in_order)]
+    return _merge_each(found, query, in_order)
+
+
+def merge_bands(bands: Sequence[Band], query: Query) -> Band:
+    found = defaultdict(list)
+    for band in bands:
+        for partial, block in band:
+            found[block].append(partial)
+    return _merge_each(found, query, in_order=False)  # the workers' chunks interleave
+
+
+def join_bands(bands: Sequence[Band], query: Query, grid: tuple[int, ...]) -> Partial:
+    """Merges all there is of a band, and lays out its blocks, `grid` of them along each axis."""
+
+    def join(arrays: list[Array]) -> Array:
+        concatenate = namespace(arrays[0]).concatenate
+        for axis, run in reversed(list(enumerate(grid))):
+            arrays = [concatenate(arrays[i : i + run], axis) for i in range(0, len(arrays), run)]
+        return arrays[0]
+
+    partials = [partial for partial, _ in merge_bands(bands, query)]
+    return join([bits for bits, *_ in partials]), join([where for _, where, _ in partials]), {}
+
+
+def _runs(placed: Sequence[Placed], axes: tuple[int, ...], query: Query) -> Iterator[list[Placed]]:
+    """The chunks in runs that are worth selecting in together."""
+    can_join = len(axes) == 1 and not query.windows and not any(is_masked(x) for x, _ in placed)
+    run: list[Placed] = []
+    length = size = 0
+    for chunk, origin in placed:
+        width = chunk.shape[axes[0]] if can_join else 0
+        length, size = length + width, size + chunk.nbytes
+        fits = can_join and length <= WORTHWHILE_LENGTH * query.length and size <= MOST_COPIED_BYTES
+        if run and not fits:
+            yield run
+            run, length, size = [], width, chunk.nbytes
+        run.append((chunk, origin))
+    yield run
+
+
+def _select_side_by_side(run: Sequence[Placed], axis: int, query: Query) -> Partial:
+    order, xp = query.order, namespace(run[0][0])
+    joined = xp.concatenate([order.bits(chunk) for chunk, _ in run], axis)
+    bits, positions = eager.select(order.values(joined), (axis,), query)
+    in_row = np.concatenate([start + np.arange(chunk.shape[axis]) for chunk, (start,) in run])
+    return bits, xp.asarray(in_row)[positions], {}
+
+
+def _merge_each(found: dict[int, list[Partial]], query: Query, in_order: bool) -> Band:
+    return tuple(
+        (merge_partials(partials, query, in_order) if len(partials) > 1 else partials[0], block)
+        for block, partials in sorted(found.items())
+    )
