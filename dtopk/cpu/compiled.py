@@ -6,28 +6,33 @@ from dtopk.arrays import Array, Pair
 from dtopk.cpu import columns, dealing, threads, tiles
 from dtopk.cpu import rows as contiguous
 from dtopk.cpu.keys import constants_of
+from dtopk.cpu.vectors import LANES
 from dtopk.order import Order
 from dtopk.windows import Windows
 
+SHORT_ROW = 48  # rows up to this long are turned into columns, so that each takes one lane
 WINDOWS_PER_TILE = 1 << 17  # bounds the memory for windows that are only there to be ranked
 
 
 def select(rows: Array, k: int, order: Order, sorted: bool) -> Pair:
     rows, constants = _signed(rows), constants_of(order)
     thread_count = threads.count_for(rows.nbytes)
-    by_column = rows.flags.aligned and not tiles.is_contiguous(rows) and columns.suits(rows, k)
-    in_place = by_column or tiles.is_contiguous(rows)
+    outers, inners, n = rows.shape
+    lanes_fit = k <= columns.MOST_K and inners >= LANES
+    side_by_side = tiles.is_contiguous(rows.swapaxes(1, 2))
+    by_column = lanes_fit and (side_by_side or n <= SHORT_ROW)
+    in_place = side_by_side if by_column else tiles.is_contiguous(rows)
     parts = tiles.count_parts(rows, k, thread_count, in_place)
     if by_column:
-        parts = max(parts, -(-rows.shape[2] // tiles.LONGEST_PART))
+        parts = max(parts, -(-n // tiles.LONGEST_PART))
 
     def work(tile: Array, start: int, out: Pair) -> None:
-        if by_column and columns.suits(tile, k):
-            columns.select(tile, k, constants, out)
+        if by_column and tile.shape[1] >= LANES:
+            columns.select(tiles.packed(tile.swapaxes(1, 2)).swapaxes(1, 2), k, constants, out)
         else:
             contiguous.select(tiles.packed(tile), k, constants, sorted and parts == 1, out)
 
-    height = rows.size if in_place else tiles.packed_height(rows, parts)
+    height = outers * inners if in_place else tiles.packed_height(rows, parts)
     bits, positions = tiles.run(work, rows, k, parts, height, thread_count)
     if parts == 1:
         return bits[0].view(order.unsigned), positions[0]
@@ -42,7 +47,7 @@ def select_windows(rows: Array, k: int | None, order: Order, windows: Windows, s
     thread_count, in_place = threads.count_for(rows.nbytes), tiles.is_contiguous(rows)
     parts = tiles.count_parts(rows, windows.count, thread_count, in_place)
     parts = max(parts, -(-rows.shape[2] // tiles.LONGEST_PART))
-    height = rows.size if in_place else tiles.packed_height(rows, parts)
+    height = rows.shape[0] * rows.shape[1] if in_place else tiles.packed_height(rows, parts)
 
     def deal(tile: Array, offset: int, out: Pair) -> None:
         dealing.deal(tiles.packed(tile), constants, windows, start + offset, out)
@@ -69,12 +74,13 @@ def select_windows(rows: Array, k: int | None, order: Order, windows: Windows, s
 
 
 def _best_part(dealt: Pair, order: Order) -> Pair:
-    """For each window, the best of its entries in the parts, each of which fills every window."""
-    bits, positions = dealt
-    if len(bits) > 1:
-        best = order.keys(bits.view(order.unsigned)).argmax(axis=0, keepdims=True)
-        bits, positions = (np.take_along_axis(array, best, 0) for array in dealt)
-    return bits[0], positions[0]
+    """For each window, the best of its entries in the parts."""
+    (bits, *later_bits), (positions, *later_positions) = dealt
+    for rivals, rival_positions in zip(later_bits, later_positions, strict=True):
+        beaten = order.keys(rivals.view(order.unsigned)) > order.keys(bits.view(order.unsigned))
+        wins = (rival_positions >= 0) & (beaten | (positions < 0))
+        bits, positions = np.where(wins, rivals, bits), np.where(wins, rival_positions, positions)
+    return bits, positions
 
 
 def _signed(rows: Array) -> Array:

@@ -9,9 +9,12 @@ from types import FunctionType
 from typing import Any, TypeAlias, TypeVar, cast
 
 import numba
+import numpy as np
 from numba.core.compiler_lock import global_compiler_lock
+from numba.core.types.misc import unliteral
 
 from dtopk.arrays import Array
+from dtopk.cpu.vectors import CACHE_LINE
 
 Pointer: TypeAlias = Any
 Key: TypeAlias = Any  # a signed integer as wide as the data
@@ -31,15 +34,23 @@ if hasattr(os, "register_at_fork"):
     )
 
 
-def routine(function: Function) -> Function:
+def scratch(count: int, dtype: Any) -> Array:
+    """Working memory with room for `count` elements from its `aligned` address on."""
+    return np.empty(count + CACHE_LINE, dtype)
+
+
+def routine(function: Function, inline: bool = False) -> Function:
     """Compiles a function that only compiled code calls."""
-    return cast(Function, numba.njit(function, no_cpython_wrapper=True, **_OPTIONS))
+    compiled = numba.njit(function, no_cpython_wrapper=True, forceinline=inline, **_OPTIONS)
+    # Numba would compile it afresh for each constant that an argument starts from.
+    resolve = compiled.get_call_template
+    compiled.get_call_template = lambda kinds, named: resolve(tuple(map(unliteral, kinds)), named)
+    return cast(Function, compiled)
 
 
 def inlined(function: Function) -> Function:
-    """A `routine` that is too small to be worth a call."""
-    compiled = numba.njit(function, no_cpython_wrapper=True, forceinline=True, **_OPTIONS)
-    return cast(Function, compiled)
+    """A `routine` that is too small, or called too often, to be worth a call."""
+    return routine(function, inline=True)
 
 
 def kernel(function: Function) -> Function:

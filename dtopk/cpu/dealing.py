@@ -4,13 +4,14 @@ import numpy as np
 
 from dtopk.arrays import Array, Pair
 from dtopk.cpu import ranking
-from dtopk.cpu.compiling import Pointer, inlined, kernel
+from dtopk.cpu.compiling import Pointer, inlined, kernel, scratch
 from dtopk.cpu.keys import Constants, bits_behind, clamp
 from dtopk.cpu.ranking import rank
 from dtopk.cpu.rows import AHEAD
 from dtopk.cpu.vectors import (
     LANES,
     advance,
+    aligned,
     count_from,
     if_greater,
     load,
@@ -18,6 +19,7 @@ from dtopk.cpu.vectors import (
     minimum,
     pointer_to,
     prefetch,
+    row_at,
     store,
     to_keys,
 )
@@ -37,7 +39,7 @@ def deal(rows: Array, order: Constants, windows: Windows, start: int, out: Pair)
     for run in reversed(range(min(4, len(edges) - 1))):
         positions = np.arange(edges[run], edges[run + 1])
         firsts[first_windows[run] :][: len(positions)] = positions
-    keys, leaders = np.empty(count, rows.dtype), np.empty_like(firsts)
+    keys, leaders = scratch(count, rows.dtype), scratch(count, np.int32)
     _deal(rows, order, edges, first_windows, firsts, keys, leaders, *out)
 
 
@@ -49,22 +51,37 @@ def best_of(dealt: Pair, k: int, order: Constants, out: Pair) -> None:
 
 
 @inlined
-def _challenge(
-    row: Pointer, start: int, stop: int, order: Constants, keys: Pointer, leaders: Pointer
+def _challenge_vector(
+    run: Pointer, start: int, window: int, order: Constants, keys: Pointer, leaders: Pointer
 ) -> None:
-    """Lets each position of a run replace its window's leader. Both pointers go by position."""
-    if stop - start < LANES:
-        for at in range(start, stop):
-            key = minimum(to_keys(row[at], order), order.ceiling)
-            if key > keys[at]:
-                keys[at], leaders[at] = key, at
+    prefetch(run, window + AHEAD)
+    new, old = minimum(to_keys(load(run, window), order), order.ceiling), load(keys, window)
+    store(leaders, window, if_greater(new, old, count_from(start + window), load(leaders, window)))
+    store(keys, window, maximum(new, old))
+
+
+@inlined
+def _challenge(
+    run: Pointer,
+    start: int,
+    first: int,
+    end: int,
+    order: Constants,
+    keys: Pointer,
+    leaders: Pointer,
+) -> None:
+    """Lets `run[window]`, at position `start + window`, replace that window's leader."""
+    if end - first < LANES:
+        for window in range(first, end):
+            key = minimum(to_keys(run[window], order), order.ceiling)
+            if key > keys[window]:
+                keys[window], leaders[window] = key, start + window
         return
-    for next_at in range(start, stop, LANES):
-        at = min(next_at, stop - LANES)  # to meet a position twice changes nothing
-        prefetch(row, at + AHEAD)
-        new, old = minimum(to_keys(load(row, at), order), order.ceiling), load(keys, at)
-        store(leaders, at, if_greater(new, old, count_from(at), load(leaders, at)))
-        store(keys, at, maximum(new, old))
+    # To meet an entry twice changes nothing, so the ends overlap and the rest is stored aligned.
+    _challenge_vector(run, start, first, order, keys, leaders)
+    for window in range(first + LANES & -LANES, end - LANES, LANES):
+        _challenge_vector(run, start, window, order, keys, leaders)
+    _challenge_vector(run, start, end - LANES, order, keys, leaders)
 
 
 @kernel
@@ -79,19 +96,18 @@ def _deal(
     bits_array: Array,
     position_array: Array,
 ) -> None:
-    firsts, keys, leaders = pointer_to(first_array), pointer_to(key_array), pointer_to(leader_array)
+    firsts, keys, leaders = pointer_to(first_array), aligned(key_array), aligned(leader_array)
     bits, positions = pointer_to(bits_array), pointer_to(position_array)
-    count = len(key_array)
-    outer_step, inner_step = rows.strides[0] // rows.itemsize, rows.strides[1] // rows.itemsize
+    count = len(first_array)
     for outer in range(rows.shape[0]):
         for inner in range(rows.shape[1]):
-            row = advance(pointer_to(rows), outer * outer_step + inner * inner_step)
+            row = row_at(rows, outer, inner)
             for window in range(count):
                 keys[window], leaders[window] = order.floor, firsts[window]
             for run in range(len(edges) - 1):
-                start, stop = edges[run], edges[run + 1]
-                lead = first_windows[run] - start
-                _challenge(row, start, stop, order, advance(keys, lead), advance(leaders, lead))
+                first = first_windows[run]
+                start, end = edges[run] - first, first + edges[run + 1] - edges[run]
+                _challenge(advance(row, start), start, first, end, order, keys, leaders)
             for window in range(count):
                 positions[window] = leader = leaders[window]
                 bits[window] = (
@@ -120,7 +136,12 @@ def _best_of(
         for window in range(count):
             key = clamp(to_keys(row_bits[window], order), order)
             by_key.keys[window] = order.floor if row_positions[window] < 0 else key
-        cut = ranking.kth_key(by_key, count, k)
+        # Any cut that k windows reach will do, and that of a few groups' maxima is quick to find.
+        groups = min(count, 3 * k // 2 + LANES)
+        for lap in range(groups, count, groups):
+            for group in range(min(groups, count - lap)):
+                by_key.keys[group] = max(by_key.keys[group], by_key.keys[lap + group])
+        cut = ranking.kth_key(by_key, groups, k)
 
         # Windows are not in the order of their positions, so sort by position before the keys.
         found = 0
@@ -129,11 +150,11 @@ def _best_of(
                 by_position.keys[found] = -row_positions[window]
                 by_position.positions[found] = window
                 found += 1
-        rank(by_position, found, found, np.int64(0))
+        rank(by_position, found, found, 0)
         for entry in range(found):
             by_key.positions[entry] = window = by_position.ranked_positions[entry]
             by_key.keys[entry] = clamp(to_keys(row_bits[window], order), order)
-        rank(by_key, found, k, np.int64(0))
+        rank(by_key, found, k, 0)
 
         for place in range(k):
             window = by_key.ranked_positions[place]

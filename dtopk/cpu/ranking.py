@@ -8,14 +8,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dtopk.arrays import Array
-from dtopk.cpu.compiling import Key, Pointer, inlined, routine
-from dtopk.cpu.vectors import LANES, load, pointer_to, repeat, store, tally_below
+from dtopk.cpu.compiling import Key, Pointer, inlined, routine, scratch
+from dtopk.cpu.vectors import LANES, advance, aligned, load, repeat, store, tally_below
 
 FEW = 96  # counting takes quadratic time, and is still the quicker up to here
 RUN = 2 * LANES  # neighbouring buckets are counted together, up to this many entries
 DIGIT_BITS = 11
+_BUCKETS = 1 << DIGIT_BITS
 # A split leaves at most one range for each value of its digit, and uses up those bits of the key.
-_MOST_PENDING = -(-64 // DIGIT_BITS) << DIGIT_BITS
+_MOST_PENDING = -(-64 // DIGIT_BITS) * _BUCKETS
 
 
 class Space(NamedTuple):
@@ -33,22 +34,21 @@ class Space(NamedTuple):
 def allocate(capacity: int, dtype: Any) -> tuple[Array, ...]:
     """The arrays behind a `Space` for `capacity` candidates."""
     size = capacity + LANES  # a vector may reach past the last
-    pairs = [np.empty(size, kind) for kind in (dtype, np.int64, dtype, np.int64)]
-    ends, pending = (np.empty(count, np.int64) for count in (1 << DIGIT_BITS, 2 * _MOST_PENDING))
-    return *pairs, np.empty(2 * FEW, np.int32), ends, pending
+    pairs = [scratch(size, kind) for kind in (dtype, np.int64, dtype, np.int64)]
+    return *pairs, scratch(2 * FEW, np.int32), scratch(_BUCKETS + 2 * _MOST_PENDING, np.int64)
 
 
 @inlined
 def space_in(arrays: tuple[Array, ...]) -> Space:
-    keys, positions, ranked_keys, ranked_positions, greater, ends, pending = arrays
+    keys, positions, ranked_keys, ranked_positions, greater, ranges = arrays
     return Space(
-        pointer_to(keys),
-        pointer_to(positions),
-        pointer_to(ranked_keys),
-        pointer_to(ranked_positions),
-        pointer_to(greater),
-        pointer_to(ends),
-        pointer_to(pending),
+        aligned(keys),
+        aligned(positions),
+        aligned(ranked_keys),
+        aligned(ranked_positions),
+        aligned(greater),
+        aligned(ranges),
+        advance(aligned(ranges), _BUCKETS),
     )
 
 
@@ -77,7 +77,7 @@ def rank_few(space: Space, start: int, stop: int) -> None:
         space.ranked_positions[start + ahead + equal] = space.positions[entry]
 
 
-@inlined
+@routine
 def _split(space: Space, start: int, stop: int) -> int:
     """Deals a range into buckets by the leading bits in which its keys differ.
 
@@ -89,7 +89,7 @@ def _split(space: Space, start: int, stop: int) -> int:
         low, high = min(low, keys[entry]), max(high, keys[entry])
     top, spread = np.uint64(high), np.uint64(high) - np.uint64(low)
     shift = np.uint64(0)
-    while spread >> shift >= np.uint64(min((stop - start) // 2, 1 << DIGIT_BITS)):
+    while spread >> shift >= np.uint64(min((stop - start) // 2, _BUCKETS)):
         shift += np.uint64(1)
     buckets = np.int64(spread >> shift) + 1
 

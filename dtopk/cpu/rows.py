@@ -4,15 +4,16 @@ The cut has only to be near the k-th key. The nearer it is, the fewer candidates
 """
 
 import math
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
 from dtopk.arrays import Array, Pair
 from dtopk.cpu import ranking
-from dtopk.cpu.compiling import Key, Pointer, inlined, kernel
+from dtopk.cpu.compiling import Key, Pointer, inlined, kernel, routine
 from dtopk.cpu.keys import Constants, bits_behind, clamp
-from dtopk.cpu.ranking import FEW, Space, count_greater, kth_key, rank, rank_few, take_back
+from dtopk.cpu.ranking import FEW, Space, count_greater, kth_key, rank, take_back
 from dtopk.cpu.vectors import (
     LANES,
     advance,
@@ -28,6 +29,7 @@ from dtopk.cpu.vectors import (
     pointer_to,
     prefetch,
     repeat,
+    row_at,
     store,
     to_keys,
 )
@@ -35,7 +37,6 @@ from dtopk.cpu.vectors import (
 WORD = 64  # elements that are compared at a time, one for each bit of a mask
 AHEAD = 1024  # how many elements ahead of a scan its memory is asked for
 LONG_ROW = 2048
-LARGE_K = 8192
 
 
 class Plan(NamedTuple):
@@ -48,31 +49,33 @@ class Plan(NamedTuple):
     sample_rank: int = 0
 
 
+@lru_cache
 def plan_for(n: int, k: int) -> Plan:
     groups = LANES * -(-3 * k // (2 * LANES))
     capacity = min(n, 3 * k + 4 * WORD)
     if n < 2 * groups:
         return Plan(n)
-    if k >= LARGE_K and n < 1024 * k:
-        winners = min(k // 256, 1024)  # how many the sample is expected to hold
+    if (k >= 512 and n < WORD * k) or (k >= 8192 and n < 1024 * k):
+        winners = min(max(32, k // 256), 1024)  # how many the sample is expected to hold
         sample_rank = winners + 4 * math.isqrt(winners) + 4
         return Plan(capacity, samples=winners * n // k, sample_rank=sample_rank)
     if n < LONG_ROW or n < WORD * k:
         return Plan(capacity, groups)
     # Longer spans mean fewer peaks to keep, and more to read again.
-    return Plan(capacity, max(groups, 2 * LANES), WORD * max(1, math.isqrt(n // k) // 16))
+    span = WORD * max(1, math.isqrt(n // k) // 24)
+    return Plan(capacity + 2 * k, groups, span)
 
 
 def select(rows: Array, k: int, order: Constants, sorted: bool, out: Pair) -> None:
     n = rows.shape[-1]
     plan = plan_for(n, k)
     arrays = ranking.allocate(max(plan.capacity + WORD, plan.samples), rows.dtype)
-    peaks = np.empty(n // plan.span if plan.span else 0, rows.dtype)
+    peaks = np.empty(n // plan.span + WORD if plan.span else 0, rows.dtype)
     _select(rows, k, 0 if sorted else k, order, plan, arrays, peaks, *out)
 
 
 @inlined
-def fold(row: Pointer, n: int, groups: int, order: Constants, maxima: Pointer) -> None:
+def _fold(row: Pointer, n: int, groups: int, order: Constants, maxima: Pointer) -> None:
     """The greatest key of each group, where position `i` is in group `i % groups`.
 
     Neighbours are in different groups, so the cut is also close on sorted and on smooth data.
@@ -87,38 +90,42 @@ def fold(row: Pointer, n: int, groups: int, order: Constants, maxima: Pointer) -
         store(maxima, group, minimum(top, order.ceiling))
 
 
-@inlined
+@routine
 def _fold_long(
     row: Pointer, n: int, plan: Plan, order: Constants, maxima: Pointer, peaks: Pointer
 ) -> None:
-    """`fold` in the order of memory, which also notes the peak of each span."""
+    """`_fold` for a row that should be read only once. It also notes the peak of each span."""
     for group in range(0, plan.groups, LANES):
         store(maxima, group, order.floor)
-    group = 0
+    group = start = 0
     for span in range(n // plan.span):
-        peak = repeat(order.lowest)
-        for at in range(span * plan.span, (span + 1) * plan.span, LANES):
-            prefetch(row, at + AHEAD)
-            keys = to_keys(load(row, at), order)
-            peak = maximum(peak, keys)
-            store(maxima, group, maximum(load(maxima, group), keys))
+        peak, stop = repeat(order.lowest), start + plan.span
+        while start < stop:
+            top = repeat(order.lowest)
+            for lane in range(0, WORD, LANES):
+                prefetch(row, start + lane + AHEAD)
+                top = maximum(top, to_keys(load(row, start + lane), order))
+            peak = maximum(peak, top)
+            store(maxima, group, maximum(load(maxima, group), top))
             group = group + LANES if group + LANES < plan.groups else 0
+            start += WORD
         peaks[span] = greatest(peak)
+    peaks[n // plan.span] = order.ceiling  # what is left of the row has not been seen
 
 
 @inlined
-def kth_maximum(space: Space, groups: int, k: int, order: Constants) -> Key:
+def _kth_maximum(space: Space, groups: int, k: int, order: Constants) -> Key:
     """The k-th of the groups' maxima in `space.keys`: a cut that `k` keys are sure to reach."""
     if groups > FEW:
         return minimum(kth_key(space, groups, k), order.ceiling)
     cut = repeat(order.ceiling)
     for first in range(0, groups, LANES):
-        greater = count_greater(space.keys, np.int64(0), groups, first)
+        greater = count_greater(space.keys, 0, groups, first)
         cut = if_greater(greater, k - 1, cut, minimum(cut, load(space.keys, first)))
     return least(cut)
 
 
-@inlined
+@routine
 def _guess(row: Pointer, n: int, plan: Plan, order: Constants, space: Space) -> Key:
     """A cut that `k` keys very probably reach, from one scattered sample in each stretch."""
     stretch = n // plan.samples
@@ -134,13 +141,21 @@ def _reaching(row: Pointer, start: int, n: int, bar: Key, order: Constants) -> i
     below = 0
     if start + WORD <= n:
         for lane in range(0, WORD, LANES):
-            prefetch(row, start + lane + AHEAD)
             below |= lanes_below(to_keys(load(row, start + lane), order), bar) << lane
         return ~below
     for lane in range(0, n - start, LANES):
         at = min(start + lane, n - LANES)  # the last vector overlaps the one before it
         below |= lanes_below(to_keys(load(row, at), order), bar) >> start + lane - at << lane
     return ~below & (1 << n - start) - 1
+
+
+@routine
+def _without_late_ties(hits: int, above: int, room: int) -> int:
+    """Of the `hits` that are not `above` the cut, keeps only the first `room`."""
+    late = hits & ~above
+    for _ in range(room):
+        late &= late - 1
+    return hits ^ late
 
 
 @inlined
@@ -156,37 +171,41 @@ def _collect(
 ) -> int:
     """Makes candidates of the keys that reach `cut` and may still win, and counts them."""
     bar = np.int64(cut if cut > order.floor else order.lowest)
-    spans = n // plan.span if plan.span else 0
-    count = span = start = 0
-    while start < n:
-        if start == span * plan.span:
-            while span < spans and peaks[span] < bar:
-                span += 1
-            start = span * plan.span
-            span += 1
-        hits = _reaching(row, start, n, bar, order)
-        flooded = bar <= cut and count + count_bits(hits) > k + LANES
-        if flooded:
-            # Of the keys that tie with the cut, only those among the first k candidates can win.
-            above = _reaching(row, start, n, cut + 1, order) if cut < order.ceiling else 0
-            late = hits & ~above
-            for _ in range(k - count):
-                late &= late - 1
-            hits ^= late
-        while hits:
-            position = start + lowest_bit(hits)
-            space.keys[count] = clamp(to_keys(row[position], order), order)
-            space.positions[count] = position
-            count += 1
-            hits &= hits - 1
-        if count > plan.capacity:
-            cut, count, flooded = kth_key(space, count, k), k, True
-            take_back(space, np.int64(0), k)
-        if flooded:
-            if cut == order.ceiling:
-                break
-            bar = cut + 1
-        start += WORD
+    span = plan.span or n
+    count = first_span = 0
+    while first_span * span < n:
+        hollow = 0
+        if plan.span:
+            for lane in range(0, WORD, LANES):
+                hollow |= lanes_below(load(peaks, first_span + lane), bar) << lane
+        promising = ~hollow if plan.span else 1
+        while promising:
+            begin = (first_span + lowest_bit(promising)) * span
+            promising &= promising - 1
+            for start in range(begin, min(begin + span, n), WORD):
+                if plan.samples:
+                    for lane in range(0, WORD, LANES):
+                        prefetch(row, start + lane + AHEAD)
+                hits = _reaching(row, start, n, bar, order)
+                # Once k candidates reach the cut, a later key has to beat it.
+                full = bar <= cut and count + count_bits(hits) > k + LANES
+                if full:
+                    above = _reaching(row, start, n, cut + 1, order) if cut < order.ceiling else 0
+                    hits = _without_late_ties(hits, above, k - count)
+                while hits:
+                    position = start + lowest_bit(hits)
+                    space.keys[count] = clamp(to_keys(row[position], order), order)
+                    space.positions[count] = position
+                    count += 1
+                    hits &= hits - 1
+                if count > plan.capacity:
+                    cut, count, full = kth_key(space, count, k), k, True
+                    take_back(space, 0, k)
+                if full:
+                    if cut == order.ceiling:
+                        return count
+                    bar = cut + 1
+        first_span += WORD
     return count
 
 
@@ -205,10 +224,9 @@ def _select(
     space, peaks = ranking.space_in(arrays), pointer_to(peak_array)
     bits, positions = pointer_to(bits_array), pointer_to(position_array)
     outers, inners, n = rows.shape
-    outer_step, inner_step = rows.strides[0] // rows.itemsize, rows.strides[1] // rows.itemsize
     for outer in range(outers):
         for inner in range(inners):
-            row = advance(pointer_to(rows), outer * outer_step + inner * inner_step)
+            row = row_at(rows, outer, inner)
             if plan.groups or plan.samples:
                 if plan.samples:
                     cut = _guess(row, n, plan, order, space)
@@ -216,8 +234,8 @@ def _select(
                     if plan.span:
                         _fold_long(row, n, plan, order, space.keys, peaks)
                     else:
-                        fold(row, n, plan.groups, order, space.keys)
-                    cut = kth_maximum(space, plan.groups, k, order)
+                        _fold(row, n, plan.groups, order, space.keys)
+                    cut = _kth_maximum(space, plan.groups, k, order)
                 count = 0
                 while count < k:
                     count = _collect(row, n, k, cut, plan, order, space, peaks)
@@ -228,10 +246,7 @@ def _select(
                     space.keys[position] = clamp(to_keys(row[position], order), order)
                     space.positions[position] = position
 
-            if count <= FEW:
-                rank_few(space, np.int64(0), count)
-            else:
-                rank(space, count, k, settled)
+            rank(space, count, k, settled)
             for place in range(k):
                 positions[place] = position = space.ranked_positions[place]
                 bits[place] = bits_behind(space.ranked_keys[place], row, position, order)

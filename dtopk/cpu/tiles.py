@@ -9,7 +9,7 @@ import numpy as np
 from dtopk.arrays import Array, Pair
 from dtopk.cpu import threads
 from dtopk.cpu.compiling import kernel
-from dtopk.cpu.vectors import LANES, advance, pointer_to
+from dtopk.cpu.vectors import LANES, prefetch, row_at
 
 # Fills a contiguous pair of results from a tile, which begins at the given position of its rows.
 Work: TypeAlias = Callable[[Array, int, Pair], None]
@@ -17,7 +17,7 @@ Work: TypeAlias = Callable[[Array, int, Pair], None]
 LONGEST_PART = 1 << 30  # some kernels count positions in 32 bits
 PACKED_BYTES = 1 << 19  # a copy of this size is still in cache when the kernel reads it
 REDUCTION = 32  # a part is worth its merge if it is this many times as long as its result
-_PACK_BAND = 64
+BAND = 8  # cache lines that are read side by side
 
 
 def is_contiguous(rows: Array) -> bool:
@@ -43,6 +43,10 @@ def run(work: Work, rows: Array, length: int, parts: int, height: int, thread_co
     """Results of shape `(parts, outer, inner, length)`, from tiles of about `height` rows."""
     outers, inners, n = rows.shape
     bits, positions = empty_pair((parts, outers, inners, length), rows)
+    if parts == thread_count == 1 and height >= outers * inners:
+        work(rows, 0, (bits[0], positions[0]))
+        return bits, positions
+
     height = min(height, max(1, outers * inners * parts // thread_count))
     # A tile is whole planes or some rows of one, so that its results are contiguous.
     blocks = product(
@@ -67,27 +71,37 @@ def _slices(size: int, count: int) -> list[slice]:
 
 def packed_height(rows: Array, parts: int) -> int:
     """How many rows to copy at a time: enough to use whole cache lines of a transposed array."""
-    side_by_side = abs(rows.strides[1]) < abs(rows.strides[2])
     fitting = PACKED_BYTES * parts // (rows.shape[2] * rows.itemsize)
-    return int(max(fitting, LANES if side_by_side else 1))
+    return int(max(fitting, LANES if _lie_side_by_side(rows) else 1))
 
 
 def packed(tile: Array) -> Array:
     """`tile`, or a copy of it if its rows are not contiguous."""
     if is_contiguous(tile):
         return tile
-    copy = np.empty(tile.shape, tile.dtype)
-    _pack(tile, copy)
-    return copy
+    if not (tile.flags.aligned and _lie_side_by_side(tile)):
+        return tile.copy()
+    # Rows a power of two apart would compete for the same few places in the cache.
+    outers, inners, n = tile.shape
+    copy = np.empty((outers, inners, n + LANES), tile.dtype)
+    _transpose(tile, copy)
+    copy[..., n - n % BAND : n] = tile[..., n - n % BAND :]
+    return copy[..., :n]
+
+
+def _lie_side_by_side(rows: Array) -> bool:
+    return bool(rows.shape[1] > 1 and abs(rows.strides[1]) < abs(rows.strides[2]))
 
 
 @kernel
-def _pack(tile: Array, copy: Array) -> None:
+def _transpose(tile: Array, copy: Array) -> None:
+    """NumPy would copy row by row, and fetch each cache line once for every element in it."""
     outers, inners, n = tile.shape
+    step = tile.strides[2] // tile.itemsize
     for outer in range(outers):
-        # In a transposed array, the cache lines of one band serve row after row.
-        for start in range(0, n, _PACK_BAND):
+        for start in range(0, n - BAND + 1, BAND):
             for inner in range(inners):
-                row = advance(pointer_to(copy), (outer * inners + inner) * n)
-                for position in range(start, min(start + _PACK_BAND, n)):
-                    row[position] = tile[outer, inner, np.uint64(position)]
+                source, target = row_at(tile, outer, inner), row_at(copy, outer, inner)
+                prefetch(source, (start + 4 * BAND + inner % BAND) * step)
+                for ahead in range(BAND):
+                    target[start + ahead] = source[(start + ahead) * step]

@@ -12,10 +12,13 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.datamodel import default_manager
 from numba.extending import intrinsic, models, register_model
 
 LANES = 16
+CACHE_LINE = 64
 _INT32 = ir.IntType(32)
+_ARRAY = default_manager.lookup(types.int8[:])  # every array has the same fields
 
 
 class Vector(types.Type):  # type: ignore[misc]
@@ -80,14 +83,33 @@ def _first(first: Any, *others: Any) -> Any:
 # Memory
 
 
-@intrinsic  # type: ignore[untyped-decorator]
-def pointer_to(context: Any, array: Any) -> Any:
+def _pointer(array: Any, *others: Any) -> Any:
+    return types.CPointer(array.dtype)
+
+
+@_operation(_pointer)
+def pointer_to(builder: Any, array: Any) -> Any:
     """The address of an array's first element. The caller keeps the array alive."""
+    return builder.extract_value(array, _ARRAY.get_field_position("data"))
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return context.make_array(array)(context, builder, arguments[0]).data
 
-    return types.CPointer(array.dtype)(array), generate
+@_operation(_pointer)
+def row_at(builder: Any, rows: Any, outer: Any, inner: Any) -> Any:
+    """The address of `rows[outer, inner, 0]`."""
+    data, strides = (
+        builder.extract_value(rows, _ARRAY.get_field_position(name)) for name in ("data", "strides")
+    )
+    steps = cgutils.unpack_tuple(builder, strides, 2)
+    return cgutils.get_item_pointer2(None, builder, data, steps, steps, "A", [outer, inner])
+
+
+@_operation(_pointer)
+def aligned(builder: Any, array: Any) -> Any:
+    """The first address in a `scratch` array at which a cache line begins."""
+    data = builder.extract_value(array, _ARRAY.get_field_position("data"))
+    address = builder.ptrtoint(data, cgutils.intp_t)
+    gap = builder.and_(builder.neg(address), address.type(CACHE_LINE - 1))
+    return cgutils.pointer_add(builder, data, gap)
 
 
 @_operation(_first)
@@ -98,6 +120,17 @@ def advance(builder: Any, pointer: Any, elements: Any) -> Any:
 @_operation(lambda pointer, index: Vector(pointer.dtype))
 def load(builder: Any, pointer: Any, index: Any) -> Any:
     return builder.load(_vector_at(builder, pointer, index), align=1)
+
+
+@_operation(lambda pointer, numbers: Vector(pointer.dtype))
+def pick(builder: Any, pointer: Any, numbers: Any) -> Any:
+    """Each lane from its own one of the vectors at `pointer`."""
+    picked = ir.VectorType(pointer.type.pointee, LANES)(None)
+    for lane in map(_INT32, range(LANES)):
+        number = builder.zext(builder.extract_element(numbers, lane), cgutils.intp_t)
+        vector = builder.gep(pointer, [builder.mul(number, number.type(LANES))])
+        picked = builder.insert_element(picked, builder.load(builder.gep(vector, [lane])), lane)
+    return picked
 
 
 @_operation(lambda *_: types.none)
@@ -128,6 +161,11 @@ def repeat(builder: Any, scalar: Any) -> Any:
 def count_from(builder: Any, start: Any) -> Any:
     steps = ir.VectorType(_INT32, LANES)(list(range(LANES)))
     return builder.add(steps, _like(builder, start, steps.type))
+
+
+@_operation(_first)
+def add(builder: Any, left: Any, right: Any) -> Any:
+    return builder.add(left, _like(builder, right, left.type))
 
 
 @_operation(_first)
