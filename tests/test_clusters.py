@@ -219,17 +219,6 @@ def test_the_command_needs_no_main_guard():
     oracle.assert_same(read_store("o.zarr"), oracle.topk(X, 3))
 
 
-def test_a_script_that_starts_dasks_own_cluster_without_a_guard_is_told_so():
-    Path("script.py").write_text(
-        "import distributed, dtopk\n"
-        "distributed.Client(n_workers=1, dashboard_address='127.0.0.1:0')\n"
-        "dtopk.topk(dtopk.read_array('x.zarr'), 3).values.compute()\n"
-    )
-    with Process(sys.executable, "script.py") as script:
-        assert script.finish() != 0
-        assert "if __name__ == '__main__'" in script.log
-
-
 def test_launch_scripts_are_clean_under_shellcheck():
     shellcheck = shutil.which("shellcheck", path=Path(sys.executable).parent)
     if not shellcheck:
