@@ -12,10 +12,10 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 from pathlib import Path
+from timeit import timeit
 
 import cupy
 import torch
@@ -109,26 +109,21 @@ def along_axis_0():
     }
 
 
-def host_microseconds(run, calls=100):
-    def once():
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(calls):
-            run()
-        return 1e6 * (time.perf_counter() - start) / calls
-
-    return min(once() for _ in range(10))
-
-
-def host_time(batch, n, k):
+def host_time(batch, n, k, calls=100):
     x = make("normal", (batch, n), "float32")
     array = as_cupy(x)
-    return {
-        "shape": [batch, n, k],
-        "SelectK": host_microseconds(planned(x, k, True, "int64")[0]),
-        "topk": host_microseconds(lambda: dtopk.topk(array, k)),
-        "torch": host_microseconds(lambda: torch.topk(x, k)),
+    runs = {
+        "SelectK": planned(x, k, True, "int64")[0],
+        "topk": lambda: dtopk.topk(array, k),
+        "torch": lambda: torch.topk(x, k),
     }
+    # The host's speed drifts, so the three take turns.
+    rounds = [
+        [timeit(run, torch.cuda.synchronize, number=calls) for run in runs.values()]
+        for _ in range(30)
+    ]
+    best = [1e6 * min(seconds) / calls for seconds in zip(*rounds, strict=True)]
+    return {"shape": [batch, n, k], **dict(zip(runs, best, strict=True))}
 
 
 def first_call_seconds(shape, k):

@@ -9,7 +9,7 @@
 constexpr int kOwned = 4;
 constexpr int kRows = ACROSS_ROWS ? kWarp : 1;  // in a warp
 constexpr int kSpread = kWarp / kRows;           // between a thread's windows
-constexpr int kLapsAhead = LAPS_AHEAD;
+constexpr int kLapsAhead = 4;
 constexpr Position kNoLap = ~Position(0);
 
 // Laps are counted from the one in which the row starts.
@@ -21,7 +21,7 @@ struct Dealer {
   Position best_lap[kOwned] = {kNoLap, kNoLap, kNoLap, kNoLap};
 
   __device__ Position shift_of(Position lap) const {
-    const u64 lap_of_whole_row = row.job.start / count + lap;
+    const u64 lap_of_whole_row = row.job.first_lap + lap;
     return lap_of_whole_row ? Position(splitmix(row.job.seed, lap_of_whole_row) >> 32) % count : 0;
   }
 
@@ -40,19 +40,11 @@ struct Dealer {
 #pragma unroll
     for (int lap = 0; lap < kLapsAhead; ++lap) {
       const Position shift = __shfl_sync(kAllLanes, my_shift, skipped + lap);
-      const Position lap_start = (top - lap) * count - lead, first_place = place(0, shift);
-      if (Whole && first_place + (kOwned - 1) * kSpread < count) {
-        // Unless the lap wraps around between them, my windows lie at fixed distances.
-        const Bits* first = row.address(lap_start + first_place);
 #pragma unroll
-        for (int i = 0; i < kOwned; ++i) bits[lap][i] = first[i * kSpread * row.stride()];
-      } else {
-#pragma unroll
-        for (int i = 0; i < kOwned; ++i) {
-          const Position index = lap_start + place(i, shift);
-          real[lap][i] = Whole || (lap < laps && index < row.job.n);
-          bits[lap][i] = real[lap][i] ? row.at(index) : 0;
-        }
+      for (int i = 0; i < kOwned; ++i) {
+        const Position index = (top - lap) * count - lead + place(i, shift);
+        real[lap][i] = Whole || (lap < laps && index < row.job.n);
+        bits[lap][i] = real[lap][i] ? row.at(index) : 0;
       }
     }
 #pragma unroll
@@ -60,13 +52,13 @@ struct Dealer {
 #pragma unroll
       for (int i = 0; i < kOwned; ++i) {
         const Key key = key_of(row.job, bits[lap][i]);
-        if ((Whole || real[lap][i]) && key >= best[i]) best[i] = key, best_lap[i] = top - lap;
+        if (real[lap][i] && key >= best[i]) best[i] = key, best_lap[i] = top - lap;
       }
     }
   }
 
   __device__ void visit_laps(Position first, Position end) {
-    const Position whole_end = (row.job.n + lead) / count;
+    const Position whole_end = Position(row.job.n + lead) / count;
     for (Position left = end - first; left > 0; left -= smaller<Position>(left, kWarp)) {
       const Position top = first + left - 1, my_shift = shift_of(top - lane_id());
       const int laps = smaller<Position>(left, kWarp);
@@ -90,17 +82,18 @@ struct Dealer {
 
 KERNEL(deal, BLOCKS) {
   clear_tallies(job);
-  const u64 slabs = ceil_div<u64>(job.windows, kOwned * kSpread), warp = thread_in_grid() / kWarp;
-  const u64 slab = warp % slabs, part = warp / slabs % job.parts;
-  const u64 first_row = warp / slabs / job.parts * kRows, number = first_row + lane_id() % kRows;
+  const u32 slabs = ceil_div<Position>(job.windows, kOwned * kSpread), parts = job.parts;
+  const u32 warp = blockIdx.x * kWarps + warp_id();
+  const Position slab = warp % slabs, part = warp / slabs % parts;
+  const u64 first_row = u64(warp / slabs / parts) * kRows, number = first_row + lane_id() % kRows;
   if (first_row >= job.rows) return;
 
   // Spare lanes repeat the last row or window, as they must still join in shuffles.
   const Row row(job, smaller(number, job.rows - 1));
   const Position count = job.windows, first_window = slab * kOwned * kSpread + lane_id() % kSpread;
-  Dealer dealer{row, count, Position(job.start % count), first_window};
-  const u64 laps = ceil_div<u64>(job.n + dealer.lead, count);
-  dealer.visit_laps(laps * part / job.parts, laps * (part + 1) / job.parts);
+  Dealer dealer{row, count, Position(job.lead), first_window};
+  const Position laps = job.laps, each = ceil_div<Position>(laps, parts);
+  dealer.visit_laps(smaller(part * each, laps), smaller((part + 1) * each, laps));
 
 #pragma unroll
   for (int i = 0; i < kOwned; ++i) {

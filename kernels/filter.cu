@@ -51,8 +51,8 @@ __device__ Hits find_hits(const Job& job, const Vector (&tile)[LOADS], Position 
 KERNEL(filter, BLOCKS) {
   const u32 blocks = job.blocks_per_row, block = blockIdx.x % blocks;
   const Row row(job, blockIdx.x / blocks);
-  // Neighbouring tiles go to different blocks, because the hits of a sorted row lie together.
-  Position first = Position(warp_id() * blocks + block) * kTile;
+  // Blocks take turns along the row, because the hits of a sorted row lie together.
+  Position first = Position(block * kWarps + warp_id()) * kTile;
   Vector tile[LOADS];
   row.load_tile(first, tile);  // in flight while the bracket is found
 
@@ -82,6 +82,5 @@ KERNEL(filter, BLOCKS) {
       candidates.offer(entry, bracket.holds(entry));
     }
   }
-  certain.close();
-  candidates.close();
+  close(certain, candidates);
 }

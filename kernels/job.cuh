@@ -46,7 +46,7 @@ struct Job {
   u64 blocks_per_row, capacity, windows;
   u64 groups, group_size, low_rank, high_rank, tally_words;
   u64 run;
-  u64 seed, start, parts, aggregate;
+  u64 seed, first_lap, lead, laps, parts, aggregate;
 
   Region<Bits> maxima;
   Region<Entry> samples;

@@ -22,20 +22,6 @@ template <class Store> struct Outbox {
     send(__shfl_sync(kAllLanes, reserved, 0));
   }
 
-  // The whole block calls this last. All warps of all blocks get here at about the same time, so
-  // those of a block share one reservation.
-  __device__ void close() {
-    __shared__ Position reserved;
-    __syncthreads();
-    const int before = block_exclusive_sum(lane_id() == kWarp - 1 ? filled : 0);
-    if (threadIdx.x == THREADS - 1) {
-      reserved = before + filled ? atomicAdd(length, Position(before + filled)) : 0;
-    }
-    __syncthreads();
-    send(reserved + before);
-  }
-
- private:
   __device__ void send(Position first) {
     __syncwarp();
 #pragma unroll 1
@@ -44,6 +30,21 @@ template <class Store> struct Outbox {
     __syncwarp();
   }
 };
+
+// The whole block calls this last. All warps of all blocks get here at about the same time, so
+// those of a block share one reservation in each list, and make the two at once.
+template <class A, class B> __device__ void close(Outbox<A>& a, Outbox<B>& b) {
+  __shared__ Position reserved[2];
+  const u32 mine = a.filled | b.filled << 16;
+  const u32 before = block_exclusive_sum(lane_id() == kWarp - 1 ? mine : 0);
+  if (warp_id() == kWarps - 1 && lane_id() < 2) {
+    const Position total = (before + mine) >> 16 * lane_id() & 0xffff;
+    reserved[lane_id()] = total ? atomicAdd(lane_id() ? b.length : a.length, total) : 0;
+  }
+  __syncthreads();
+  a.send(reserved[0] + (before & 0xffff));
+  b.send(reserved[1] + (before >> 16));
+}
 
 // This warp's outbox number `which`, in dynamic shared memory.
 template <class Store> __device__ Outbox<Store> outbox(int which, Position* length, Store store) {

@@ -80,9 +80,8 @@ KERNEL(prune, BLOCKS) {
   Entry* const spare = list + job.capacity;
   const Position count = find_candidates(row, list, spare);
 
-  // Sorting a few candidates is quicker than selecting among them.
   const Entry* winners = spare;
-  if (job.sorted || count <= 8 * kWarp) {
+  if (job.sorted || count <= kQuickToSort) {
     winners = block_sort(list, spare, count);
   } else {
     const auto candidates = list_of(list, count);

@@ -6,6 +6,7 @@
 // finishes alone, because a barrier between blocks costs more than its whole pass over those.
 #include "outbox.cuh"
 #include "radix.cuh"
+#include "sort.cuh"
 #include "team.cuh"
 
 // The entries still in doubt, and how many winners have been kept before them.
@@ -33,28 +34,43 @@ __device__ Rest narrow_down(const Row& row, const Source& source, Range range, P
   auto within = outbox(1, &team.tally->within, [&](Position place, Entry entry) {
     if (place < FEW) doubtful[place] = entry;
   });
-  for_each(source, team, [&](Entry entry) {
-    above.offer(entry, entry > bin.range.high);
-    within.offer(entry, bin.range.holds(entry));
+  source.for_each_batch(team, [&](const auto& batch) {
+    bool any = false;
+#pragma unroll
+    for (const Entry entry : batch) any |= entry >= bin.range.low;
+    if (!__any_sync(kAllLanes, any)) return;
+#pragma unroll
+    for (const Entry entry : batch) {
+      above.offer(entry, entry > bin.range.high);
+      within.offer(entry, bin.range.holds(entry));
+    }
   });
-  within.close();
-  const bool last = team.leave();
-  above.close();
-  return last ? Rest{doubtful, bin.reached - bin.above, kept + bin.above, bin.range} : Rest{};
+  close(above, within);
+  if (!team.leave()) return {};
+  return {doubtful, bin.reached - bin.above, kept + bin.above, bin.range};
 }
 
-template <class Source>
-__device__ void finish_alone(const Row& row, const Source& source, Range range, Position kept) {
-  const Position wanted = row.job.k - kept;
+__device__ void finish_alone(const Row& row, const Rest& rest) {
+  const Position wanted = row.job.k - rest.kept;
+  if (rest.count <= smaller(THREADS, kQuickToSort)) {
+    Entry* const list = dynamic_shared<Entry>();
+    if (threadIdx.x < rest.count) list[threadIdx.x] = rest.list[threadIdx.x];
+    __syncthreads();
+    const Entry* sorted = block_sort(list, list + THREADS, rest.count);
+    if (threadIdx.x < wanted) row.keep(rest.kept + threadIdx.x, sorted[threadIdx.x]);
+    return;
+  }
+
   __shared__ Position written;
   if (threadIdx.x == 0) written = 0;
+  const auto source = list_of(rest.list, rest.count);
   const Range span = span_of(row.job, source);
-  range = {larger(range.low, span.low), smaller(range.high, span.high)};
+  const Range range{larger(rest.range.low, span.low), smaller(rest.range.high, span.high)};
   const Entry threshold = radix_threshold(source, range, wanted, wanted);
   for_each(source, Block{}, [&](Entry entry) {
     if (entry < threshold) return;
     const Position place = atomicAdd(&written, Position(1));
-    if (place < wanted) row.keep(kept + place, entry);
+    if (place < wanted) row.keep(rest.kept + place, entry);
   });
 }
 
@@ -76,5 +92,5 @@ KERNEL(radix_select, BLOCKS) {
   } else if (blockIdx.x % u32(job.blocks_per_row) > 0) {
     return;
   }
-  if (rest.count) finish_alone(row, list_of(rest.list, rest.count), rest.range, rest.kept);
+  if (rest.count) finish_alone(row, rest);
 }

@@ -2,6 +2,15 @@
 #pragma once
 #include "keys.cuh"
 
+// Left alone, the compiler keeps a base and an offset, and adds them up again for every load.
+__device__ inline const Bits* as_one_address(const Bits* address) {
+#ifdef __CUDA_ARCH__
+  asm("" : "+l"(address));
+  __builtin_assume(__isGlobal(address));
+#endif
+  return address;
+}
+
 // Elements are numbered by *slot*, from the last vector boundary at or before the row's start.
 // A row that starts unaligned is then still read by aligned loads.
 struct Row {
@@ -13,7 +22,7 @@ struct Row {
   __device__ Row(const Job& job, u64 number)
       : job(job),
         number(number),
-        data(job.input + start_of(job, number)),
+        data(as_one_address(job.input + start_of(job, number))),
         begin(STRIDED ? 0 : reinterpret_cast<u64>(data) / sizeof(Bits) % kVector),
         end(begin + job.n) {}
 

@@ -13,8 +13,11 @@ KERNEL(sample, 1) {
   const u32 draw = blockIdx.x % blocks_per_row * THREADS + threadIdx.x;
   const u32 group = draw / group_size, lap = draw % group_size;
 
-  const u64 stratum = lap * groups + (group + u32(splitmix(row.number, lap))) % groups;
-  const u64 first = stratum * job.n / draws, length = (stratum + 1) * job.n / draws - first;
+  // Groups and draws both come in powers of two.
+  const u64 stratum = lap * groups + ((group + splitmix(row.number, lap)) & (groups - 1));
+  const int log_draws = bit_width(draws - 1);
+  const u64 first = stratum * job.n >> log_draws;
+  const u64 length = ((stratum + 1) * job.n >> log_draws) - first;
   Entry best = row.entry_at(first + __umul64hi(splitmix(~row.number, draw), length));
 
   for (u32 distance = 1; distance < smaller<u32>(group_size, kWarp); distance *= 2) {

@@ -3,6 +3,9 @@
 #pragma once
 #include "warp.cuh"
 
+// Up to this many entries, sorting them takes less time than selecting among them.
+constexpr int kQuickToSort = 256;
+
 // How many entries of a sorted list are better than `entry`.
 __device__ inline int count_better(const Entry* sorted, int length, Entry entry) {
   int better = 0;

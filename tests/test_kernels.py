@@ -34,7 +34,7 @@ CASES = {
     "no windows": (13, 700, 300, {}, "prune"),
     "fused": (13, 4099, 40, {}, "prune"),
     "fused, large k": (12, 12001, 300, {}, "prune"),
-    "split": (2, 9001, 9, {"fused_row_bytes": 0}, "row_maxima prune"),
+    "split": (2, 9001, 9, {"fused_row_bytes": 0, "fused_rows": 1}, "row_maxima prune"),
     "split, long windows": (1, 150001, 1, {}, "row_maxima prune"),
     "unsampled": (5, 1500, 700, UNSAMPLED, f"clear {SORT}"),
     "unsampled team": (1, 6001, 700, UNSAMPLED, f"clear {SORT}"),

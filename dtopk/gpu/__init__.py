@@ -3,9 +3,11 @@
 CuPy is imported only once a CuPy array has come, so all of this loads without it.
 """
 
+import sys
+
 import numpy as np
 
-from dtopk.arrays import Array, Pair, namespace
+from dtopk.arrays import Array, Pair
 from dtopk.gpu.program import program_for
 from dtopk.gpu.recipe import Problem
 from dtopk.order import Order
@@ -24,12 +26,12 @@ def select_windows(rows: Array, k: int | None, order: Order, windows: Windows, s
 
 
 def _solve(rows: Array, problem: Problem, length: int) -> Pair:
-    cupy, ordinal = namespace(rows), rows.data.device_id
-    if ordinal != cupy.cuda.runtime.getDevice():
+    cupy, memory = sys.modules["cupy"], rows.data
+    if memory.device_id != cupy.cuda.runtime.getDevice():
         with rows.device:
             return _solve(rows, problem, length)
-    program = program_for(problem, ordinal)
+    program = program_for(problem, memory.device_id)
     shape = (*problem.shape[:2], length)
-    bits, indices = cupy.ndarray(shape, rows.dtype), cupy.ndarray(shape, _INDEX)
-    program(rows.data.ptr, bits.data.ptr, indices.data.ptr)
+    bits, indices = cupy.ndarray(shape, problem.order.unsigned), cupy.ndarray(shape, _INDEX)
+    program(memory.ptr, bits.data.ptr, indices.data.ptr)
     return bits, indices

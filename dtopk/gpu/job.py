@@ -46,7 +46,9 @@ class Job(NamedTuple):
 
     # Approximate top-k.
     seed: int = 0
-    start: int = 0
+    first_lap: int = 0  # of the whole row, in which this part of it starts
+    lead: int = 0  # the places of that lap before the start
+    laps: int = 0
     parts: int = 1
     aggregate: int = 0
 

@@ -43,7 +43,7 @@ class Recipe(NamedTuple):
 
 
 class Draft:
-    """A recipe being written. Strategies set fields of its job, reserve regions and add launches."""
+    """A recipe being written. Strategies set its job, reserve regions and add launches."""
 
     def __init__(self, problem: Problem, device: Device, tuning: Tuning) -> None:
         self.device, self.tuning = device, tuning
@@ -79,7 +79,7 @@ class Draft:
             self._workspace_bytes += round_up(self.rows * size, 256)
 
     def blocks_for(self, resident_threads: int, threads: int) -> int:
-        """How many blocks make `resident_threads` on a multiprocessor, within every card's limit."""
+        """The blocks that make `resident_threads` on a multiprocessor, within any card's limit."""
         resident_threads = min(resident_threads, self.device.threads_per_multiprocessor)
         most = self.device.threads_per_multiprocessor // 64
         return clamp(resident_threads // threads, 1, most if most >= 32 else 16)

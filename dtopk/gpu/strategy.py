@@ -14,6 +14,7 @@ from dtopk.gpu.recipe import (
     round_up,
 )
 from dtopk.gpu.tuning import TUNING, Device, Tuning
+from dtopk.windows import Windows
 
 WARP = 32
 MOST_THREADS = 1024
@@ -25,18 +26,19 @@ BINS_PER_THREAD = 4
 OUTBOX_BYTES = 1024
 TALLY_WORDS = 6
 OWNED_WINDOWS = 4
+MOST_HITS = 64
 
 
 def choose(problem: Problem, device: Device, tuning: Tuning = TUNING) -> Recipe:
     draft = Draft(problem, device, tuning)
     if problem.windows:
-        draft.set(windows=problem.windows.count, seed=problem.windows.seed, start=problem.start)
-        _approximate(draft, aggregate=problem.k is not None)
+        _approximate(draft, problem.windows, problem.start, aggregate=problem.k is not None)
     elif draft.n <= tuning.short_n and draft.k <= tuning.short_k:
         _tournament(draft)
     elif not _try_block_per_row(draft):
         if draft.n > tuning.unsampled_n and draft.rows * draft.n > tuning.unsampled_elements:
-            _sample_and_filter(draft)
+            _sample(draft)
+            _filter(draft)
         else:
             _reserve_for_radix_select(draft)
             draft.launch("clear", ceil_div(draft.rows * draft.job.tally_words, 1024), 256)
@@ -70,12 +72,11 @@ def _try_block_per_row(draft: Draft) -> bool:
     entries = windows + k * length if window else n
     # Teams are no help on strided rows, which they would read one element to a sector.
     team_is_free = rows * tuning.worthwhile_team <= multiprocessors and not draft.strided
-    too_long = entries * max(draft.entry_bytes, 8) > tuning.block_entry_bytes
-    if too_long and (team_is_free or not window):
+    if entries + 4 * k > tuning.block_entries and (team_is_free or not window):
         return False
 
     # With few rows only latency counts. With many, small blocks spend less time at barriers.
-    threads = max(row_bytes // 64 if fused else 0, entries // 4, k)
+    threads = max(row_bytes // 64 if fused else 0, entries // 8, k)
     if rows > multiprocessors:
         work = row_bytes // tuning.fused_bytes_per_thread if fused else entries // 16
         to_fill = multiprocessors * tuning.prune_residents // rows
@@ -106,8 +107,6 @@ def _window_vectors(draft: Draft, fused: bool) -> int:
     length = power_below(math.sqrt(2 * n / k) * tuning.window_scale)
     if fused:
         length = max(length, power_above(n * draft.key_bytes // tuning.fused_maxima_bytes))
-    elif draft.strided:
-        length = max(length, tuning.column_window)
     length = min(max(length, draft.vector), power_below(n / (3 * k)))
     # A contiguous window must fit in the loads that one warp has in flight.
     return min(length // draft.vector, n if draft.strided else 8 * WARP)
@@ -128,11 +127,13 @@ def _window_maxima(draft: Draft, window: int) -> None:
         draft.launch("row_maxima", draft.rows * per_row, threads, WINDOW=window, LOADS=loads)
 
 
-def _sample_and_filter(draft: Draft) -> None:
+def _sample(draft: Draft) -> None:
     tuning, rows, n, k = draft.tuning, draft.rows, draft.n, draft.k
-    # A draw costs 64 bytes of traffic, and a few hundred winners among the draws are enough.
-    affordable = min(max(n * draft.key_bytes // 2048, tuning.draws // rows), n // 16, tuning.draws)
-    draws = power_below(max(min(affordable, 256 * n // k), SAMPLE_THREADS))
+    # This balances the cost of the draws against that of the candidates that they save.
+    worthwhile = max(3 * math.sqrt(n) + 2 * math.cbrt(k * n), tuning.free_draws / rows)
+    # A few hundred winners among the draws are enough.
+    draws = power_below(max(min(worthwhile, 256 * n / k, n / 16), SAMPLE_THREADS))
+    draws = min(draws, SAMPLE_THREADS * tuning.sample_groups)
     # The filter sorts the groups, so they are as few as leaves most winners one to themselves.
     groups = clamp(power_above(8 * draws * k // n), 128, min(draws, tuning.sample_groups))
     groups = max(groups, draws // SAMPLE_THREADS)
@@ -143,28 +144,36 @@ def _sample_and_filter(draft: Draft) -> None:
     draft.reserve(samples=groups * entry, brackets=2 * entry, candidates=bracket.capacity * entry)
     draft.launch("sample", rows * draws // SAMPLE_THREADS, SAMPLE_THREADS)
 
-    threads = _threads_with_outboxes(draft, tuning.filter_threads)
-    loads = min(tuning.filter_loads, 64 // draft.vector)  # a bit for each element in a word
+
+def _filter(draft: Draft) -> None:
+    tuning, rows, n, groups = draft.tuning, draft.rows, draft.n, draft.job.groups
+    # Few groups mean a small k: hits are rare, and a block is cheap to start.
+    light = groups <= tuning.filter_threads
+    threads = _threads_with_outboxes(draft, clamp(groups, tuning.filter_threads, MOST_THREADS))
+    loads = min(tuning.filter_loads // (1 if light else 2), MOST_HITS // draft.vector)
     resident = draft.blocks_for(tuning.filter_residents, threads)
     at_once = resident * draft.device.multiprocessors
     # One wave if the rows share it out evenly enough, and otherwise so many that it hardly matters.
     per_row = at_once // rows if at_once % rows <= at_once // 8 else ceil_div(6 * at_once, rows)
-    per_row = clamp(per_row, 1, ceil_div(n, threads * draft.vector))
+    if light:
+        per_row = max(per_row, n * draft.key_bytes // tuning.filter_block_bytes)
+    per_row = clamp(per_row, 1, ceil_div(n, threads * loads * draft.vector))
     draft.set(blocks_per_row=per_row)
-    shared_bytes = max(_outbox_bytes(threads), 2 * groups * entry)
+    shared_bytes = max(_outbox_bytes(threads), 2 * groups * draft.entry_bytes)
     draft.launch("filter", rows * per_row, threads, shared_bytes, LOADS=loads, BLOCKS=resident)
 
 
-def _approximate(draft: Draft, aggregate: bool) -> None:
-    rows, windows, threads = draft.rows, draft.job.windows, draft.tuning.deal_threads
+def _approximate(draft: Draft, dealing: Windows, start: int, aggregate: bool) -> None:
+    rows, windows, threads = draft.rows, dealing.count, draft.tuning.deal_threads
+    first_lap, lead = divmod(start, windows)
+    laps = ceil_div(lead + draft.n, windows)
+    draft.set(windows=windows, seed=dealing.seed, first_lap=first_lap, lead=lead, laps=laps)
     across_rows = draft.strided and draft.job.inner >= WARP // 4
-    if across_rows:
-        warps = ceil_div(rows, WARP) * ceil_div(windows, OWNED_WINDOWS)
-    else:
-        warps = rows * ceil_div(windows, OWNED_WINDOWS * WARP)
+    slabs = ceil_div(windows, OWNED_WINDOWS * (1 if across_rows else WARP))
+    warps = slabs * ceil_div(rows, WARP if across_rows else 1)
     resident = draft.blocks_for(draft.tuning.deal_residents, threads)
     at_once = resident * draft.device.multiprocessors * threads // WARP
-    parts = clamp(at_once // warps, 1, ceil_div(draft.n, 16 * windows))
+    parts = clamp(at_once // warps, 1, ceil_div(laps, 16))
 
     draft.set(parts=parts, aggregate=aggregate)
     if parts > 1:
@@ -174,14 +183,7 @@ def _approximate(draft: Draft, aggregate: bool) -> None:
         draft.reserve(candidates=windows * draft.entry_bytes)
         _reserve_for_radix_select(draft)
     blocks = ceil_div(warps * parts * WARP, threads)
-    draft.launch(
-        "deal",
-        blocks,
-        threads,
-        ACROSS_ROWS=across_rows,
-        LAPS_AHEAD=draft.tuning.deal_laps_ahead,
-        BLOCKS=resident,
-    )
+    draft.launch("deal", blocks, threads, ACROSS_ROWS=across_rows, BLOCKS=resident)
     if parts > 1:
         draft.launch("join_parts", ceil_div(rows * windows, 128), 128)
     if aggregate:
@@ -193,8 +195,13 @@ def _radix_shape(draft: Draft) -> tuple[int, int]:
     multiprocessors = draft.device.multiprocessors
     # A sample can mislead, and then the team has the whole row to go through.
     most = draft.job.windows or draft.n
-    per_thread = 4 if draft.rows <= multiprocessors else 16
-    threads = clamp(power_above(most // per_thread), WARP, draft.tuning.radix_threads)
+    if draft.rows > multiprocessors:
+        threads = power_above(most // 16)
+    else:
+        # Barriers are quicker in smaller blocks, so these grow only once every thread has work.
+        per_block = (draft.job.capacity or most) * draft.rows // multiprocessors
+        threads = min(power_above(most // 4), max(draft.tuning.team_threads, per_block // 4))
+    threads = clamp(power_below(threads), WARP, draft.tuning.radix_threads)
     threads = _threads_with_outboxes(draft, threads)
     if most <= draft.tuning.few_entries:
         return 1, threads

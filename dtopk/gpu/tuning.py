@@ -20,43 +20,43 @@ class Tuning(NamedTuple):
     short_threads: int = 64
 
     # A block takes a row up to this k. Where a team of this many blocks could take it instead,
-    # it does so only if it need not go through more bytes of entries than this.
+    # it does so only if it need not go through more entries than this.
     block_k: int = 2048
     worthwhile_team: int = 4
-    block_entry_bytes: int = 131072
+    block_entries: int = 28672
     window_scale: float = 1  # a window is about this times sqrt(n / k) elements long
 
     # The block finds the maxima itself, given this many rows a multiprocessor or so short a row.
-    fused_rows: float = 1
+    fused_rows: float = 0.4
     fused_row_bytes: int = 65536
     fused_maxima_bytes: int = 32768
     fused_loads: int = 8  # in flight in each thread
-    fused_bytes_per_thread: int = 512
+    fused_bytes_per_thread: int = 384
     winners_per_thread: int = 2
     prune_threads: int = 512  # at most, where other blocks can overlap with a block's selection
     prune_residents: int = 1024  # threads a multiprocessor, which caps their registers
 
     maxima_threads: int = 256
     maxima_loads: int = 4
-    column_window: int = 32  # at least, which keeps the maxima a small part of the input
 
     # The radix select reads short rows and small inputs itself. Others are sampled and filtered.
     unsampled_n: int = 32768
     unsampled_elements: int = 2**21
-    draws: int = 65536
+    free_draws: int = 32768  # so few take no longer than the launch itself
     sample_groups: int = 1024
     sigmas: float = 4.5  # the margin of the bracket, which about one row in 100,000 misses
-    filter_threads: int = 1024
-    filter_loads: int = 4
+    filter_threads: int = 256  # at least, and more where there are more groups to sort
+    filter_loads: int = 8
+    filter_block_bytes: int = 131072  # a block reads at least so much for each sort of its own
     filter_residents: int = 1024
 
-    radix_threads: int = 1024
+    team_threads: int = 512
+    radix_threads: int = 1024  # at most
     few_entries: int = 4096  # one block selects among this many without its team
     sort_run_bytes: int = 16384
 
     deal_threads: int = 256
     deal_residents: int = 1024
-    deal_laps_ahead: int = 4
 
 
 TUNING = Tuning()
