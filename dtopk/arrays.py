@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -18,21 +19,16 @@ class TopK(NamedTuple):
     indices: Array
 
 
-def is_instance(x: object, module: str, name: str) -> bool:
-    """Whether `x` is a `module.name`, which it cannot be while that module is not loaded."""
-    return isinstance(x, getattr(sys.modules.get(module), name, ()))
+def is_cupy(x: Any) -> bool:
+    return _kind_of(x.__class__) == "cupy"
 
 
-def is_cupy(x: object) -> bool:
-    return is_instance(x, "cupy", "ndarray")
+def is_dask(x: Any) -> bool:
+    return _kind_of(x.__class__) == "dask.array"
 
 
-def is_dask(x: object) -> bool:
-    return is_instance(x, "dask.array", "Array")
-
-
-def is_masked(x: object) -> bool:
-    return is_instance(x, "numpy.ma", "MaskedArray")
+def is_masked(x: Any) -> bool:
+    return _kind_of(x.__class__) == "numpy.ma"
 
 
 def namespace(x: Array) -> Any:
@@ -45,6 +41,15 @@ def on_device_of(x: Array) -> AbstractContextManager[Any]:
     return x.device if is_cupy(x) else nullcontext()
 
 
-def as_array(x: object) -> Array:
+def as_array(x: Any) -> Array:
     """Leaves CuPy, Dask and masked arrays as they are, and makes a NumPy array of the rest."""
-    return x if is_cupy(x) or is_dask(x) or is_masked(x) else np.asarray(x)
+    return x if _kind_of(x.__class__) else np.asarray(x)
+
+
+@cache
+def _kind_of(kind: type) -> str | None:
+    """The module of `kind`'s array class. No class can derive from one that is not loaded."""
+    for module, name in ("cupy", "ndarray"), ("dask.array", "Array"), ("numpy.ma", "MaskedArray"):
+        if issubclass(kind, getattr(sys.modules.get(module), name, ())):
+            return module
+    return None

@@ -1,6 +1,7 @@
 """Checks of the arguments that several entry points share."""
 
 import operator
+from contextlib import suppress
 from typing import Any
 
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
@@ -9,9 +10,7 @@ Axis = int | tuple[int, ...] | None
 
 
 def integer(name: str, value: Any, minimum: int | None = None) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an integer, got {name}={value!r}")
-    number = operator.index(value)
+    number = value if type(value) is int else _as_integer(name, value)
     if minimum is not None and number < minimum:
         raise ValueError(f"{name} must be at least {minimum}, got {name}={number}")
     return number
@@ -40,3 +39,10 @@ def axes(axis: Axis, ndim: int) -> tuple[int, ...]:
     if isinstance(axis, tuple):
         return tuple(sorted(normalize_axis_tuple([integer("axis", one) for one in axis], ndim)))
     return (normalize_axis_index(integer("axis", axis), ndim),)
+
+
+def _as_integer(name: str, value: Any) -> int:
+    if not isinstance(value, bool):
+        with suppress(TypeError):
+            return operator.index(value)
+    raise TypeError(f"{name} must be an integer, got {name}={value!r}")

@@ -7,7 +7,8 @@ from typing import Any
 
 from dtopk import api, checks
 from dtopk.arrays import Array, TopK
-from dtopk.order import is_supported
+from dtopk.order import is_supported, order_for
+from dtopk.query import Query
 
 
 def patch_dask() -> AbstractContextManager[object]:
@@ -60,8 +61,9 @@ def _select(
         split_every = math.prod(split_every.get(a, 2) for a in axes)
     if split_every is not None:
         split_every = max(2, split_every)
-    options: dict[str, Any] = {"largest": k >= 0, "nan": "largest", "split_every": split_every}
-    if (recall_target, override) == (1, -1):
-        return api.topk(x, count, axis, **options)
-    options |= {"recall_target": recall_target, "reduction_input_size_override": override}
-    return api.approx_topk(x, count, axis, **options)
+    windows = None
+    if (recall_target, override) != (1, -1):
+        _, windows = api.approximation(x.shape, axes, count, recall_target, True, override)
+    query = Query(order_for(x.dtype, k >= 0, "largest"), count, windows=windows, clamped=True)
+    result_axis = -1 if axis is None or isinstance(axis, tuple) else axes[0]
+    return TopK(*api.select(x, axes, result_axis, query, split_every))

@@ -11,6 +11,7 @@ class Query(NamedTuple):
     k: int | None  # None asks for the best entry of every window, in window order
     sorted: bool = True
     windows: Windows | None = None  # None asks for the exact answer
+    clamped: bool = False  # lets a row of unknown length turn out shorter than k
 
     @property
     def length(self) -> int:

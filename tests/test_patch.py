@@ -69,7 +69,7 @@ def test_dasks_habits(device, k, split_every):
 
 
 @pytest.mark.usefixtures("patched")
-@pytest.mark.parametrize("k", [2, 4])
+@pytest.mark.parametrize("k", [2, 4, 5])
 def test_unknown_lengths(k):
     x = da.from_array(np.array([5, 1, 3, 9, 2, 4]), 2)
     assert x[x > 2].topk(k).compute().tolist() == [9, 5, 4, 3][:k]

@@ -22,13 +22,14 @@ def select(x: Array, axes: tuple[int, ...], query: Query, start: int = 0) -> Pai
     order, k, windows = query.order, query.k, query.windows
     rows, batch = _as_rows(order.bits(x), axes)
     length = query.length if windows else min(query.length, rows.shape[-1])
+    shape = (*batch, length)
     if rows.size == 0 or length == 0:
-        return padding(x, (*batch, length), order)
+        return padding(x, shape, order)
     if windows:
         bits, indices = backend_for(x).select_windows(rows, k, order, windows, start)
     else:
         bits, indices = backend_for(x).select(rows, length, order, query.sorted)
-    return bits.reshape(*batch, length), indices.reshape(*batch, length)
+    return bits.reshape(shape), indices.reshape(shape)
 
 
 def _as_rows(x: Array, axes: tuple[int, ...]) -> tuple[Array, tuple[int, ...]]:

@@ -1,0 +1,71 @@
+"""The layers of the package, and what importing it costs."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import dtopk
+
+ROOT = Path(__file__).parent.parent
+# A module may import from its own part and from the layers below it.
+LAYERS = [
+    {"__init__", "__main__"},
+    {"cli", "xarray", "patch", "xla"},
+    {"jobs"},
+    {"launch"},
+    {"api", "neighbors", "plan"},
+    {"gradients", "take"},
+    {"interop"},
+    {"graph"},
+    {"eager"},
+    {"cpu", "gpu"},
+    {"query"},
+    {"order", "windows"},
+    {"arrays", "checks", "config"},
+]
+DEPTH = {part: depth for depth, layer in enumerate(LAYERS) for part in layer}
+MODULES = sorted(path.relative_to(ROOT / "dtopk") for path in (ROOT / "dtopk").rglob("*.py"))
+
+
+def imports_of(module):
+    """Dotted names, wherever in the file they are imported."""
+    for node in ast.walk(ast.parse((ROOT / "dtopk" / module).read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, "imports are absolute"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+@pytest.mark.parametrize("module", MODULES, ids=str)
+def test_imports_run_one_way(module):
+    own = module.parts[0].removesuffix(".py")
+    used = {name.split(".")[1] for name in imports_of(module) if name.startswith("dtopk.")}
+    assert {part for part in used - {own} if DEPTH[part] <= DEPTH[own]} == set()
+
+
+def test_only_the_graph_layer_builds_graphs():
+    tools = "dask.task_spec", "dask.highlevelgraph", "dask.blockwise"
+    builders = {m.parts[0] for m in MODULES if any(n.startswith(tools) for n in imports_of(m))}
+    assert builders == {"graph"}
+
+
+def test_kernels_and_launch_scripts_hold_no_python():
+    assert {path.suffix for path in (ROOT / "kernels").iterdir()} == {".cu", ".cuh"}
+    assert not list((ROOT / "cluster").rglob("*.py"))
+
+
+def test_a_small_call_loads_nothing_heavy():
+    script = "import sys, dtopk; dtopk.topk(range(1000), 3); print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True, cwd=ROOT).split()
+    heavy = {"cupy", "numba", "dask.array", "distributed", "zarr", "xarray", "torch", "jax"}
+    assert heavy.isdisjoint(loaded)
+
+
+def test_the_public_names_are_these():
+    names = "SelectK TopK approx_topk connect knn merge patch_dask read_array take_along_axis topk"
+    assert dtopk.__all__ == names.split()
+    assert all(callable(getattr(dtopk, name)) for name in dtopk.__all__)
