@@ -3,7 +3,7 @@
     python examples/nearest_words.py [MODEL] [--device cpu|gpu] [--check]
 
 The embeddings are those of sentence-transformers/all-MiniLM-L6-v2 (Apache 2.0), which is downloaded
-unless MODEL is a folder. Needs `pip install 'dtopk[examples]'`.
+unless MODEL is a folder. Needs `pip install '.[examples]'`.
 """
 
 import time
@@ -15,7 +15,7 @@ import click
 import dask
 import dask.array as da
 import numpy as np
-from safetensors import safe_open
+import safetensors
 
 import dtopk
 
@@ -36,7 +36,7 @@ def fetch(model, name):
 
 def read_unit_vectors(path, library, block_info):
     (start, stop), _ = block_info[None]["array-location"]
-    with safe_open(path, "numpy") as file:
+    with safetensors.safe_open(path, "numpy") as file:
         vectors = file.get_slice(EMBEDDINGS)[start:stop].astype(np.float32)
     return import_module(library).asarray(vectors / np.linalg.norm(vectors, axis=1, keepdims=True))
 
@@ -47,7 +47,7 @@ def inner_products(left, right):
 
 def similarity_matrix(path, library, chunk):
     """Cosine similarities, chunked on both axes. Each chunk exists only while it is ranked."""
-    with safe_open(path, "numpy") as file:
+    with safetensors.safe_open(path, "numpy") as file:
         shape = tuple(file.get_slice(EMBEDDINGS).get_shape())
     chunks = da.core.normalize_chunks((chunk, -1), shape)
     meta = import_module(library).empty((0, 0), np.float32)

@@ -14,7 +14,7 @@ def run(example, *arguments):
     path = os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])
     command = [sys.executable, ROOT / "examples" / example, *arguments]
     return subprocess.run(
-        command, capture_output=True, text=True, env=os.environ | {"PYTHONPATH": path}
+        command, capture_output=True, text=True, timeout=90, env=os.environ | {"PYTHONPATH": path}
     )
 
 
