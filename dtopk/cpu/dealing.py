@@ -19,6 +19,7 @@ from dtopk.cpu.vectors import (
     minimum,
     pointer_to,
     prefetch,
+    repeat,
     row_at,
     store,
     to_keys,
@@ -56,7 +57,9 @@ def _challenge_vector(
 ) -> None:
     prefetch(run, window + AHEAD)
     new, old = minimum(to_keys(load(run, window), order), order.ceiling), load(keys, window)
-    store(leaders, window, if_greater(new, old, count_from(start + window), load(leaders, window)))
+    # Positions only grow. A plain choice would compile to a masked store, which is slow on AMD.
+    challengers = if_greater(new, old, count_from(start + window), repeat(np.int32(0)))
+    store(leaders, window, maximum(load(leaders, window), challengers))
     store(keys, window, maximum(new, old))
 
 
