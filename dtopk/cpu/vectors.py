@@ -141,12 +141,15 @@ def store(builder: Any, pointer: Any, index: Any, vector: Any) -> None:
 
 @_operation(lambda *_: types.none)
 def prefetch(builder: Any, pointer: Any, index: Any) -> None:
-    """Asks for an element ahead of its use. Any address is safe."""
+    """Asks for a vector ahead of its use. Any address is safe."""
     address = builder.bitcast(builder.gep(pointer, [index]), cgutils.voidptr_t)
     signature = ir.FunctionType(ir.VoidType(), [address.type, _INT32, _INT32, _INT32])
     function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
     for_reading, keep_close, data_cache = _INT32(0), _INT32(3), _INT32(1)
-    builder.call(function, [address, for_reading, keep_close, data_cache])
+    # Asking for only every other line is far worse than asking for none.
+    for offset in range(0, LANES * pointer.type.pointee.width // 8, CACHE_LINE):
+        line = builder.gep(address, [_INT32(offset)])
+        builder.call(function, [line, for_reading, keep_close, data_cache])
 
 
 # Lane by lane
