@@ -227,9 +227,9 @@ def count_bits(builder: Any, mask: Any) -> Any:
 # The map of `dtopk.order`, for vectors and scalars alike. `order` is a `keys.Constants`.
 
 
-def _flip_negatives(builder: Any, bits: Any, negative_flip: Any) -> Any:
-    negative = builder.sext(builder.icmp_signed("<", bits, bits.type(None)), bits.type)
-    return builder.xor(bits, builder.and_(negative, negative_flip))
+def _flips(builder: Any, signs: Any, flip: Any, negative_flip: Any) -> Any:
+    negative = builder.icmp_signed("<", signs, signs.type(None))
+    return builder.select(negative, builder.xor(flip, negative_flip), flip)
 
 
 def _constants(builder: Any, order: Any, model: Any) -> list[Any]:
@@ -240,11 +240,12 @@ def _constants(builder: Any, order: Any, model: Any) -> list[Any]:
 def to_keys(builder: Any, bits: Any, order: Any) -> Any:
     """Keys before the clamp, which keeps their order and so can wait until few are left."""
     flip, negative_flip, rotation = _constants(builder, order, bits.type)
-    return builder.add(builder.xor(_flip_negatives(builder, bits, negative_flip), flip), rotation)
+    return builder.add(builder.xor(bits, _flips(builder, bits, flip, negative_flip)), rotation)
 
 
 @_operation(_first)
 def to_bits(builder: Any, keys: Any, order: Any) -> Any:
     """The inverse of `to_keys`."""
     flip, negative_flip, rotation = _constants(builder, order, keys.type)
-    return _flip_negatives(builder, builder.xor(builder.sub(keys, rotation), flip), negative_flip)
+    flipped = builder.sub(keys, rotation)
+    return builder.xor(flipped, _flips(builder, builder.xor(flipped, flip), flip, negative_flip))
