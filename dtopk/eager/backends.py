@@ -13,7 +13,7 @@ class Backend(Protocol):
 
     `rows` holds `order.bits` of the data. It has shape `(outer, inner, n)`, none of them 0, and any
     strides. Where the user's axis is not the contiguous one, `inner` usually is. Results are new,
-    contiguous arrays: the winners' bits, and their int64 positions in `rows`.
+    contiguous arrays of the winners' bits and their int64 positions, row after row.
     """
 
     def select(self, rows: Array, k: int, order: Order, sorted: bool) -> Pair:

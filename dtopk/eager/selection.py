@@ -29,6 +29,8 @@ def select(x: Array, axes: tuple[int, ...], query: Query, start: int = 0) -> Pai
         bits, indices = backend_for(x).select_windows(rows, k, order, windows, start)
     else:
         bits, indices = backend_for(x).select(rows, length, order, query.sorted)
+    if bits.shape == shape:  # needless views of CuPy arrays would slow a small call
+        return bits, indices
     return bits.reshape(shape), indices.reshape(shape)
 
 

@@ -31,7 +31,8 @@ def _solve(rows: Array, problem: Problem, length: int) -> Pair:
         with rows.device:
             return _solve(rows, problem, length)
     program = program_for(problem, memory.device_id)
-    shape = (*problem.shape[:2], length)
+    outer, inner, _ = problem.shape
+    shape = outer * inner, length
     bits, indices = cupy.ndarray(shape, problem.order.unsigned), cupy.ndarray(shape, _INDEX)
     program(memory.ptr, bits.data.ptr, indices.data.ptr)
     return bits, indices
