@@ -16,6 +16,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -75,8 +76,9 @@ def persisted(client: Client, x: da.Array, label: str) -> Row:
 def persisted_on_cpu() -> Iterator[Row]:
     cluster = LocalCluster(n_workers=2, threads_per_worker=1, dashboard_address="127.0.0.1:0")
     with cluster, Client(cluster) as client:
-        for chunks in (256, 1024), (16, 16384), (1, 262144):
-            x = da.random.default_rng(0).random((256, 262144), np.float32, chunks=chunks)
+        for n, down in product((32768, 262144), (1, 16, 256)):
+            chunks = 256 // down, n * down // 256
+            x = da.random.default_rng(0).random((256, n), np.float32, chunks=chunks)
             yield persisted(client, x, "CPU")
 
 

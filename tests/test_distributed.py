@@ -81,6 +81,14 @@ def test_persisted_in_any_chunking(client, data, order, limit, split_every):
     oracle.assert_same(compute(client, result), oracle.topk(x, k, axis, **order))
 
 
+@pytest.mark.parametrize("k", [1, 7, 30])
+def test_padding_of_uneven_blocks_loses_to_the_worst_value(client, k):
+    """With an odd number of chunks in a row, each worker holds more of every other block."""
+    x = np.zeros((6, 3, 30), np.uint8)
+    result = dtopk.topk(persisted(client, x, (2, 1, 10)), k, axis=(1, 2))
+    oracle.assert_same(compute(client, result), oracle.topk(x, k, axis=(1, 2)))
+
+
 @pytest.mark.parametrize("masked", [False, True])
 @pytest.mark.parametrize("chunks", [(16, 250), (16, 2000), (4, 1000), (1, 4000)])
 def test_a_persisted_array_takes_one_task_on_each_worker(client, chunks, masked):

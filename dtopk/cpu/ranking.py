@@ -35,7 +35,8 @@ def allocate(capacity: int, dtype: Any) -> tuple[Array, ...]:
     """The arrays behind a `Space` for `capacity` candidates."""
     size = capacity + LANES  # a vector may reach past the last
     pairs = [scratch(size, kind) for kind in (dtype, np.int64, dtype, np.int64)]
-    return *pairs, scratch(2 * FEW, np.int32), scratch(_BUCKETS + 2 * _MOST_PENDING, np.int64)
+    pending = min(_MOST_PENDING, size // 2)  # the ranges are disjoint, and hold two entries or more
+    return *pairs, scratch(2 * FEW, np.int32), scratch(_BUCKETS + 2 * pending, np.int64)
 
 
 @inlined

@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple, TypeAlias
 
-from dtopk import eager
 from dtopk.arrays import Array, namespace
 from dtopk.eager.candidates import MASKED
 
@@ -43,10 +42,10 @@ class RowSpace(NamedTuple):
         return _ravel(coordinates, self.shape)
 
     def place(self, indices: Array, origin: Sequence[int], box: Sequence[int]) -> Array:
-        """Positions in the row, from `indices` into the chunk of shape `box` at `origin`."""
+        """Positions in the row, from unpadded `indices` into the chunk `box` at `origin`."""
         if tuple(box[1:]) != self.shape[1:] and indices.size:
             indices = self.flat(_unravel(indices % MASKED, box)) + (indices & MASKED)
-        return eager.shift(indices, self.flat(origin))
+        return indices + self.flat(origin)
 
     def lengths(self, origin: Sequence[int], box: Sequence[int]) -> Lengths:
         """What the chunk of shape `box` at `origin` reveals about the unknown lengths."""

@@ -19,8 +19,10 @@ Partial: TypeAlias = tuple[Array, Array, Lengths]
 def select_in_chunk(
     chunk: Array, origin: tuple[int, ...], axes: tuple[int, ...], space: RowSpace, query: Query
 ) -> Partial:
-    box = [chunk.shape[axis] for axis in axes]
-    bits, indices = eager.select(chunk, axes, query, space.flat(origin))
+    box, start = [chunk.shape[axis] for axis in axes], space.flat(origin)
+    bits, indices = eager.select(chunk, axes, query, start)
+    if query.windows:  # the chunk is one stretch of a known row, and some windows may be empty
+        return bits, eager.shift(indices, start), {}
     return bits, space.place(indices, origin, box), space.lengths(origin, box)
 
 
