@@ -26,5 +26,12 @@ done
 
 # One `join` a node, which starts a worker for each of its GPUs.
 srun --ntasks-per-node=1 --cpu-bind=none dtopk cluster join "$dir" &
+workers=$!
 
-dtopk "$@" --cluster "$dir"
+dtopk "$@" --cluster "$dir" &
+job=$!
+while kill -0 "$job" 2>/dev/null; do
+  kill -0 "$workers" 2>/dev/null || { echo "dtopk: srun has ended, and left no workers" >&2 && exit 1; }
+  sleep 0.2
+done
+wait "$job"

@@ -22,8 +22,16 @@ until [[ -e $dir/cluster.json ]]; do
 done
 
 join=$(printf '%q ' exec "$(realpath -s "$(command -v dtopk)")" cluster join "$dir")
+workers=()
 for host in "${hosts[@]}"; do
   ssh -n -o BatchMode=yes -- "$host" "$join" &
+  workers+=($!)
 done
 
-dtopk "$@" --cluster "$dir"
+dtopk "$@" --cluster "$dir" &
+job=$!
+while kill -0 "$job" 2>/dev/null; do
+  kill -0 "${workers[@]}" 2>/dev/null || { echo "dtopk: no host has workers left" >&2 && exit 1; }
+  sleep 0.2
+done
+wait "$job"

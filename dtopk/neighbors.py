@@ -13,6 +13,8 @@ from dtopk.interop import bridge_for
 from dtopk.order import is_supported, order_for
 from dtopk.query import Query
 
+METRICS = ("l2", "ip", "cosine")
+
 
 def knn(queries: Any, base: Any, k: int, *, metric: str = "l2", exclude_self: bool = False) -> TopK:
     """The `k` rows of `base` nearest to each row of `queries`, best first, by exhaustive search.
@@ -27,7 +29,7 @@ def knn(queries: Any, base: Any, k: int, *, metric: str = "l2", exclude_self: bo
             cosine similarity, which is 0 for a zero vector.
         exclude_self: Leaves row i of `base` out of the answer for query i.
     """
-    if metric not in ("l2", "ip", "cosine"):
+    if metric not in METRICS:
         raise ValueError(f"metric must be 'l2', 'ip' or 'cosine', got metric={metric!r}")
     exclude_self = checks.flag("exclude_self", exclude_self)
     with bridge_for(queries, base) as bridge:

@@ -1,7 +1,7 @@
 """A batch job on every GPU of a cluster: the best-scoring items for each user, from row shards.
 
     dtopk cluster up /shared/cluster --host "$(hostname)" &    # on one host
-    dtopk cluster join /shared/cluster &                       # on each of the others
+    dtopk cluster join /shared/cluster &                       # on each other, once that is up
     python examples/batch_job.py /shared/cluster /shared/work  # anywhere; needs no GPU
 
 The workers write made-up scores into the work folder, unless they are there already. The command

@@ -159,6 +159,7 @@ def test_stopping_leaves_no_process(tmp_path, how):
             up.popen.terminate()
         assert (up.finish(), join.finish()) == (0, 0)
         assert not list(folder.iterdir())
+        assert "KeyboardInterrupt" not in up.log
 
 
 def test_a_signal_while_workers_start_leaves_no_process():
@@ -177,7 +178,8 @@ def test_a_cluster_that_dies_fails_its_job_and_leaves_a_stale_folder(tmp_path, i
             up.popen.kill()
             assert job.finish() == 1
             assert job.log.splitlines()[-1].startswith("dtopk: the cluster went away")
-        up.finish(), join.finish()
+        assert (up.finish(), join.finish()) == (-signal.SIGKILL, 1)
+        assert join.log.splitlines()[-1].endswith("was lost")
     for arguments in (command, *(("cluster", verb, folder) for verb in ("status", "join", "down"))):
         assert "is stale" in fail(*arguments)
     patience = {"DASK_DTOPK__CLUSTER__CONNECT_TIMEOUT": "0.5s"}
@@ -226,23 +228,37 @@ def test_launch_scripts_are_clean_under_shellcheck():
     subprocess.run([shellcheck, *(ROOT / "cluster").glob("*.sh")], check=True)
 
 
-@pytest.mark.parametrize("script", ["one-machine.sh", "ssh-hosts.sh first,second", "slurm.sh"])
-def test_launch_script(tmp_path, script):
-    """`ssh` and `srun` are stand-ins, which run their command on this machine."""
-    folder = tmp_path / "it's $(a) folder"
-    folder.mkdir()
-    for name, body in {
-        "dtopk": f'exec "{sys.executable}" -m dtopk "$@"',
-        "ssh": 'echo "ssh to ${*: -2:1}"; cd /; exec bash -c "${*: -1}"',
-        "srun": 'while [[ $1 == --* ]]; do shift; done; exec "$@"',
-    }.items():
+def stand_ins(folder, ssh, srun):
+    """The variables under which a launch script finds these shell commands, and stays local."""
+    commands = {"dtopk": f'exec "{sys.executable}" -m dtopk "$@"', "ssh": ssh, "srun": srun}
+    for name, body in commands.items():
         (folder / name).write_text(f"#!/usr/bin/env bash\n{body}\n")
         (folder / name).chmod(0o755)
+    variables = {"PATH": f"{folder}:{os.environ['PATH']}", "DTOPK_HOST": "127.0.0.1"}
+    return variables | {"DASK_DTOPK__DEVICE": "cpu", "DASK_DTOPK__CLUSTER__WORKERS": "1"}
+
+
+@pytest.mark.parametrize("script", ["one-machine.sh", "ssh-hosts.sh first,second", "slurm.sh"])
+def test_launch_script(tmp_path, script):
+    folder = tmp_path / "it's $(a) folder"
+    folder.mkdir()
+    variables = stand_ins(
+        folder,
+        ssh='echo "ssh to ${*: -2:1}"; cd /; exec bash -c "${*: -1}"',
+        srun='while [[ $1 == --* ]]; do shift; done; exec "$@"',
+    )
     name, *hosts = script.split()
     job = "run", "../x.zarr", "-k", 3, "-o", "the best; ever.zarr"
-    variables = {"PATH": f"{folder}:{os.environ['PATH']}", "DTOPK_HOST": "127.0.0.1"}
-    variables |= {"DASK_DTOPK__DEVICE": "cpu", "DASK_DTOPK__CLUSTER__WORKERS": "1"}
     out = output_of(ROOT / "cluster" / name, *hosts, *job, cwd=folder, **variables)
     oracle.assert_same(read_store(folder / "the best; ever.zarr"), oracle.topk(X, 3))
     assert sorted(re.findall(r"ssh to (\w+)", out)) == (["first", "second"] if hosts else [])
     assert not list(folder.glob(".*"))
+
+
+@pytest.mark.parametrize("script", ["ssh-hosts.sh first,second", "slurm.sh"])
+def test_a_launch_script_does_not_wait_for_workers_that_failed(tmp_path, script):
+    name, *hosts = script.split()
+    variables = stand_ins(tmp_path, ssh="exit 255", srun="exit 1")
+    with Process(ROOT / "cluster" / name, *hosts, "run", "x.zarr", "-k", 3, **variables) as job:
+        assert job.finish() == 1
+        assert re.search("no host has workers|left no workers", job.log)

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import signal
 import sys
 from importlib.util import find_spec
 from pathlib import Path
@@ -19,7 +20,7 @@ import dtopk
 import dtopk.jobs.sources
 from dtopk.cli.common import ProgressBar
 from tests import oracle
-from tests.commands import ROOT, fail, output_of, read_store, succeed
+from tests.commands import ROOT, fail, invoke, output_of, read_store, succeed
 from tests.strategies import make
 
 X = make("half-nan", (24, 3000), "f4")
@@ -153,12 +154,15 @@ def half_done(monkeypatch):
 
 def test_a_second_run_writes_only_the_missing_blocks(half_done):
     assert "has not finished" in fail("run", "o.zarr", "--key", "values", "-k", 1)
+    assert "has not finished" in fail("run", "o.zarr/values", "-k", 1)
     written = {file: file.stat().st_mtime_ns for file in Path("o.zarr").glob("*/c/*/*")}
     assert "wrote 2 of 6 blocks" in succeed(*half_done).err
     assert written == {file: file.stat().st_mtime_ns for file in written}
     oracle.assert_same(read_store("o.zarr"), oracle.topk(X, 5))
     assert {path.name for path in Path("o.zarr").iterdir()} == {"values", "indices", "zarr.json"}
     assert "nothing was left to do" in succeed(*half_done).err
+    shutil.rmtree("o.zarr/indices")
+    assert "has lost its indices" in fail(*half_done)
 
 
 def test_a_job_resumes_with_chunks_of_another_size(half_done):
@@ -221,6 +225,7 @@ def test_what_is_not_ours_is_kept_without_overwrite(output):
         ("in.zarr/x", "in.zarr"),
         ("in.zarr", "in.zarr/x/best.zarr"),
         ("file://{}/in.zarr", "in.zarr"),
+        ("links.zarr", "in.zarr"),
     ],
 )
 def test_an_input_is_never_overwritten(tmp_path, source, output):
@@ -228,6 +233,8 @@ def test_an_input_is_never_overwritten(tmp_path, source, output):
     zarr.create_array("in.zarr", name="x", data=X)
     Path("soft.npz").symlink_to("in.npz")
     Path("hard.npz").hardlink_to("in.npz")
+    zarr.create_group("links.zarr")
+    Path("links.zarr/x").symlink_to("../in.zarr/x")
     before = contents(".")
     line = fail("run", source.format(tmp_path), "-k", 5, "-o", output, "--overwrite")
     assert "overwrite the input" in line
@@ -243,6 +250,12 @@ def test_a_failed_write_leaves_the_earlier_file():
         output_of(sys.executable, "-B", "-c", script + command)
     assert {path.name for path in Path().iterdir()} == {"x.npy", "o.csv"}
     assert Path("o.csv").read_text() == "earlier"
+
+
+def test_sigterm_during_a_write_leaves_no_draft(monkeypatch):
+    monkeypatch.setattr(np, "savez", lambda *_, **__: signal.raise_signal(signal.SIGTERM))
+    assert invoke(*RUN, "-o", "O.NPZ").status == 130
+    assert [path.name for path in Path().iterdir()] == ["x.npy"]
 
 
 @pytest.mark.parametrize("output", ["o.npz", "o.csv"])

@@ -1,6 +1,7 @@
 """`read_array` gives what the format's own library gives, on both devices, or names the fault."""
 
 import pickle
+import shutil
 import tracemalloc
 
 import dask
@@ -135,6 +136,59 @@ def test_packed_and_filled_variables_are_decoded(engine, encoding):
     np.testing.assert_allclose(read("t"), numbers, atol=0.26)
 
 
+def save_xarray(data, engine, path="t"):
+    if engine == "h5netcdf":
+        data.to_netcdf(path, engine=engine)
+    else:
+        data.to_zarr(path, zarr_format=engine, consolidated=False)
+
+
+@pytest.mark.parametrize("engine", ["h5netcdf", 2, 3])
+@pytest.mark.parametrize("kind", ["dates", "durations", "bools"])
+def test_types_that_xarray_saves_as_numbers_come_back(engine, kind):
+    """Each file counts from its own epoch, in its own unit."""
+    dates = np.array(["2020-01-01", "NaT", "2020-06-01", "2024-01-01T06", "2024-01-03"], "M8[ns]")
+    x = {"dates": dates, "durations": dates - dates[2], "bools": np.isnat(dates)}[kind]
+    for name, shard in ("a", x[:3]), ("b", x[3:]):
+        save_xarray(xr.Dataset({"t": ("day", shard)}), engine, name)
+    np.testing.assert_array_equal(read(["a", "b"]), x, strict=True)
+
+
+def test_shards_in_different_units_are_refused():
+    for name, units in ("a", "K"), ("b", "degC"):
+        save_xarray(xr.Dataset({"t": ("day", [1.0], {"units": units})}), "h5netcdf", name)
+    assert "b has 'degC'" in commands.fail("run", "a", "b", "-k", 1)
+
+
+@pytest.mark.parametrize("engine", ["h5netcdf", 2, 3])
+def test_coordinates_of_any_rank_need_no_key(engine):
+    x, dims = make("normal", (3, 4), "f4"), ("y", "x")
+    save_xarray(xr.Dataset({"t": (dims, x)}, {"lat": (dims, x + 1), "lon": (dims, x + 2)}), engine)
+    np.testing.assert_array_equal(read("t"), x)
+
+
+@pytest.mark.parametrize("key", ["external", "virtual", "linked/x"])
+def test_data_in_another_hdf5_file_is_read_and_watched(tmp_path, key):
+    def save_part(x):
+        with h5py.File("part.h5", "w") as file:
+            file.create_dataset("group/x", data=x, compression="gzip")
+
+    save_part(x := make("normal", (3, 40), "f4"))
+    layout = h5py.VirtualLayout(x.shape, x.dtype)
+    layout[...] = h5py.VirtualSource("part.h5", "group/x", x.shape)
+    with h5py.File("x.h5", "w") as file:
+        file["external"] = h5py.ExternalLink("part.h5", "group/x")
+        file["linked"] = h5py.ExternalLink("part.h5", "group")
+        file.create_virtual_dataset("virtual", layout)
+    job = "run", "x.h5", "--key", key, "-k", 2, "-o", "o.zarr"
+    commands.succeed(*job)
+    oracle.assert_same(commands.read_store("o.zarr"), oracle.topk(x, 2))
+    save_part(0 * x)
+    assert "has changed" in commands.fail(*job)
+    (tmp_path / "part.h5").unlink()
+    assert "cannot read x.h5" in commands.fail(*job, "--overwrite")
+
+
 @given(st.data(), st.lists(st.integers(0, 40), min_size=1, max_size=3), st.integers(1, 2000))
 def test_chunks_are_whole_grains_within_the_size(data, shape, size):
     grain = [data.draw(st.integers(1, 9)) for _ in shape]
@@ -190,6 +244,28 @@ def test_truncated_file(tmp_path, name, kept):
     line = commands.fail("run", path, "-k", 1)
     assert path in line
     assert "truncated" in line or (name, kept) == ("hdf5", 0.001)  # which lacks even a signature
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "damage"),
+    [
+        ("compressed npz", "x.npz", lambda whole: whole[:60] + 8 * b"\xff" + whole[68:]),
+        ("npy", "x.npy", lambda whole: whole.replace(b"}", b" ", 1)),
+        ("zarr 3", "x.zarr/zarr.json", lambda _: b'{"zarr_format": 3, "node_type": "array"}'),
+        ("zarr 3", "x.zarr/zarr.json", lambda _: b"[]"),
+    ],
+)
+def test_damaged_metadata(tmp_path, name, file, damage):
+    path, save = FORMATS[name]
+    save(make("normal", (9, 11, 53), "f4"))
+    (tmp_path / file).write_bytes(damage((tmp_path / file).read_bytes()))
+    assert f"cannot read {path}" in commands.fail("run", path, "-k", 1)
+
+
+def test_a_zipped_zarr_store_gets_the_name_that_reads_it():
+    save_zarr(x := make("normal", (9, 11, 53), "f4"))
+    line = commands.fail("run", shutil.make_archive("the store", "zip", "x.zarr"), "-k", 1)
+    np.testing.assert_array_equal(read(line.partition("name it as ")[2]), x)
 
 
 def test_damaged_zarr_chunk(tmp_path):

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
@@ -26,7 +27,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     # Dask logs each failure, with its traceback, besides raising it.
     logging.disable(logging.NOTSET if debug else logging.ERROR)
     try:
-        _COMMAND.main(arguments, "dtopk", standalone_mode=False)
+        with warnings.catch_warnings(action=None if debug else "ignore"):
+            _COMMAND.main(arguments, "dtopk", standalone_mode=False)
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
         sys.exit(error.exit_code)

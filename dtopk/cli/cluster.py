@@ -59,17 +59,18 @@ def join(folder: Path, device: str, workers: int | None) -> None:
 
 
 @cluster.command()
-@folder_argument
-def status(folder: Path) -> None:
+@click.argument("where", metavar="DIR|ADDRESS")
+def status(where: str) -> None:
     """Show the workers, with their GPUs and memory."""
     from dtopk.launch.clients import connect
 
-    with connect(folder) as client:
+    with connect(where) as client:
         scheduler = client.scheduler_info()
         gpus = client.run(devices.gpu_of_worker, on_error="ignore")
     workers = sorted(scheduler["workers"].items())
     click.echo(f"scheduler {scheduler['address']} with {_workers(len(workers))}")
-    click.echo(f"dashboard http://127.0.0.1:{scheduler['services']['dashboard']} on its machine")
+    if port := scheduler["services"].get("dashboard"):
+        click.echo(f"dashboard http://127.0.0.1:{port} on its machine")
     print_table(
         ("worker", "threads", "memory", "GPU", "GPU memory"),
         (_describe(address, worker, gpus.get(address)) for address, worker in workers),

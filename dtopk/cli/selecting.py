@@ -1,7 +1,9 @@
 """`dtopk run` and `dtopk knn`."""
 
+import signal
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -9,6 +11,7 @@ import click
 import dtopk
 from dtopk import checks
 from dtopk.cli.common import ProgressBar, device_option, print_table, say
+from dtopk.neighbors import METRICS
 from dtopk.order import NAN_RULES
 
 if TYPE_CHECKING:
@@ -112,7 +115,7 @@ def run(
 @click.option("-k", type=click.IntRange(min=0), required=True, help="How many neighbours to find.")
 @click.option(
     "--metric",
-    type=click.Choice(["l2", "ip", "cosine"]),
+    type=click.Choice(METRICS),
     default="l2",
     help="Euclidean distance (the default), inner product or cosine similarity.",
 )
@@ -160,14 +163,14 @@ def _carry_out(
 
     if device == "auto" and sources[0].dtype.kind in "mM":
         device = "cpu"
-    with ProgressBar() as bar, runner_for(cluster, device, bar) as runner:
+    with _sigterm_as_ctrl_c(), ProgressBar() as bar, runner_for(cluster, device, bar) as runner:
         job, started = build(runner.device), time.perf_counter()
         if output is None:
             work = _print_first_rows(job, runner)
         else:
             work = job.write(runner, output, overwrite, say)
         seconds = time.perf_counter() - started
-    if not work.blocks:
+    if not work.blocks and job.result.values.size:
         say(f"{output} is complete; nothing was left to do")
         return
     size = round(job.input_bytes * work.share)
@@ -176,6 +179,16 @@ def _carry_out(
         f"on the {runner.device.upper()}"
         + (f"; wrote {work.blocks} of {work.of_blocks} blocks to {output}" if output else "")
     )
+
+
+@contextmanager
+def _sigterm_as_ctrl_c() -> Iterator[None]:
+    """A job that is pre-empted then removes the draft of its output, and stops its own cluster."""
+    earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, earlier)
 
 
 def _print_first_rows(job: "Job", runner: "Runner") -> "Work":

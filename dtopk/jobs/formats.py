@@ -1,20 +1,21 @@
 """Finds the array in a file of any format that we read, from its metadata alone."""
 
-import base64
 import os
 import struct
 import zipfile
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 from numpy.lib import format as npy
 
+from dtopk.arrays import TopK
+from dtopk.jobs import attributes
 from dtopk.jobs.sources import Deflated, Hdf5, Plain, Source, Zarr
 from dtopk.order import is_supported
 
-_PACKING = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned")
 _ZIP_HEADER = struct.Struct("<26xHH")  # ends in the lengths of the two fields that follow it
 
 
@@ -34,10 +35,10 @@ def open_source(path: str | os.PathLike[str], key: str | None) -> Source:
             raise ValueError("it holds a single number, not an array")
     except OSError as error:
         raise type(error)(f"cannot read {path}: {error.strerror or error}") from error
-    except zipfile.BadZipFile as error:
-        raise ValueError(f"cannot read {path}: it is truncated or damaged ({error})") from error
     except (ValueError, ImportError) as error:  # fsspec imports a package for each kind of URL
         raise ValueError(f"cannot read {path}: {error}") from error
+    except Exception as error:  # each parser has its own, and none names the file
+        raise ValueError(f"cannot read {path}: it is truncated or damaged ({error!r})") from error
     return source
 
 
@@ -70,6 +71,8 @@ def _open_npy(file: Path, key: str | None) -> Source:
 
 def _open_npz(file: Path, key: str | None) -> Source:
     with zipfile.ZipFile(file) as archive:
+        if any(name.endswith(("zarr.json", ".zarray")) for name in archive.namelist()):
+            raise ValueError(f"it is a zipped Zarr store; name it as zip::file://{file}")
         names = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
         key = _choose(key, names, names)
         member = archive.getinfo(f"{key}.npy")
@@ -106,22 +109,37 @@ def _open_hdf5(file: Path, key: str | None) -> Source:
             "it is not .npy, .npz, Zarr, HDF5 or netCDF-4 (text, pickles and netCDF-3 are not read)"
         )
     with h5py.File(file, "r") as root:
-        paths: list[str] = []
-        root.visit_links(paths.append)
-        found = {name: node for name in paths if isinstance(node := root.get(name), h5py.Dataset)}
-        key = _choose(key, found, [n for n, d in found.items() if d.shape and not d.is_scale])
-        data = found[key]
-        common: dict[str, Any] = {
-            "key": key,
-            "shape": data.shape,
-            "stored": data.dtype,
-            "packing": _packing(data.attrs),
-        }
+        # Asking by name also follows links to groups, which a listing does not.
+        if not (key and isinstance(root.get(key), h5py.Dataset)):
+            paths: list[str] = []
+            root.visit_links(paths.append)
+            found = {n: node for n in paths if isinstance(node := root.get(n), h5py.Dataset)}
+            plain = [name for name, data in found.items() if data.shape and not data.is_scale]
+            key = _choose(key, found, _without_coordinates(plain, found))
+        data = root[key]
+        holder = Path(data.file.filename).resolve()
+        common = {"key": key.strip("/"), "shape": data.shape, "stored": data.dtype}
+        common |= attributes.meaning(data.attrs)
         # h5py reads under one lock, so plain numbers that lie in one run are read without it.
         is_plain = data.dtype.kind in "iuf" and data.id.get_type() == h5py.h5t.py_create(data.dtype)
         if is_plain and data.id.get_storage_size() and (offset := data.id.get_offset()):
-            return Plain(path=str(Path(data.file.filename).resolve()), offset=offset, **common)
-        return Hdf5(path=str(file), chunks=data.chunks or (1,) * data.ndim, **common)
+            return Plain(path=str(holder), offset=offset, **common)
+        parts = {part.file_name for part in data.virtual_sources()} if data.is_virtual else set()
+        linked = {holder, *(_virtual_part(holder, name) for name in parts - {"."})} - {file}
+        return Hdf5(
+            path=str(file),
+            chunks=data.chunks or (1,) * data.ndim,
+            linked=tuple(sorted(map(str, linked))),
+            **common,
+        )
+
+
+def _virtual_part(holder: Path, name: str) -> Path:
+    """HDF5 would read a missing part of a virtual dataset as fill values, without a word."""
+    for path in holder.parent / name, holder.parent / Path(name).name:
+        if path.exists():
+            return path.resolve()
+    raise FileNotFoundError(f"it takes some of its data from {name}, which is missing")
 
 
 def _open_zarr(path: str, key: str | None) -> Source:
@@ -134,14 +152,17 @@ def _open_zarr(path: str, key: str | None) -> Source:
     if isinstance(node, zarr.Array):
         _refuse_key(key)
         data = node
+        group, _, name = path.rstrip("/").rpartition("/")
+        if name in TopK._fields:
+            with suppress(FileNotFoundError):
+                _refuse_unfinished(zarr.open_group(group, mode="r"))
     else:
-        record = node.attrs.get("dtopk")
-        if isinstance(record, dict) and not record.get("complete"):
-            raise ValueError("the job that writes it has not finished")
+        _refuse_unfinished(node)
         # Asking by name spares a listing, which is slow or impossible on remote stores.
         if not (key and isinstance(node.get(key), zarr.Array)):
             found = {n: a for n, a in node.members(max_depth=None) if isinstance(a, zarr.Array)}
-            key = _choose(key, found, [n for n, a in found.items() if _is_data_variable(a)])
+            plain = [name for name, data in found.items() if _is_data_variable(data)]
+            key = _choose(key, found, _without_coordinates(plain, found))
         data = zarr.open_array(path, path=key, mode="r")
     return Zarr(
         path=path,
@@ -150,8 +171,14 @@ def _open_zarr(path: str, key: str | None) -> Source:
         stored=data.dtype,
         chunks=data.chunks,
         holds_bfloat16=data.attrs.get("dtype") == "bfloat16" and data.dtype == np.uint16,
-        packing=_packing(_xarray_attributes(data)),
+        **attributes.meaning(attributes.of_zarr(data)),
     )
+
+
+def _refuse_unfinished(group: Any) -> None:
+    record = group.attrs.get("dtopk")
+    if isinstance(record, dict) and not record.get("complete"):
+        raise ValueError("the job that writes it has not finished")
 
 
 def _is_data_variable(data: Any) -> bool:
@@ -159,22 +186,9 @@ def _is_data_variable(data: Any) -> bool:
     return bool(data.shape) and list(names or ()) != [data.basename]
 
 
-def _xarray_attributes(data: Any) -> dict[str, Any]:
-    """The attributes of a Zarr array, with `_FillValue` taken from where xarray puts it."""
-    attributes = dict(data.attrs)
-    if "_ARRAY_DIMENSIONS" in attributes and data.fill_value is not None:
-        attributes["_FillValue"] = data.fill_value
-    elif isinstance(fill := attributes.get("_FillValue"), str) and data.dtype.kind == "f":
-        (attributes["_FillValue"],) = struct.unpack("<d", base64.b64decode(fill))
-    return attributes
-
-
-def _packing(attributes: Mapping[str, Any]) -> dict[str, Any]:
-    packing = {name: np.squeeze(attributes[name])[()] for name in _PACKING if name in attributes}
-    if isinstance(unsigned := packing.get("_Unsigned"), bytes):
-        packing["_Unsigned"] = unsigned.decode()
-    # A fill value of NaN is decoded as it stands.
-    return {name: value for name, value in packing.items() if np.all(value == value)}
+def _without_coordinates(names: list[str], arrays: Mapping[str, Any]) -> list[str]:
+    named = {name for data in arrays.values() for name in attributes.coordinates(data.attrs)}
+    return [name for name in names if name.rpartition("/")[2] not in named]
 
 
 def _choose(key: str | None, names: Collection[str], likely: list[str]) -> str:

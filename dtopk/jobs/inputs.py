@@ -1,7 +1,7 @@
 """`read_array`: files as one lazy array, chunked for the device that will read it."""
 
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import TypeAlias
@@ -22,7 +22,7 @@ PathLike: TypeAlias = str | os.PathLike[str]
 
 
 def read_array(
-    path: PathLike | Sequence[PathLike], key: str | None = None, *, device: str = "cpu"
+    path: PathLike | Iterable[PathLike], key: str | None = None, *, device: str = "cpu"
 ) -> da.Array:
     """A lazy array over `.npy`, `.npz`, Zarr, HDF5 or netCDF-4. Only workers read its data.
 
@@ -34,7 +34,7 @@ def read_array(
     """
     if device not in ("cpu", "gpu"):
         raise ValueError(f"device must be 'cpu' or 'gpu', got device={device!r}")
-    paths = [path] if isinstance(path, str | os.PathLike) else path
+    paths = [path] if isinstance(path, str | os.PathLike) else list(path)
     x = lazy_array(open_shards(paths, key), device)
     if device == "gpu":
         with suppress(ImportError, RuntimeError):  # even an empty CuPy array needs a driver
@@ -59,6 +59,11 @@ def open_shards(paths: Sequence[PathLike], key: str | None) -> list[Source]:
             raise ValueError(
                 f"shards must have one dtype, but {first.path} has {first.dtype} "
                 f"and {shard.path} has {shard.dtype}"
+            )
+        if shard.units and first.units and shard.units != first.units:
+            raise ValueError(
+                f"shards must have the same units, but {first.path} has {first.units!r} "
+                f"and {shard.path} has {shard.units!r}"
             )
     return shards
 

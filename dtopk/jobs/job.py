@@ -62,7 +62,7 @@ class Job:
 
     def write(self, runner: Runner, name: str, overwrite: bool, say: Callable[[str], None]) -> Work:
         path = outputs.checked_output(name, self.inputs)
-        suffix = Path(name).suffix
+        suffix = Path(name).suffix.lower()
         if suffix == ".zarr":
             return self._write_store(runner, path, overwrite, say)
         if path.is_dir():
@@ -120,9 +120,9 @@ def _describe(source: Source) -> dict[str, Any]:
 
 def _stamp(source: Source) -> str | None:
     """A digest of the sizes and times of an input's files, which tells when it was rewritten."""
-    if (path := outputs.local_path(source)) is None:
+    if not (holders := outputs.holders(source)):
         return None
-    files = sorted((path / (source.key or "").strip("/")).rglob("*")) if path.is_dir() else [path]
+    files = [file for path in holders for file in (path, *sorted(path.rglob("*")))]
     digest = hashlib.sha256()
     for status in (file.stat() for file in files if file.is_file()):
         digest.update(f"{status.st_size} {status.st_mtime_ns};".encode())

@@ -24,11 +24,12 @@ def checked_output(name: str, inputs: Sequence[Source]) -> Path:
     """The absolute path of an output that can be written without harm to any input."""
     if is_url(name):
         raise ValueError(f"cannot write {name}: an output must be a path, not a URL")
-    if Path(name).suffix not in (".zarr", ".npz", ".csv"):
+    if Path(name).suffix.lower() not in (".zarr", ".npz", ".csv"):
         raise ValueError(f"cannot write {name}: an output must end in .zarr, .npz or .csv")
     path = Path(name).expanduser().resolve()
     for source in inputs:
-        if (read := local_path(source)) and (_is_in(read, path) or _is_in(path, read)):
+        read = [*filter(None, [_local_path(source)]), *holders(source)]
+        if any(_is_in(place, path) or _is_in(path, place) for place in read):
             raise ValueError(f"cannot write {name}: that would overwrite the input {source.path}")
     try:
         tempfile.TemporaryFile(dir=path.parent).close()
@@ -37,7 +38,15 @@ def checked_output(name: str, inputs: Sequence[Source]) -> Path:
     return path
 
 
-def local_path(source: Source) -> Path | None:
+def holders(source: Source) -> list[Path]:
+    """The files and folders on this file system that hold a source's data, past any links."""
+    if (path := _local_path(source)) is None:
+        return []
+    own = path / (source.key or "").strip("/") if path.is_dir() else path
+    return [own.resolve(), *map(Path, source.linked)]
+
+
+def _local_path(source: Source) -> Path | None:
     """Where a source lies on this file system, if it does."""
     if not is_url(source.path):
         return Path(source.path)

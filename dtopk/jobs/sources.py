@@ -25,7 +25,9 @@ class Source(ABC):
     stored: np.dtype[Any]
     transposed: bool = False  # whether the user's array has the axes in reverse, as in Fortran
     holds_bfloat16: bool = False
-    packing: dict[str, Any] = field(default_factory=dict)  # netCDF's scale, offset and fill value
+    packing: dict[str, Any] = field(default_factory=dict)  # the attributes that xarray decodes by
+    units: str | None = None  # of the decoded numbers, where the file says
+    linked: tuple[str, ...] = ()  # other files that hold some of the data
 
     @property
     @abstractmethod

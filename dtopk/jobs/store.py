@@ -33,13 +33,16 @@ class Store:
         if not path.exists() or (path.is_dir() and not any(path.iterdir())):
             return None
         try:
-            record: Any = zarr.open_group(path, mode="r").attrs["dtopk"]
+            group = zarr.open_group(path, mode="r")
+            record: Any = group.attrs["dtopk"]
             version = record["format_version"]
         except (OSError, ValueError, KeyError, TypeError):
             problem = "is not a result of dtopk"
         else:
             if version != FORMAT_VERSION:
                 problem = f"has format version {version}, but this dtopk writes {FORMAT_VERSION}"
+            elif lost := [name for name in TopK._fields if name not in group]:
+                problem = f"has lost its {' and '.join(lost)}"
             elif difference := _difference(record["job"], job):
                 problem = f"belongs to another job ({difference})"
             else:
@@ -74,9 +77,14 @@ class Store:
         if path.exists():
             path.rename(replaced)
         draft.path.rename(path)
-        if replaced.is_dir():
-            shutil.rmtree(replaced)
-        replaced.unlink(missing_ok=True)
+        try:
+            if replaced.is_dir():
+                shutil.rmtree(replaced)
+            replaced.unlink(missing_ok=True)
+        except OSError as error:
+            raise OSError(
+                f"cannot remove what was at {path}, which is now {replaced}: {error.strerror}"
+            ) from error
         return cls(path, record)
 
     @property

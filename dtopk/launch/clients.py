@@ -34,8 +34,7 @@ def connect(cluster: str | os.PathLike[str]) -> Client:
         if not answers(cluster, security):
             raise ConnectionError(f"no scheduler answers at {cluster}, or it refuses this client")
         return Client(cluster, security=security)
-    record = live_record(Path(cluster).expanduser())
-    return Client(record.address, security=record.security)
+    return _client_of(live_record(Path(cluster).expanduser()))
 
 
 def live_record(folder: Path) -> Record:
@@ -71,13 +70,24 @@ def answers(address: str, security: Security) -> bool:
 def down(folder: Path) -> None:
     """Stops a cluster, and waits until `up` has seen its own workers end."""
     record = live_record(folder)
-    Client(record.address, security=record.security).shutdown()
-    deadline = time.monotonic() + seconds("start")
+    _client_of(record).shutdown()
+    if not ends(record, folder, seconds("start")):
+        raise TimeoutError(f"`dtopk cluster up` on {record.hostname} has not ended")
+
+
+def ends(record: Record, folder: Path, timeout: float) -> bool:
+    """Whether `up` withdraws its record in time, which is the last thing that it does."""
+    deadline = time.monotonic() + timeout
     while record.is_in(folder):
         if time.monotonic() > deadline:
-            raise TimeoutError(f"`dtopk cluster up` on {record.hostname} has not ended")
+            return False
         time.sleep(0.05)
+    return True
 
 
 def seconds(timeout: str) -> float:
     return float(parse_timedelta(config.get(f"cluster.{timeout}-timeout")))
+
+
+def _client_of(record: Record) -> Client:
+    return Client(record.address, security=record.security)

@@ -50,6 +50,9 @@ def join(folder: Path, device: str, count: int, ready: Callable[[str], None]) ->
         await _start(nannies, cleanup)
         ready(record.address)
         await asyncio.gather(*(nanny.finished() for nanny in nannies))
+        ended = await asyncio.to_thread(clients.ends, record, folder, clients.seconds("connect"))
+        if not ended and not clients.answers(record.address, record.security):
+            raise ConnectionError(f"the scheduler at {record.address} was lost")
 
     _run_until_signal(serve)
 

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
+import dask.config
 from dask.system import CPU_COUNT
 from distributed import Nanny, Security
 from distributed.comm.addressing import get_address_host
@@ -20,6 +21,8 @@ from dtopk.launch.clients import seconds
 
 # TLS does not cover Dask's HTTP servers, which listen on every interface unless told otherwise.
 HTTP_ON_LOOPBACK = "127.0.0.1:0"
+# A terminal sends it to the workers too, which should wait to be stopped in good order.
+_IGNORE_CTRL_C = "import signal\nsignal.signal(signal.SIGINT, signal.SIG_IGN)"
 
 
 def worker_count(device: str, wanted: int | None) -> int:
@@ -41,6 +44,7 @@ def make_workers(address: str, security: Security, device: str, count: int) -> l
         "dashboard": False,
         "dashboard_address": HTTP_ON_LOOPBACK,
         "death_timeout": seconds("start"),
+        "preload": [*dask.config.get("distributed.worker.preload"), _IGNORE_CTRL_C],
         "silence_logs": log_level(logging.WARNING),
     }
     if device == "cpu":
