@@ -5,7 +5,16 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from dtopk import checks, eager, gradients
-from dtopk.arrays import Array, Pair, TopK, is_cupy, is_dask, is_masked
+from dtopk.arrays import (
+    Array,
+    Pair,
+    TopK,
+    is_dask,
+    is_masked,
+    is_on_gpu,
+    on_device_of,
+    with_fill_value,
+)
 from dtopk.interop import Bridge, bridge_for
 from dtopk.order import order_for
 from dtopk.query import Query
@@ -96,11 +105,17 @@ def merge(
 
     The other arguments are those of `topk`.
     """
-    parts = [(values, indices) for values, indices in parts]
+    parts = list(parts)
     if not parts:
         raise ValueError("merge needs at least one (values, indices) pair, got parts=[]")
+    for number, part in enumerate(parts):
+        if not isinstance(part, tuple | list) or len(part) != 2:
+            kind = type(part).__name__
+            raise TypeError(f"parts[{number}] must be a pair (values, indices), got {kind}")
     if offsets is None:
         offsets = [0] * len(parts)
+    if not isinstance(offsets, Iterable):
+        raise TypeError(f"offsets must have one start for each part, got offsets={offsets!r}")
     offsets = [checks.integer("offsets", offset, minimum=0) for offset in offsets]
     if len(offsets) != len(parts):
         raise ValueError(f"offsets={offsets} must have one start for each of {len(parts)} parts")
@@ -113,7 +128,8 @@ def merge(
         query = Query(order_for(pairs[0][0].dtype, largest, nan), checks.count(k))
         values, indices = map(bridge.give, _merge(pairs, axis, offsets, query))
         if bridge.tracks(*inputs):
-            values = gradients.merged(values, indices, parts, offsets, axis)
+            tensors = [tuple(map(bridge.adopt, part)) for part in parts]
+            values = gradients.merged(values, indices, tensors, offsets, axis)
         return TopK(values, indices)
 
 
@@ -149,11 +165,11 @@ def select(
         from dtopk.graph import tree  # loading `dask.array` takes longer than most direct calls
 
         return tree.select(x, axes, result_axis, query, split_every)
-    return _result(eager.select(x, axes, query), result_axis, query, is_masked(x))
+    return _result(eager.select(x, axes, query), result_axis, query, x)
 
 
 def check_one_device(name: str, arrays: Sequence[Array]) -> None:
-    if len({is_cupy(x._meta if is_dask(x) else x) for x in arrays}) > 1:
+    if len(set(map(is_on_gpu, arrays))) > 1:
         raise TypeError(f"{name} mixes arrays on the CPU and on the GPU; move them to one device")
 
 
@@ -167,7 +183,7 @@ def _answer(
     split_every: int | None,
 ) -> TopK:
     """The result for the caller's `x`, which `bridge` has taken as `array`."""
-    result_axis = -1 if axis is None or isinstance(axis, tuple) else axes[0]
+    result_axis = checks.result_axis(axis, array.ndim)
     if split_every is not None:
         checks.integer("split_every", split_every, minimum=2)
     values, indices = map(bridge.give, select(array, axes, result_axis, query, split_every))
@@ -181,16 +197,21 @@ def _merge(parts: Sequence[Pair], axis: int, offsets: Sequence[int], query: Quer
         from dtopk.graph import tree
 
         return tree.merge(parts, axis, offsets, query)
-    candidates = [
-        eager.from_part(values, indices, axis, offset, query.order)
-        for (values, indices), offset in zip(parts, offsets, strict=True)
-    ]
-    masked = any(is_masked(values) for values, _ in parts)
-    return _result(eager.merge(candidates, query), axis, query, masked)
+    with on_device_of(parts[0][0]):
+        candidates = [
+            eager.from_part(values, indices, axis, offset, query.order)
+            for (values, indices), offset in zip(parts, offsets, strict=True)
+        ]
+        model = max((values for values, _ in parts), key=is_masked)
+        return _result(eager.merge(candidates, query), axis, query, model)
 
 
-def _result(candidates: Pair, axis: int, query: Query, masked: bool) -> Pair:
+def _result(candidates: Pair, axis: int, query: Query, model: Array) -> Pair:
+    """Values and indices, masked if `model` is."""
+    masked = is_masked(model)
     values = eager.to_values(candidates, axis, query.order, masked)
+    if masked:
+        values = with_fill_value(values, model.fill_value)
     return values, eager.to_indices(candidates, axis, masked)
 
 

@@ -31,6 +31,16 @@ def is_masked(x: Any) -> bool:
     return _kind_of(x.__class__) == "numpy.ma"
 
 
+def is_on_gpu(x: Array) -> bool:
+    """Whether `x` is a CuPy array, or a Dask array that declares such chunks."""
+    return is_cupy(x._meta if is_dask(x) else x)
+
+
+def is_on_other_gpu(x: Array) -> bool:
+    """Whether `on_device_of` would change anything. Asking is several times as quick."""
+    return is_cupy(x) and x.data.device_id != sys.modules["cupy"].cuda.runtime.getDevice()
+
+
 def namespace(x: Array) -> Any:
     """The module whose functions work on the in-memory array `x`: `cupy` or `numpy`."""
     return sys.modules["cupy"] if is_cupy(x) else np
@@ -44,6 +54,20 @@ def on_device_of(x: Array) -> AbstractContextManager[Any]:
 def as_array(x: Any) -> Array:
     """Leaves CuPy, Dask and masked arrays as they are, and makes a NumPy array of the rest."""
     return x if _kind_of(x.__class__) else np.asarray(x)
+
+
+def with_fill_value(x: Array, fill_value: Any = None) -> Array:
+    """`x`, which if it is masked gets `fill_value`, or keeps its own, in its own dtype.
+
+    NumPy's default does not fit narrow integers, and `distributed` cannot send such an array.
+    """
+    if not is_masked(x) or x.dtype.kind not in "biufmM":
+        return x
+    with np.errstate(over="ignore"):
+        fitting: Array = np.asarray(x.fill_value if fill_value is None else fill_value).astype(
+            x.dtype
+        )
+    return np.ma.masked_array(x, fill_value=fitting)
 
 
 @cache

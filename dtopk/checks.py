@@ -4,7 +4,7 @@ import operator
 from contextlib import suppress
 from typing import Any
 
-from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+from numpy.lib.array_utils import normalize_axis_index
 
 Axis = int | tuple[int, ...] | None
 
@@ -17,7 +17,7 @@ def integer(name: str, value: Any, minimum: int | None = None) -> int:
 
 
 def flag(name: str, value: Any) -> bool:
-    if value not in (True, False):
+    if getattr(value, "ndim", 0) or value not in (True, False):
         raise ValueError(f"{name} must be True or False, got {name}={value!r}")
     return bool(value)
 
@@ -37,8 +37,18 @@ def axes(axis: Axis, ndim: int) -> tuple[int, ...]:
     if axis is None:
         return tuple(range(ndim))
     if isinstance(axis, tuple):
-        return tuple(sorted(normalize_axis_tuple([integer("axis", one) for one in axis], ndim)))
+        found = sorted(normalize_axis_index(integer("axis", one), ndim) for one in axis)
+        if len(set(found)) < len(found):
+            raise ValueError(f"axis={axis} has a repeated axis")
+        return tuple(found)
     return (normalize_axis_index(integer("axis", axis), ndim),)
+
+
+def result_axis(axis: Axis, ndim: int) -> int:
+    """Where the winners stand in the result: one axis keeps its place, and several go last."""
+    if axis is None or isinstance(axis, tuple):
+        return ndim - len(axes(axis, ndim))
+    return operator.index(axis) % ndim
 
 
 def _as_integer(name: str, value: Any) -> int:

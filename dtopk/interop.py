@@ -36,6 +36,10 @@ class Bridge:
         """`result` as the caller's kind of array."""
         return result
 
+    def adopt(self, x: Any) -> Any:
+        """An input as the caller's kind of array."""
+        return x if is_foreign(x) else self.give(self.take(x))
+
     def tracks(self, *inputs: Any) -> bool:
         """Whether values that come from `inputs` must carry a gradient."""
         return False
@@ -62,7 +66,13 @@ class _Foreign(Bridge):
         return self._borrow(x) if is_foreign(x) else as_array(x)
 
     def give(self, result: Array) -> Any:
-        return result if is_dask(result) else self._copy_out(result)
+        if is_dask(result):
+            return result
+        if result.dtype.kind in "mMOSTU":
+            raise TypeError(f"a result of dtype {result.dtype} cannot be a tensor or a JAX array")
+        if not result.dtype.isnative:
+            result = result.astype(result.dtype.newbyteorder("="))
+        return self._copy_out(result)
 
     def _device_of(self, x: Any) -> Any:
         raise NotImplementedError
@@ -117,6 +127,8 @@ class _Torch(_Foreign):
         dtype = getattr(torch, result.dtype.name)
         tensor = torch.empty(result.shape, dtype=dtype, device=self.device)
         if result.size:
+            if min(result.strides, default=0) < 0:  # which PyTorch does not have
+                result = result.copy()
             bits = result.view(f"i{result.itemsize}") if dtype.is_floating_point else result
             tensor.copy_(torch.from_dlpack(bits).view(dtype))
         return tensor
@@ -153,10 +165,15 @@ class _Jax(_Foreign):
 
     def _copy_out(self, result: Array) -> Any:
         jax = sys.modules["jax"]
-        if result.dtype == np.int64 and not jax.config.jax_enable_x64:
-            if result.size and (largest := int(result.max())) >= 1 << 31:
-                raise ValueError(f"index {largest} does not fit JAX's int32; enable jax_enable_x64")
-            result = result.astype(np.int32)
+        if result.dtype in (np.int64, np.uint64) and not jax.config.jax_enable_x64:
+            limits = np.iinfo(f"{result.dtype.kind}4")
+            for end in (int(result.min()), int(result.max())) if result.size else ():
+                if not limits.min <= end <= limits.max:
+                    raise ValueError(
+                        f"the result holds {end}, which does not fit JAX's {limits.dtype}; "
+                        "enable jax_enable_x64"
+                    )
+            result = result.astype(limits.dtype)
         if not is_cupy(result):
             return jax.device_put(result, self.device)
         if not result.size:

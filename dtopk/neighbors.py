@@ -1,13 +1,12 @@
 """`knn`: checks the arguments, then searches now or builds a graph."""
 
 import math
-import sys
 from typing import Any
 
 import numpy as np
 
-from dtopk import checks
-from dtopk.arrays import Array, Pair, TopK, is_cupy, is_dask
+from dtopk import api, checks, gradients
+from dtopk.arrays import Array, Pair, TopK, is_dask
 from dtopk.eager import neighbors as eager
 from dtopk.interop import bridge_for
 from dtopk.order import is_supported, order_for
@@ -41,7 +40,8 @@ def knn(queries: Any, base: Any, k: int, *, metric: str = "l2", exclude_self: bo
         query = Query(order_for(dtype, largest=metric != "l2"), k + exclude_self)
         values, indices = map(bridge.give, _search(*arrays, metric, query, exclude_self))
         if bridge.tracks(queries, base):
-            values = _with_gradient(values, indices, queries, base, metric)
+            queries, base = bridge.adopt(queries), bridge.adopt(base)
+            values = gradients.scored(values, indices, queries, base, metric)
         return TopK(values, indices)
 
 
@@ -51,24 +51,13 @@ def _search(queries: Array, base: Array, metric: str, query: Query, exclude_self
         from dtopk.graph import neighbors  # loading `dask.array` takes longer than a small search
 
         search = neighbors
-        values, indices = neighbors.nearest(queries, base, metric, query)
+        values, indices = neighbors.nearest(queries, base, metric, query, exclude_self)
     else:
         bits, indices = eager.nearest(queries, base, metric, query)
         values = query.order.values(bits)
     if exclude_self:
         return search.without_self(values, indices), search.without_self(indices, indices)
     return values, indices
-
-
-def _with_gradient(values: Any, indices: Any, queries: Any, base: Any, metric: str) -> Any:
-    """`values`, with the gradient of the same scores as PyTorch computes them for the winners."""
-    torch = sys.modules["torch"]
-    queries, base = (torch.as_tensor(x, device=values.device) for x in (queries, base))
-    left, right = queries[:, None].to(values.dtype), base[indices].to(values.dtype)
-    if metric == "cosine":
-        left, right = (torch.nn.functional.normalize(x, dim=-1) for x in (left, right))
-    scores = (left - right).norm(dim=-1) if metric == "l2" else (left * right).sum(-1)
-    return values + (scores - scores.detach()).where(scores.isfinite(), 0)
 
 
 def _check_vectors(queries: Array, base: Array) -> None:
@@ -84,14 +73,11 @@ def _check_vectors(queries: Array, base: Array) -> None:
         raise ValueError(
             f"queries of shape {queries.shape} and base of shape {base.shape} differ in width"
         )
-    if len({is_cupy(x._meta if is_dask(x) else x) for x in (queries, base)}) > 1:
-        raise TypeError("one of queries and base is on the GPU, and one is not; move one of them")
+    api.check_one_device("the pair of queries and base", [queries, base])
 
 
 def _check_lengths(queries: float, base: float, k: int, exclude_self: bool) -> None:
-    if k + exclude_self > base:
-        less = ", less one for exclude_self" if exclude_self else ""
-        raise ValueError(f"k={k} is larger than the n={base} rows of base{less}")
+    eager.check_count(k, base, exclude_self)
     if exclude_self and math.isnan(queries):
         raise ValueError(
             "exclude_self needs the number of each query, but the chunk sizes of queries are "

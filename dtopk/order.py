@@ -50,9 +50,10 @@ class Order:
     def bits(self, values: Array) -> Array:
         """`values` as unsigned integers: a view, unless they are in another byte order."""
         # A CuPy bfloat16 array that has travelled between workers is of kind V, and has no casts.
-        if values.dtype.kind != "V" and not (values.dtype == self.dtype and self.dtype.isnative):
-            values = values.astype(self.dtype.newbyteorder("="))
-        return values.view(self.unsigned)
+        if values.dtype != self.dtype and values.dtype.kind != "V":
+            values = values.astype(self.dtype)  # a Dask chunk need not be what its array declares
+        bits = values.view(self.unsigned)
+        return bits if values.dtype.isnative else bits.byteswap()
 
     def values(self, bits: Array) -> Array:
         """The inverse of `bits`."""

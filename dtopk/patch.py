@@ -60,10 +60,9 @@ def _select(
     if isinstance(split_every, dict):  # Dask's way to give each axis its own fan-in
         split_every = math.prod(split_every.get(a, 2) for a in axes)
     if split_every is not None:
-        split_every = max(2, split_every)
+        split_every = max(2, checks.integer("split_every", split_every))
     windows = None
     if (recall_target, override) != (1, -1):
         _, windows = api.approximation(x.shape, axes, count, recall_target, True, override)
     query = Query(order_for(x.dtype, k >= 0, "largest"), count, windows=windows, clamped=True)
-    result_axis = -1 if axis is None or isinstance(axis, tuple) else axes[0]
-    return TopK(*api.select(x, axes, result_axis, query, split_every))
+    return TopK(*api.select(x, axes, checks.result_axis(axis, x.ndim), query, split_every))

@@ -191,6 +191,8 @@ class SelectK:
             if not isinstance(array, np.ndarray) or is_masked(array):
                 kind = f"{type(array).__module__}.{type(array).__name__}"
                 raise TypeError(f"{name} is a {kind}, but a plan for the CPU needs a NumPy array")
+            if name != "x" and not array.flags.writeable:
+                raise ValueError(f"{name} is read-only")
             start = array.ctypes.data
         elif not is_cupy(array):
             raise TypeError(

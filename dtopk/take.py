@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from dtopk import checks
+from dtopk import checks, gradients
 from dtopk.arrays import Array, is_dask, on_device_of
 from dtopk.eager import take as eager
 from dtopk.interop import bridge_for, is_foreign
@@ -27,16 +27,17 @@ def take_along_axis(x: Any, indices: Any, axis: checks.Axis = -1) -> Array:
         array, positions = bridge.take(x), bridge.take(indices)
         values = _take(array, positions, axis)
         if bridge.tracks(x, indices):
-            return _with_gradient(x, bridge.give(positions.astype(np.int64)), axis)
+            layout = checks.axes(axis, x.ndim), checks.result_axis(axis, x.ndim)
+            return gradients.taken(x, bridge.give(positions.astype(np.int64)), *layout)
         return bridge.give(values) if is_foreign(x) else values
 
 
 def _take(x: Array, indices: Array, axis: checks.Axis) -> Array:
-    axes = checks.axes(axis, x.ndim)
+    axes, result_axis = checks.axes(axis, x.ndim), checks.result_axis(axis, x.ndim)
+    kept = [a for a in range(x.ndim) if a not in axes]
+    _check_indices(x, indices, axis, kept, result_axis)
     if not axes:
         x, axes = x[..., None], (x.ndim,)
-    kept, result_axis = _layout(x.ndim, axes, axis)
-    _check_indices(x, indices, axis, kept, result_axis)
     if is_dask(x) or is_dask(indices):
         from dtopk.graph import take  # loading `dask.array` takes longer than most direct calls
 
@@ -44,21 +45,6 @@ def _take(x: Array, indices: Array, axis: checks.Axis) -> Array:
     with on_device_of(x):
         values = eager.take(x.transpose((*kept, *axes)), np.moveaxis(indices, result_axis, -1))
     return np.moveaxis(values, -1, result_axis)
-
-
-def _with_gradient(x: Any, indices: Any, axis: checks.Axis) -> Any:
-    """Has PyTorch fetch the entries once more, since autograd follows only its own operations."""
-    axes = checks.axes(axis, x.ndim)
-    kept, result_axis = _layout(x.ndim, axes, axis)
-    rows = x.permute((*kept, *axes))[..., None].flatten(len(kept)).movedim(-1, result_axis)
-    indices = indices.where(indices >= 0, indices + rows.shape[result_axis])
-    return rows.take_along_dim(indices, result_axis)
-
-
-def _layout(ndim: int, axes: tuple[int, ...], axis: checks.Axis) -> tuple[list[int], int]:
-    """The batch axes of `x`, and the axis of `indices` that holds positions."""
-    kept = [a for a in range(ndim) if a not in axes]
-    return kept, len(kept) if axis is None or isinstance(axis, tuple) else axes[0]
 
 
 def _check_indices(

@@ -76,7 +76,9 @@ def output_size(
 
 
 def check_recall_target(recall_target: object) -> None:
-    if not isinstance(recall_target, Real) or not 0 < float(recall_target) <= 1:
+    if not isinstance(recall_target, Real):
+        raise ValueError(f"recall_target must be a plain number, got {recall_target=}")
+    if not 0 < float(recall_target) <= 1:
         raise ValueError(f"recall_target must be in (0, 1], got recall_target={recall_target!r}")
 
 

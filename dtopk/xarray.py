@@ -8,7 +8,7 @@ import numpy as np
 import xarray as xr
 
 from dtopk.api import topk
-from dtopk.arrays import Array, is_cupy, is_dask
+from dtopk.arrays import Array, is_dask, is_on_gpu
 from dtopk.take import take_along_axis
 
 __all__ = ["DataArrayAccessor", "DatasetAccessor"]
@@ -124,7 +124,10 @@ def _take(
     own = _ranked_dims(variable.dims, row, rank_dim)
     dims = own if set(winners.dims) <= set(own) else list(dict.fromkeys([*winners.dims, *own]))
     batch = [name for name in dims if name != rank_dim]
-    data = variable.to_base_variable().set_dims([*batch, *along]).data
+    variable = variable.to_base_variable()
+    if not isinstance(variable.dtype, np.dtype):  # pandas' own arrays have only one dimension
+        variable = variable.copy(data=np.asarray(variable.data))
+    data = variable.set_dims([*batch, *along]).data
     indices = winners.set_dims([*batch, rank_dim]).data
     taken = take_along_axis(data, indices, tuple(range(len(batch), data.ndim)))
     return xr.Variable([*batch, rank_dim], taken, variable.attrs).transpose(*dims)
@@ -143,15 +146,12 @@ def _blank_missing(taken: xr.Variable, values: xr.Variable) -> xr.Variable:
     if values.dtype.kind in "biu":
         return taken
     present = values.data == values.data  # xarray's `notnull` does not know bfloat16
-    if _on_gpu(present) and not _on_gpu(taken.data):  # as labels always are
+    if is_on_gpu(present) and not is_on_gpu(taken.data):  # as labels always are
         present = _to_host(present)
-    blanked: xr.Variable = taken.where(xr.Variable(values.dims, present))
+    blank = [np.array(np.nan, taken.dtype)] if taken.dtype.name == "bfloat16" else []
+    blanked: xr.Variable = taken.where(xr.Variable(values.dims, present), *blank)
     blanked.attrs = taken.attrs
     return blanked
-
-
-def _on_gpu(x: Array) -> bool:
-    return is_cupy(x._meta if is_dask(x) else x)
 
 
 def _to_host(x: Array) -> Array:

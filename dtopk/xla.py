@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from dtopk import api, checks, gradients
-from dtopk.arrays import Array, TopK, is_cupy, is_dask, namespace
+from dtopk.arrays import Array, TopK, is_cupy, is_dask, namespace, on_device_of
 from dtopk.eager import comparing
 from dtopk.eager.comparing import Comparator, Contest
 from dtopk.interop import bridge_for, is_foreign, to_int32
@@ -148,7 +148,7 @@ def _reduce(
     exact: bool,
 ) -> tuple[Array, ...]:
     _check_arguments(operands, init_values, comparator)
-    with bridge_for(*operands) as bridge:
+    with bridge_for(*operands) as bridge, on_device_of(operands[0]):
         arrays = [bridge.take(x) for x in operands]
         _check_alike(arrays)
         inits = [_init_value(value, x.dtype) for value, x in zip(init_values, arrays, strict=True)]

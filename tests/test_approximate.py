@@ -118,3 +118,10 @@ def test_the_example_that_shards_a_row(pytestconfig, capsys):
     runpy.run_path(str(pytestconfig.rootpath / "examples" / "sharded_row.py"), run_name="__main__")
     spread, crowded = map(float, re.findall(r": recall (\S+)", capsys.readouterr().out))
     assert spread >= 0.95 > crowded > 0.5
+
+
+def test_several_axes_beside_an_unknown_batch():
+    x = strategies.make("normal", (3, 40, 100), "f4")
+    lazy = da.from_array(x, (1, 20, 50))[da.from_array(np.array([True, False, True]), 1)]
+    result = dtopk.approx_topk(lazy, 5, (1, 2), recall_target=0.5)
+    oracle.assert_same(result, oracle.approx_topk(x[::2], 5, 256, (1, 2)))

@@ -98,6 +98,20 @@ def test_masked(lazily):
     x = np.ma.masked_equal([1, 99, 5], 99)
     values, indices = dask.compute(*dtopk.topk(da.from_array(x, 1) if lazily else x, 3))
     assert (values.tolist(), indices.tolist()) == ([5, 1, None], [2, 0, 1])
+    assert values.fill_value == 99
+
+
+def test_bfloat16_in_the_other_byte_order():
+    x = np.array([3.0, 1, 2, 5]).astype(np.dtype(ml_dtypes.bfloat16).newbyteorder())
+    values, indices = dtopk.topk(x, 2)
+    assert (values.tobytes(), indices.tolist()) == (x[[3, 0]].tobytes(), [3, 0])
+
+
+@pytest.mark.parametrize("chunks", [(0, 0), (0, 1), (1, 0)])
+def test_merge_takes_parts_with_empty_chunks(chunks):
+    n = sum(chunks)
+    parts = [(da.from_array(np.full(n, 9.0), (chunks,)), np.full(n, 7)), (np.ones(2), np.arange(2))]
+    assert dtopk.merge(parts, 2).indices.compute().tolist() == ([7, 0] if n else [0, 1])
 
 
 @pytest.mark.parametrize(
@@ -135,7 +149,8 @@ def test_padding_ranks_last_by_its_index_and_fills_the_result(device, lazily):
         ({"k": True}, TypeError, "k=True"),
         ({"k": np.array([1, 2])}, TypeError, "k=array"),
         ({"axis": 2}, np.exceptions.AxisError, "axis 2"),
-        ({"axis": (0, 0)}, ValueError, "repeated axis"),
+        ({"axis": (0, 0)}, ValueError, r"axis=\(0, 0\) has a repeated"),
+        ({"largest": np.array([1, 0])}, ValueError, "largest=array"),
         ({"axis": "rows"}, TypeError, "axis='rows'"),
         ({"nan": "first"}, ValueError, "nan='first'"),
         ({"largest": "no"}, ValueError, "largest='no'"),
@@ -159,6 +174,10 @@ def test_errors_come_at_the_call_and_name_the_argument(options, error, message, 
         ([([1.0, 2.0], [0])], {}, ValueError, r"parts\[0\] has values of shape"),
         ([([[1.0]], [[0]]), ([[1.0], [2.0]], [[0], [0]])], {}, ValueError, r"parts\[1\] has shape"),
         ([([1.0], [0]), ([1], [1])], {}, TypeError, r"parts\[1\] has dtype"),
+        ([np.ones(3), np.arange(3)], {}, TypeError, r"parts\[0\] must be a pair"),
+        ([([1.0], [-5])], {}, ValueError, "index -5"),
+        ([([1.0], [2**62])], {}, ValueError, f"index {2**62}"),
+        ([([1.0], [0])], {"offsets": 3}, TypeError, "offsets=3"),
         ([([1.0], [0.5])], {}, TypeError, "must be integers"),
         ([([1.0], [0])], {"offsets": [0, 5]}, ValueError, r"offsets=\[0, 5\]"),
     ],

@@ -124,3 +124,19 @@ def test_chunks_may_be_unfinished_at_the_call_or_move_after_it(client):
 def test_the_defaults_outlive_a_config_block():
     with dask.config.set(dtopk={}):
         assert dtopk.topk(da.arange(9, chunks=2), 1).values.compute(scheduler="sync") == 8
+
+
+@pytest.mark.parametrize("dtype", ["u1", "i2"])
+def test_masked_results_of_narrow_integers_travel(client, dtype):
+    x = np.ma.masked_equal(np.arange(64, dtype=dtype).reshape(8, 8), 7)
+    lazy, expected = da.from_array(x, (1, 4)), oracle.topk(x, 8)
+    values, indices = dtopk.topk(lazy, 8)
+    compared = dtopk.xla.approx_top_k([lazy], [0], 8, 1, np.greater)
+    for found in values, dtopk.take_along_axis(lazy, indices), *compared:
+        oracle.assert_same(compute(client, (found, indices)), expected)
+
+
+def test_persisted_empty_rows(client):
+    held = persisted(client, np.zeros((4, 0)), ((2, 2), (0, 0)))
+    values, _ = compute(client, dtopk.approx_topk(held, 0, aggregate_to_topk=False))
+    assert values.shape == (4, 0)

@@ -177,7 +177,7 @@ def test_jax_indices_are_int32_unless_x64_is_on(device):
     jax = Jax(device)
     part = dtopk.topk(jax.put(np.float32([1, 2])), 1)
     assert dtopk.merge([part], 1, offsets=[2**31 - 2]).indices.tolist() == [2**31 - 1]
-    with pytest.raises(ValueError, match=r"index 2147483648 does not fit.*jax_enable_x64"):
+    with pytest.raises(ValueError, match=r"2147483648, which does not fit.*jax_enable_x64"):
         dtopk.merge([part], 1, offsets=[2**31 - 1])
     with jax.jax.enable_x64(True):
         assert dtopk.merge([part], 1, offsets=[2**31 - 1]).indices.tolist() == [2**31]
@@ -233,3 +233,29 @@ def test_jax_inputs_are_awaited_and_results_stay_intact():
 
     results = [dtopk.topk(slow_spike(at), 1).indices + 0 for at in range(1, 9)]
     assert [result.item() for result in results] == list(range(1, 9))
+
+
+@pytest.mark.parametrize(("number", "dtype"), [(2**40, "u8"), (2**40, "i8"), (-(2**40), "i8")])
+def test_numpy_integers_beside_jax_are_never_cut_short(number, dtype):
+    jnp = pytest.importorskip("jax.numpy")
+    operands = [jnp.array([3.0, 1.0]), np.array([number, 1], dtype)]
+    with pytest.raises(ValueError, match=f"{number}, which does not fit"):
+        xla.approx_top_k(operands, [0, 0], 1, 0, "gt")
+
+
+def test_numpy_arrays_beside_a_tensor_may_have_any_layout():
+    torch = pytest.importorskip("torch")
+    swapped = np.array([1.0, 4.0], ">f8")
+    assert dtopk.merge([(swapped, torch.arange(2))], 1).values.tolist() == [4]
+    scores = torch.tensor([2.0, 3.0], dtype=torch.float64, requires_grad=True)
+    parts = [(scores, np.arange(2)), (swapped[::-1], np.arange(2, 4)[::-1])]
+    dtopk.merge(parts, 2).values.sum().backward()
+    assert scores.grad.tolist() == [0, 1]
+
+
+def test_zero_and_nan_queries_add_nothing_to_a_gradient():
+    torch = pytest.importorskip("torch")
+    queries = torch.tensor([[0.0, 0], [np.nan, 0], [1, 0]], requires_grad=True)
+    base = torch.tensor([[0.0, 2]], requires_grad=True)
+    dtopk.knn(queries, base, 1, metric="cosine").values.nansum().backward()
+    assert (queries.grad.tolist(), base.grad.tolist()) == ([[0, 0], [0, 0], [0, 1]], [[0.5, 0]])

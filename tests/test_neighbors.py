@@ -278,3 +278,17 @@ def test_bad_arguments_are_named_at_the_call(change, error, message):
     arguments = {"queries": da.zeros((2, 3)), "base": np.zeros((5, 3)), "k": 2}
     with pytest.raises(error, match=message):
         dtopk.knn(**arguments | change)
+
+
+@pytest.mark.parametrize("chunk", [None, 5])
+def test_an_infinite_distance_ranks_before_nan(device, chunk):
+    base = device.put(np.array([[np.nan]] * 20 + [[np.inf]], np.float32))
+    base = da.from_array(base, chunk, asarray=False) if chunk else base
+    found = dtopk.knn(device.put(np.zeros((1, 1), np.float32)), base, 1)
+    assert [to_host(x).item() for x in found] == [np.inf, 20]
+
+
+def test_too_few_rows_of_unknown_number_name_the_callers_k():
+    base = da.ones((4, 3), chunks=2)[da.arange(4, chunks=2) < 2]
+    with pytest.raises(ValueError, match=r"k=2 .* n=2 .* exclude_self"):
+        dtopk.knn(np.ones((1, 3)), base, 2, exclude_self=True).values.compute()

@@ -167,3 +167,11 @@ def test_a_client_that_declares_numpy_chunks_gets_them(chunks):
     x = da.arange(5, chunks=chunks).map_blocks(cupy.asarray, meta=np.empty(0, int))
     result = dtopk.take_along_axis(x, [4, 1]).compute()
     assert (type(result), result.tolist()) == (np.ndarray, [4, 1])
+
+
+def test_an_axis_of_length_one_may_have_empty_chunks():
+    x, indices = np.array([[3.0], [1], [2], [5]]), np.array([[1], [2]])
+    lazy = da.from_array(indices, ((2,), (0, 1)))
+    assert dtopk.take_along_axis(da.from_array(x), lazy, 0).compute().tolist() == [[1], [2]]
+    lazy = da.from_array(x.T, ((0, 1), (2, 2)))
+    assert dtopk.take_along_axis(lazy, indices).compute().tolist() == [[1], [2]]

@@ -164,3 +164,12 @@ def test_a_result_survives_a_file(weather, tmp_path):
 def test_bad_arguments_are_named(weather, change, message):
     with pytest.raises(ValueError, match=message):
         weather.dtopk.topk(**{"k": 2, "dim": "time", "by": "heat"} | change)
+
+
+def test_bins_and_bfloat16_come_along():
+    x = xr.DataArray([[1.0, 2, 9, 8], [7, 6, 3, 4]], {"b": np.arange(4)}, ("a", "b"))
+    binned = x.groupby_bins("b", [-1, 1, 3]).mean().to_dataset(name="mean")
+    binned["half"] = binned["mean"].astype(ml_dtypes.bfloat16)
+    best = binned.dtopk.topk(1, "b_bins", by="mean")
+    assert best.b_bins.values.ravel().tolist() == [pd.Interval(1, 3), pd.Interval(-1, 1)]
+    assert (best.half.dtype, best.half.values.tolist()) == (ml_dtypes.bfloat16, [[8.5], [6.5]])

@@ -9,7 +9,7 @@ from dtopk.windows import Windows
 
 
 class Backend(Protocol):
-    """Selects along the last axis of `rows`.
+    """Selects along the last axis of `rows`, whose device is the current one.
 
     `rows` holds `order.bits` of the data. It has shape `(outer, inner, n)`, none of them 0, and any
     strides. Where the user's axis is not the contiguous one, `inner` usually is. Results are new,

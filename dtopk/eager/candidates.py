@@ -24,7 +24,14 @@ def shift(indices: Array, offset: int) -> Array:
 def from_part(values: Array, indices: Array, axis: int, offset: int, order: Order) -> Pair:
     """Candidates from a result that a user hands back."""
     xp = namespace(values)
-    indices = shift(xp.asarray(indices, np.int64), offset)
+    indices = xp.asarray(indices)
+    if indices.size and not is_cupy(indices):  # asking a GPU would mean waiting
+        for index in int(indices.min()), int(indices.max()):
+            if not -1 <= index < MASKED - offset:
+                raise ValueError(
+                    f"parts hold the index {index}, which is neither -1 nor a position"
+                )
+    indices = shift(indices.astype(np.int64, copy=False), offset)
     if is_masked(values):
         indices = np.where(np.ma.getmaskarray(values), indices | MASKED, indices)
         values = values.data

@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from dtopk.arrays import Array, is_masked, namespace
+from dtopk.arrays import Array, is_masked, namespace, with_fill_value
 from dtopk.windows import Windows
 
 Comparator: TypeAlias = Callable[..., Array]
@@ -69,7 +69,8 @@ def merge(parts: Sequence[Entries], contest: Contest) -> Entries:
 def concatenate(arrays: Sequence[Array], axis: int = -1) -> Array:
     """Joins arrays of one dtype, and keeps their masks and their byte order."""
     if any(map(is_masked, arrays)):
-        return np.ma.concatenate(arrays, axis).astype(arrays[0].dtype, copy=False)
+        joined = np.ma.concatenate(arrays, axis).astype(arrays[0].dtype, copy=False)
+        return with_fill_value(joined, getattr(arrays[0], "fill_value", None))
     return namespace(arrays[0]).concatenate(arrays, axis).astype(arrays[0].dtype, copy=False)
 
 

@@ -75,6 +75,9 @@ class Euclidean(InnerProduct):
         else:
             base = self._prepare(base)
             base[:, self.width] = squared_norms(base, self.dtype) / -2
+            if self.dtype == np.float64:  # the last try, where infinity must not score as NaN does
+                infinite = self.xp.isinf(base[:, self.width, None])
+                self.xp.copyto(base[:, : self.width], 0, where=infinite)
             self._multiply(base, out)
 
     def least_square(self, score: Array, radius: Array) -> Array:

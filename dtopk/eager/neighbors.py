@@ -41,6 +41,12 @@ def nearest(queries: Array, base: Array, metric: str, query: Query) -> Pair:
         return xp.concatenate([b for b, _ in blocks]), xp.concatenate([i for _, i in blocks])
 
 
+def check_count(k: int, n: float, exclude_self: bool) -> None:
+    if k + exclude_self > n:
+        less = ", less one for exclude_self" if exclude_self else ""
+        raise ValueError(f"k={k} is larger than the n={n} rows of base{less}")
+
+
 def without_self(x: Array, indices: Array, first_query: int = 0) -> Array:
     """Drops from each row of `x` the entry at the query's own index, or else the last."""
     xp, last = namespace(x), x.shape[1] - 1

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from dtopk.arrays import Array, Pair, is_masked
+from dtopk.arrays import Array, Pair, is_masked, is_on_other_gpu
 from dtopk.eager.backends import backend_for
 from dtopk.eager.candidates import MASKED, padding
 from dtopk.order import order_for
@@ -19,6 +19,9 @@ def select(x: Array, axes: tuple[int, ...], query: Query, start: int = 0) -> Pai
     """
     if is_masked(x):
         return _select_masked(x, axes, query, start)
+    if is_on_other_gpu(x):
+        with x.device:
+            return select(x, axes, query, start)
     order, k, windows = query.order, query.k, query.windows
     rows, batch = _as_rows(order.bits(x), axes)
     length = query.length if windows else min(query.length, rows.shape[-1])

@@ -9,14 +9,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dtopk.arrays import Array, Pair, is_cupy, is_masked, namespace
+from dtopk.arrays import Array, Pair, is_cupy, is_masked, namespace, with_fill_value
 
 
 def take(x: Array, indices: Array) -> Array:
     batch = x.shape[: indices.ndim - 1]
     coordinates = _coordinates(x, indices, x.shape[len(batch) :])
     rows = namespace(x).ix_(*(namespace(x).arange(size) for size in (*batch, 1)))[:-1]
-    return _as_dtype(_movable(x)[(*rows, *coordinates)], x.dtype)
+    return with_fill_value(_as_dtype(_movable(x)[(*rows, *coordinates)], x.dtype))
 
 
 def take_piece(chunk: Array, indices: Array, origin: Sequence[int], row: Sequence[int]) -> Pair:
@@ -29,10 +29,10 @@ def take_piece(chunk: Array, indices: Array, origin: Sequence[int], row: Sequenc
     for coordinate, size in zip(coordinates, box, strict=True):
         inside &= (coordinate >= 0) & (coordinate < size)
     places = xp.flatnonzero(inside)
-    where = _unravel(places, shape)
+    where = unravel(places, shape)
     rows = [at % size for at, size in zip(where, batch, strict=False)]  # a size of 1 broadcasts
     within = [xp.broadcast_to(coordinate, shape)[tuple(where)] for coordinate in coordinates]
-    return _movable(chunk)[(*rows, *within)], places
+    return with_fill_value(_movable(chunk)[(*rows, *within)]), places
 
 
 def assemble(pieces: Sequence[Pair], shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> Array:
@@ -42,7 +42,8 @@ def assemble(pieces: Sequence[Pair], shape: tuple[int, ...], dtype: np.dtype[np.
     result = xp.empty(math.prod(shape), first.dtype if is_cupy(first) else dtype)
     for values, places in pieces:
         result[places] = values
-    return _as_dtype(result.reshape(shape), dtype)
+    fill_value = getattr(first, "fill_value", None)
+    return with_fill_value(_as_dtype(result.reshape(shape), dtype), fill_value)
 
 
 def _coordinates(x: Array, indices: Array, row: Sequence[int]) -> list[Array]:
@@ -55,10 +56,10 @@ def _coordinates(x: Array, indices: Array, row: Sequence[int]) -> list[Array]:
     if is_cupy(indices) and not is_cupy(x):
         indices = indices.get()
     indices = namespace(x).asarray(indices, np.int64)
-    return _unravel(namespace(x).where(indices < 0, indices + n, indices), row)
+    return unravel(namespace(x).where(indices < 0, indices + n, indices), row)
 
 
-def _unravel(flat: Array, shape: Sequence[int]) -> list[Array]:
+def unravel(flat: Array, shape: Sequence[int]) -> list[Array]:
     """As `unravel_index`, which refuses an empty shape, and on the GPU waits to check bounds."""
     coordinates = []
     for size in reversed(shape[1:]):

@@ -27,9 +27,6 @@ def select_windows(rows: Array, k: int | None, order: Order, windows: Windows, s
 
 def _solve(rows: Array, problem: Problem, length: int) -> Pair:
     cupy, memory = sys.modules["cupy"], rows.data
-    if memory.device_id != cupy.cuda.runtime.getDevice():
-        with rows.device:
-            return _solve(rows, problem, length)
     program = program_for(problem, memory.device_id)
     outer, inner, _ = problem.shape
     shape = outer * inner, length

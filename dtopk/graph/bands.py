@@ -103,7 +103,7 @@ def _select_side_by_side(run: Sequence[Placed], axis: int, query: Query, room: A
 
 def _merge_blocks(found: dict[int, list[Partial]], query: Query, in_order: bool) -> Band:
     bits, indices, batches = band = _stack(found, query)
-    if all(len(partials) == 1 for partials in found.values()):
+    if query.length == 0 or all(len(partials) == 1 for partials in found.values()):
         return band
     parts: list[Partial] = [(bits, indices, {})]
     if query.k is None:  # unaggregated windows merge place by place

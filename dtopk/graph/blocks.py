@@ -1,4 +1,4 @@
-"""The two ends of a job's graph: tasks that read blocks, and tasks that write them."""
+"""The blocks of an array, and the tasks at a job's two ends, which read and write them."""
 
 import uuid
 from collections.abc import Callable, Sequence
@@ -20,6 +20,19 @@ Chunks: TypeAlias = tuple[tuple[int, ...], ...]
 
 def blocks_of(chunks: Sequence[Sequence[int]]) -> list[Block]:
     return list(product(*(range(len(sizes)) for sizes in chunks)))
+
+
+def inserted(items: tuple[Any, ...], position: int, item: Any) -> tuple[Any, ...]:
+    return (*items[:position], item, *items[position:])
+
+
+def without_spare_chunks(x: Array) -> Array:
+    """`x` with one chunk along each axis of length 0 or 1, as Dask's own alignment assumes."""
+    wanted = [
+        sizes.index(max(sizes)) if len(sizes) > 1 and sum(sizes) <= 1 else slice(None)
+        for sizes in x.chunks
+    ]
+    return x.blocks[*wanted] if any(isinstance(block, int) for block in wanted) else x
 
 
 def read_blocks(read: Callable[[Box], Array], chunks: Chunks, meta: Array) -> Array:

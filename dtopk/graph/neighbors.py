@@ -14,14 +14,14 @@ from dtopk.graph.tree import Tree
 from dtopk.query import Query
 
 
-def nearest(queries: Array, base: Array, metric: str, query: Query) -> Pair:
+def nearest(queries: Array, base: Array, metric: str, query: Query, exclude_self: bool) -> Pair:
     """Lazy values and indices, with the rows chunked as those of `queries`."""
     queries, base = _whole_vectors(queries), _whole_vectors(base)
     dtypes = queries.dtype, base.dtype
     space = RowSpace.of(base.chunks[:1])
     (starts,) = space.starts(base.chunks[:1])
 
-    tree = Tree([queries, base], queries.chunks[:1], query, None, "knn", metric)
+    tree = Tree([queries, base], queries.chunks[:1], query, None, "knn", metric, exclude_self)
     for (row,) in tree.row_blocks():
         leaves = []
         for number, start in enumerate(starts):
@@ -29,7 +29,7 @@ def nearest(queries: Array, base: Array, metric: str, query: Query) -> Pair:
             leaves.append(tree.add(search_chunk, *chunks, dtypes, start, space, metric, query))
         root = tree.merge(leaves, in_order=True)
         if any(space.stretch):
-            root = tree.add(tasks.settle_lengths, root, space, query.k)
+            root = tree.add(settle_lengths, root, space, query.length, exclude_self)
         tree.roots[row,] = root
     like = np.asarray(base._meta) if is_masked(base._meta) else base._meta
     return tree.unpack(1, np.empty_like(like, query.order.dtype))
@@ -57,6 +57,14 @@ def search_chunk(
     )
     bits, indices = eager.nearest(queries, base, metric, query)
     return bits, indices + start, space.lengths([start], [len(base)])
+
+
+def settle_lengths(
+    partial: tasks.Partial, space: RowSpace, k: int, exclude_self: bool
+) -> tasks.Partial:
+    (n,) = space.true_shape(partial[2])
+    eager.check_count(k - exclude_self, n, exclude_self)
+    return tasks.settle_lengths(partial, space, k)
 
 
 def drop_self(x: Array, indices: Array, block_info: Any) -> Array:

@@ -12,6 +12,7 @@ from typing import NamedTuple, TypeAlias
 
 from dtopk.arrays import Array, namespace
 from dtopk.eager.candidates import MASKED
+from dtopk.eager.take import unravel
 
 # The true length of each chunk seen so far, by (dimension of the row, chunk number).
 Lengths: TypeAlias = dict[tuple[int, int], int]
@@ -44,7 +45,7 @@ class RowSpace(NamedTuple):
     def place(self, indices: Array, origin: Sequence[int], box: Sequence[int]) -> Array:
         """Positions in the row, from unpadded `indices` into the chunk `box` at `origin`."""
         if tuple(box[1:]) != self.shape[1:] and indices.size:
-            indices = self.flat(_unravel(indices % MASKED, box)) + (indices & MASKED)
+            indices = self.flat(unravel(indices % MASKED, box)) + (indices & MASKED)
         return indices + self.flat(origin)
 
     def lengths(self, origin: Sequence[int], box: Sequence[int]) -> Lengths:
@@ -69,7 +70,7 @@ class RowSpace(NamedTuple):
 
     def close_gaps(self, indices: Array, lengths: Lengths) -> Array:
         """True positions, from positions in the roomy row."""
-        coordinates = _unravel(indices % MASKED, self.shape)
+        coordinates = unravel(indices % MASKED, self.shape)
         for dimension, room in enumerate(self.stretch):
             if room:
                 starts = list(accumulate(self._chunk_lengths(dimension, lengths), initial=0))
@@ -86,11 +87,3 @@ def _ravel(coordinates: Sequence[Array], shape: Sequence[int]) -> Array:
     for coordinate, size in zip(coordinates, shape, strict=True):
         flat = flat * size + coordinate
     return flat
-
-
-def _unravel(flat: Array, shape: Sequence[int]) -> list[Array]:
-    coordinates = []
-    for size in reversed(shape):
-        flat, coordinate = divmod(flat, max(size, 1))
-        coordinates.append(coordinate)
-    return coordinates[::-1]

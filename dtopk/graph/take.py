@@ -18,6 +18,7 @@ from dask.task_spec import List, Task, TaskRef
 from dtopk.arrays import Array, Pair, is_cupy, is_dask
 from dtopk.eager import take as eager
 from dtopk.gpu.transfer import keep_bfloat16_between_processes
+from dtopk.graph.blocks import without_spare_chunks
 
 
 def take(x: Array, indices: Array, axes: tuple[int, ...], result_axis: int) -> Array:
@@ -69,6 +70,7 @@ def take(x: Array, indices: Array, axes: tuple[int, ...], result_axis: int) -> A
 
 def _align(x: Array, indices: Array, batch: dict[int, int]) -> Pair:
     """Dask arrays chunked alike along the `batch` axes. A lazy `x`, the larger, stays as it is."""
+    x, indices = (without_spare_chunks(a) if is_dask(a) else a for a in (x, indices))
     shared = [(a, b) for a, b in batch.items() if x.shape[a] != 1 and indices.shape[b] != 1]
     if not is_dask(x):
         return _chunk_like(x, indices, dict(shared)), indices

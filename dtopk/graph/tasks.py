@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from dtopk import checks, eager
-from dtopk.arrays import Array, Pair, is_cupy
+from dtopk.arrays import Array, Pair, is_cupy, with_fill_value
 from dtopk.gpu.transfer import keep_bfloat16_between_processes
 from dtopk.graph.positions import Lengths, RowSpace
 from dtopk.order import Order
@@ -50,11 +50,15 @@ def settle_lengths(partial: Partial, space: RowSpace, k: int) -> Partial:
     return bits, space.close_gaps(indices, lengths), {}
 
 
-def unpack_values(partial: Partial, axis: int, on_host: bool, order: Order, masked: bool) -> Array:
+def unpack_values(
+    partial: Partial, axis: int, on_host: bool, order: Order, fill_value: Any
+) -> Array:
+    """`fill_value` is None unless the input declares masked chunks."""
     candidates = _candidates(partial, on_host)
     if is_cupy(candidates[0]) and order.dtype.name == "bfloat16":
         keep_bfloat16_between_processes()
-    return eager.to_values(candidates, axis, order, masked or eager.has_masked(candidates))
+    masked = fill_value is not None or eager.has_masked(candidates)
+    return with_fill_value(eager.to_values(candidates, axis, order, masked), fill_value)
 
 
 def unpack_indices(partial: Partial, axis: int, on_host: bool) -> Array:

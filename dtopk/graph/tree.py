@@ -1,21 +1,21 @@
 """The tree reduction: select in each chunk, merge, and unpack values and indices from one root."""
 
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import product
 from typing import Any
 
 import dask.array as da
 import numpy as np
 from dask.array.utils import meta_from_array
-from dask.base import tokenize
-from dask.highlevelgraph import HighLevelGraph
-from dask.task_spec import List, Task, TaskRef
+from dask.task_spec import List, TaskRef
 
-from dtopk import checks, config
 from dtopk.arrays import Array, Pair, is_cupy, is_masked
 from dtopk.graph import bands, placement, tasks
-from dtopk.graph.blocks import Block, blocks_of
+from dtopk.graph.blocks import Block, blocks_of, inserted, without_spare_chunks
 from dtopk.graph.positions import RowSpace
+from dtopk.graph.reduction import Reduction
 from dtopk.query import Query
 
 
@@ -25,7 +25,9 @@ def select(
     """Lazy values and indices for `query` along `axes`, which become the axis `result_axis`."""
     if query.windows and not _are_stretches([x.chunks[axis] for axis in axes]):
         # Windows are dealt along the flattened row, so a chunk must be one stretch of it.
-        x = x.rechunk({axes[0]: "auto"} | dict.fromkeys(axes[1:], -1))
+        entries = math.prod(x.chunksize[axis] for axis in axes)
+        slices = max(1, entries // max(1, math.prod(x.shape[axis] for axis in axes[1:])))
+        x = without_spare_chunks(x).rechunk({axes[0]: slices} | dict.fromkeys(axes[1:], -1))
     row_chunks = [x.chunks[axis] for axis in axes]
     space = RowSpace.of(row_chunks)
     starts = space.starts(row_chunks)
@@ -95,7 +97,7 @@ def merge(parts: Sequence[Pair], axis: int, offsets: Sequence[int], query: Query
     for number, part in enumerate(parts):
         labels = tuple(f"part {number}" if a == axis else a for a in range(part[0].ndim))
         for array in part:
-            labelled += [da.asanyarray(array), labels]
+            labelled += [without_spare_chunks(da.asanyarray(array)), labels]
     _, arrays = da.unify_chunks(*labelled)
 
     batch_chunks = [sizes for a, sizes in enumerate(arrays[0].chunks) if a != axis]
@@ -104,7 +106,7 @@ def merge(parts: Sequence[Pair], axis: int, offsets: Sequence[int], query: Query
         leaves = []
         for values, indices, offset in zip(arrays[::2], arrays[1::2], offsets, strict=True):
             for along in range(values.numblocks[axis]):
-                block = _insert(row_block, axis, along)
+                block = inserted(row_block, axis, along)
                 chunks = _ref(values, block), _ref(indices, block)
                 leaves.append(tree.add(tasks.select_in_part, *chunks, axis, offset, query))
         tree.roots[row_block] = tree.merge(leaves, in_order=False)
@@ -112,8 +114,8 @@ def merge(parts: Sequence[Pair], axis: int, offsets: Sequence[int], query: Query
     return tree.unpack(axis, max(metas, key=is_masked))
 
 
-class Tree:
-    """Collects the tasks of one reduction, which has a root for each block of rows."""
+class Tree(Reduction):
+    """A reduction of candidates, which ends in values and indices."""
 
     def __init__(
         self,
@@ -123,22 +125,8 @@ class Tree:
         split_every: int | None,
         *options: object,
     ) -> None:
-        if split_every is None:
-            split_every = config.get("split-every")
-        self.split_every = checks.integer("split_every", split_every, minimum=2)
-        self.inputs, self.batch_chunks, self.query = inputs, tuple(batch_chunks), query
-        names = [(x.name, is_cupy(x._meta)) for x in inputs]
-        self.token = tokenize(names, query, self.split_every, options)
-        self.tasks: dict[Any, Task] = {}
-        self.roots: dict[Block, TaskRef] = {}
-
-    def row_blocks(self) -> list[Block]:
-        return blocks_of(self.batch_chunks)
-
-    def add(self, function: Callable[..., Any], *arguments: Any) -> TaskRef:
-        key = (f"{function.__name__}-{self.token}", len(self.tasks))
-        self.tasks[key] = Task(key, function, *arguments)
-        return TaskRef(key)
+        super().__init__(inputs, batch_chunks, split_every, query, *options)
+        self.query = query
 
     def merge(self, leaves: Sequence[TaskRef], in_order: bool) -> TaskRef:
         if len(leaves) == 1:
@@ -147,48 +135,20 @@ class Tree:
         last = self.narrow(leaves, tasks.merge_partials, self.query, in_order)
         return self.add(tasks.merge_partials, List(*last), self.query, in_order)
 
-    def narrow(
-        self, level: Sequence[TaskRef], merge: Callable[..., Any], *options: Any
-    ) -> Sequence[TaskRef]:
-        """Merges level by level, until one task can take all that is left."""
-        while len(level) > (step := self.split_every):
-            groups = [level[first : first + step] for first in range(0, len(level), step)]
-            level = [
-                self.add(merge, List(*group), *options) if len(group) > 1 else group[0]
-                for group in groups
-            ]
-        return level
-
     def unpack(self, axis: int, meta: Array) -> Pair:
-        axis %= len(self.batch_chunks) + 1
-        chunks = _insert(self.batch_chunks, axis, (self.query.length,))
-        layer = f"topk-{self.token}"
-        tree = HighLevelGraph.from_collections(layer, self.tasks, self.inputs)
-
-        def result(kind: str, like: Array, function: Callable[..., Any], *options: Any) -> Array:
-            name = f"topk-{kind}-{self.token}"
-            keys = {(name, *_insert(block, axis, 0)): root for block, root in self.roots.items()}
-            unpack: dict[Any, Task] = {
-                key: Task(key, function, root, axis, not is_cupy(meta), *options)
-                for key, root in keys.items()
-            }
-            graph = HighLevelGraph(
-                {**tree.layers, name: unpack}, {**tree.dependencies, name: {layer}}
-            )
-            return da.Array(graph, name, chunks, meta=like)
-
-        masked = is_masked(meta)
-        values_meta = meta_from_array(meta, len(chunks))
+        ndim, length, masked = len(self.batch_chunks) + 1, self.query.length, is_masked(meta)
+        where: dict[str, Any] = {"axis": axis, "on_host": not is_cupy(meta)}
+        fill_value = meta.fill_value if masked else None
+        values = partial(
+            tasks.unpack_values, **where, order=self.query.order, fill_value=fill_value
+        )
+        indices = partial(tasks.unpack_indices, **where)
         indices_meta = np.empty_like(np.asarray(meta) if masked else meta, np.int64, shape=0)
         return (
-            result("values", values_meta, tasks.unpack_values, self.query.order, masked),
-            result("indices", meta_from_array(indices_meta, len(chunks)), tasks.unpack_indices),
+            self.result("values", axis, length, meta_from_array(meta, ndim), values),
+            self.result("indices", axis, length, meta_from_array(indices_meta, ndim), indices),
         )
 
 
 def _ref(x: Array, block: Block) -> TaskRef:
     return TaskRef((x.name, *block))
-
-
-def _insert(items: tuple[Any, ...], position: int, item: Any) -> tuple[Any, ...]:
-    return (*items[:position], item, *items[position:])
