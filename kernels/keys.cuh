@@ -71,7 +71,7 @@ __device__ inline Key best_raw_key(const Job& job, const Vector& vector) {
   return best;
 }
 
-// The inverse of `key_of`, for a key strictly between the floor and the ceiling.
+// The inverse of `key_of`, for a key that the clamp has left alone.
 __device__ inline Bits bits_of(const Job& job, Key key) {
   const Key word = ((key << kSpareBits) - Key(job.offset)) * Key(job.scale);
   return flip_if_negative(job, word) >> kSpareBits;

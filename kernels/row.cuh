@@ -74,7 +74,7 @@ struct Row {
     const u64 place = number * job.k + rank;
     const bool real = index < Position(job.n);
     // Most values follow from their keys. NaNs that tie have lost their bits, and are read again.
-    const bool clamped = key == Key(job.floor) || key == Key(job.ceiling);
+    const bool clamped = sizeof(Bits) > 1 && (key == Key(job.floor) || key == Key(job.ceiling));
     job.values[place] = !real ? Bits(job.padding) : clamped ? at(index) : bits_of(job, key);
     if (job.index_bytes == 8) {
       static_cast<i64*>(job.indices)[place] = real ? i64(index) : -1;
