@@ -18,7 +18,7 @@ from distributed import Client
 
 import dtopk
 from dtopk import cpu
-from dtopk.cpu import columns, compiled, rows, threads, tiles
+from dtopk.cpu import columns, compiled, rows, short_rows, threads, tiles
 from dtopk.order import NAN_RULES, order_for
 from dtopk.windows import Windows
 from tests import oracle
@@ -106,6 +106,24 @@ def test_a_poor_cut_loses_no_winner(width, plan, monkeypatch):
         check(x, 100, **order)
 
 
+@widths
+@pytest.mark.parametrize(
+    ("shape", "k"),
+    [((16, 32), 1), ((2, 19, 77), 10), ((33, 128), 8), ((17, 130), 24), ((16, 2047), 3)],
+)
+def test_many_short_rows(width, shape, k):
+    assert short_rows.fits(np.empty(shape).reshape(-1, *shape[-2:]), k)
+    for x, order in samples(width, shape):
+        check(x, k, **order)
+        check(x[..., ::-1, :], k, **order)
+
+
+def test_short_rows_in_which_nearly_all_beat_the_cut():
+    x = make("normal", (16, 2000), np.float32)
+    x[::2, np.arange(2000) % 16 < 9] += 100  # which fills one group fewer than k
+    check(x, 10)
+
+
 def test_winners_crowded_into_one_group():
     x = make("normal", (50_000,), np.float32)
     x[:: rows.plan_for(len(x), 20).groups] += 100
@@ -139,8 +157,8 @@ def test_another_axis(width, shape, k):
 
 
 @widths
-@pytest.mark.parametrize(("n", "k"), [(1, 1), (7, 7), (20, 4), (compiled.SHORT_ROW, 30)])
-def test_many_short_rows(width, n, k):
+@pytest.mark.parametrize(("n", "k"), [(1, 1), (7, 7), (20, 4), (compiled.TINY_ROW, 30)])
+def test_many_tiny_rows(width, n, k):
     for x, order in samples(width, (37, n)):
         check(x, k, **order)
 

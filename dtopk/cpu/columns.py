@@ -45,7 +45,7 @@ def select(rows: Array, k: int, order: Constants, out: Pair) -> None:
 
 
 @inlined
-def _insert(keys: Pointer, positions: Pointer, last: int, new: Key, position: Key) -> None:
+def insert(keys: Pointer, positions: Pointer, last: int, new: Key, position: Key) -> None:
     """Moves `new` up from place `last` of each lane's list, past every key that it beats."""
     here = load(keys, last * LANES)
     # What a place will hold, unless the entry above it is pushed down.
@@ -106,7 +106,7 @@ def _take_in(
     for at in range(first):
         store(keys, at * LANES, load(slab, at * LANES))
         store(positions, at * LANES, at)
-        _insert(keys, positions, at, load(slab, at * LANES), at)
+        insert(keys, positions, at, load(slab, at * LANES), at)
     store(slab, count * LANES, order.floor)  # for the lanes that have run out of links
 
     heads, again = repeat(np.int32(first)), False
@@ -121,7 +121,7 @@ def _take_in(
         for _ in range(2 * k + 8):
             if not lanes_below(heads, count):
                 break
-            _insert(keys, positions, k - 1, pick(slab, heads), add(heads, start))
+            insert(keys, positions, k - 1, pick(slab, heads), add(heads, start))
             heads = pick(links, heads)
 
 

@@ -3,14 +3,14 @@
 import numpy as np
 
 from dtopk.arrays import Array, Pair
-from dtopk.cpu import columns, dealing, threads, tiles
+from dtopk.cpu import columns, dealing, short_rows, threads, tiles
 from dtopk.cpu import rows as contiguous
 from dtopk.cpu.keys import constants_of
 from dtopk.cpu.vectors import LANES
 from dtopk.order import Order
 from dtopk.windows import Windows
 
-SHORT_ROW = 48  # rows up to this long are turned into columns, so that each takes one lane
+TINY_ROW = 48  # rows up to this long are turned into columns, so that each takes one lane
 WINDOWS_PER_TILE = 1 << 17  # bounds the memory for windows that are only there to be ranked
 
 
@@ -20,7 +20,7 @@ def select(rows: Array, k: int, order: Order, sorted: bool) -> Pair:
     outers, inners, n = rows.shape
     lanes_fit = k <= columns.MOST_K and inners >= LANES
     side_by_side = tiles.is_contiguous(rows.swapaxes(1, 2))
-    by_column = lanes_fit and (side_by_side or n <= SHORT_ROW)
+    by_column = lanes_fit and (side_by_side or (n <= TINY_ROW and not short_rows.fits(rows, k)))
     in_place = side_by_side if by_column else tiles.is_contiguous(rows)
     parts = tiles.count_parts(rows, k, thread_count, in_place)
     if by_column:
@@ -29,6 +29,8 @@ def select(rows: Array, k: int, order: Order, sorted: bool) -> Pair:
     def work(tile: Array, start: int, out: Pair) -> None:
         if by_column and tile.shape[1] >= LANES:
             columns.select(tiles.packed(tile.swapaxes(1, 2)).swapaxes(1, 2), k, constants, out)
+        elif short_rows.fits(tile, k):
+            short_rows.select(tiles.packed(tile), k, constants, out)
         else:
             contiguous.select(tiles.packed(tile), k, constants, sorted and parts == 1, out)
 

@@ -75,7 +75,7 @@ def select(rows: Array, k: int, order: Constants, sorted: bool, out: Pair) -> No
 
 
 @inlined
-def _fold(row: Pointer, n: int, groups: int, order: Constants, maxima: Pointer) -> None:
+def fold(row: Pointer, n: int, groups: int, order: Constants, maxima: Pointer) -> None:
     """The greatest key of each group, where position `i` is in group `i % groups`.
 
     Neighbours are in different groups, so the cut is also close on sorted and on smooth data.
@@ -94,7 +94,7 @@ def _fold(row: Pointer, n: int, groups: int, order: Constants, maxima: Pointer) 
 def _fold_long(
     row: Pointer, n: int, plan: Plan, order: Constants, maxima: Pointer, peaks: Pointer
 ) -> None:
-    """`_fold` for a row that should be read only once. It also notes the peak of each span."""
+    """`fold` for a row that should be read only once. It also notes the peak of each span."""
     for group in range(0, plan.groups, LANES):
         store(maxima, group, order.floor)
     group = start = 0
@@ -114,15 +114,21 @@ def _fold_long(
 
 
 @inlined
+def kth_of_few(keys: Pointer, count: int, k: int, order: Constants) -> Key:
+    """The k-th of whole vectors of keys."""
+    cut = repeat(order.ceiling)
+    for first in range(0, count, LANES):
+        greater = count_greater(keys, 0, count, first)
+        cut = if_greater(greater, k - 1, cut, minimum(cut, load(keys, first)))
+    return least(cut)
+
+
+@inlined
 def _kth_maximum(space: Space, groups: int, k: int, order: Constants) -> Key:
     """The k-th of the groups' maxima in `space.keys`: a cut that `k` keys are sure to reach."""
     if groups > FEW:
         return minimum(kth_key(space, groups, k), order.ceiling)
-    cut = repeat(order.ceiling)
-    for first in range(0, groups, LANES):
-        greater = count_greater(space.keys, 0, groups, first)
-        cut = if_greater(greater, k - 1, cut, minimum(cut, load(space.keys, first)))
-    return least(cut)
+    return kth_of_few(space.keys, groups, k, order)
 
 
 @routine
@@ -136,7 +142,7 @@ def _guess(row: Pointer, n: int, plan: Plan, order: Constants, space: Space) -> 
 
 
 @inlined
-def _reaching(row: Pointer, start: int, n: int, bar: Key, order: Constants) -> int:
+def reaching(row: Pointer, start: int, n: int, bar: Key, order: Constants) -> int:
     """A mask of the word of elements at `start`, set where the key is at least `bar`."""
     below = 0
     if start + WORD <= n:
@@ -150,7 +156,7 @@ def _reaching(row: Pointer, start: int, n: int, bar: Key, order: Constants) -> i
 
 
 @routine
-def _without_late_ties(hits: int, above: int, room: int) -> int:
+def without_late_ties(hits: int, above: int, room: int) -> int:
     """Of the `hits` that are not `above` the cut, keeps only the first `room`."""
     late = hits & ~above
     for _ in range(room):
@@ -186,12 +192,12 @@ def _collect(
                 if plan.samples:
                     for lane in range(0, WORD, LANES):
                         prefetch(row, start + lane + AHEAD)
-                hits = _reaching(row, start, n, bar, order)
+                hits = reaching(row, start, n, bar, order)
                 # Once k candidates reach the cut, a later key has to beat it.
                 full = bar <= cut and count + count_bits(hits) > k + LANES
                 if full:
-                    above = _reaching(row, start, n, cut + 1, order) if cut < order.ceiling else 0
-                    hits = _without_late_ties(hits, above, k - count)
+                    above = reaching(row, start, n, cut + 1, order) if cut < order.ceiling else 0
+                    hits = without_late_ties(hits, above, k - count)
                 while hits:
                     position = start + lowest_bit(hits)
                     space.keys[count] = clamp(to_keys(row[position], order), order)
@@ -234,7 +240,7 @@ def _select(
                     if plan.span:
                         _fold_long(row, n, plan, order, space.keys, peaks)
                     else:
-                        _fold(row, n, plan.groups, order, space.keys)
+                        fold(row, n, plan.groups, order, space.keys)
                     cut = _kth_maximum(space, plan.groups, k, order)
                 count = 0
                 while count < k:
