@@ -35,7 +35,7 @@ from dtopk.cpu.vectors import (
 )
 
 WORD = 64  # elements that are compared at a time, one for each bit of a mask
-AHEAD = 1024  # how many elements ahead of a scan its memory is asked for
+AHEAD = 512  # how many elements ahead of a scan its memory is asked for
 LONG_ROW = 2048
 
 
