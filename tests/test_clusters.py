@@ -109,6 +109,16 @@ def test_mistakes_on_a_cluster_get_one_line(cluster):
     assert "cannot read" in fail(*job, "-o", "o.zarr")
 
 
+def test_a_client_that_fails_to_close_hides_no_error(cluster, monkeypatch):
+    def close_badly(client, close=Client.close):
+        close(client)
+        monkeypatch.setattr(Client, "close", close)
+        raise ValueError("IOStream is not idle")
+
+    monkeypatch.setattr(Client, "close", close_badly)
+    assert "k=999" in fail("run", "x.zarr", "-k", 999, "--cluster", cluster.folder)
+
+
 def test_a_worker_killed_mid_job_changes_nothing(cluster):
     with dtopk.connect(cluster.folder) as client:
         victim = min(client.run(os.getpid).values())

@@ -49,7 +49,7 @@ def runner_for(cluster: str | None, device: str, report: Report) -> Iterator[Run
         return
     from dtopk.launch.clients import connect, seconds
 
-    with connect(cluster) as client:
+    with _closing(connect(cluster)) as client:
         try:
             client.wait_for_workers(1, timeout=seconds("start"))
         except TimeoutError:
@@ -57,6 +57,19 @@ def runner_for(cluster: str | None, device: str, report: Report) -> Iterator[Run
                 f"{cluster} has no workers; add some with `dtopk cluster join`"
             ) from None
         yield Runner(_device_of_workers(client, device), client, report)
+
+
+@contextmanager
+def _closing(client: "Client") -> Iterator["Client"]:
+    try:
+        yield client
+    finally:
+        try:
+            client.close()
+        except (OSError, ValueError):
+            # Closing raises again whatever a reconnection to a dying scheduler met. That would
+            # hide the job's own outcome, and the client would wait a minute more at exit.
+            client.status = "closed"
 
 
 def _device_of_workers(client: "Client", device: str) -> str:
@@ -108,7 +121,8 @@ def _compute_on(client: "Client", arrays: Sequence[Array], report: Report) -> Se
             try:
                 wait(futures, timeout=_POLL_SECONDS)
             except TimeoutError:
-                report(*client.run_on_scheduler(_count_tasks, span_id))
+                with suppress(OSError, ValueError):  # the futures tell of a lost scheduler
+                    report(*client.run_on_scheduler(_count_tasks, span_id))
         return list(client.gather(futures))
     except KilledWorker as error:
         raise RuntimeError(
