@@ -20,7 +20,7 @@ BOTH = [xla.approx_top_k, xla.approx_top_k_fallback]
 
 def recorded_sizes():
     """Answers of jaxlib 0.10.2, as (arguments, (size, log2))."""
-    with (Path(__file__).parent / "data" / "approx-output-sizes.csv").open() as file:
+    with (Path(__file__).parents[1] / "data" / "approx-output-sizes.csv").open() as file:
         for n, rank, k, recall, aggregate, override, size, log2 in list(csv.reader(file))[1:]:
             arguments = int(n), int(rank), int(k), float(recall), aggregate == "True", int(override)
             yield arguments, (int(size), int(log2))

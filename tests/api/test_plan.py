@@ -10,7 +10,7 @@ from dtopk import SelectK
 from tests import oracle
 from tests.strategies import CPU_DTYPES, make
 
-STORED = Path(__file__).with_name("data") / "plan-v1.json"
+STORED = Path(__file__).parents[1] / "data" / "plan-v1.json"
 # One for each strategy on the GPU.
 SHAPES = [(40, 200, 8), (500, 5000, 20), (2, 300_000, 30), (3, 9000, 3000), (1, 2**22, 70_000)]
 
