@@ -26,7 +26,7 @@ CHOICES = {
     "short_n": [256, 1024, 4096],
     "short_threads": [32, 64, 128],
     "block_entries": [14336, 28672, 57344],
-    "window_scale": [0.5, 1, 2],
+    "span_scale": [0.5, 1, 2],
     "fused_rows": [0.1, 0.4, 1],
     "fused_row_bytes": [16384, 65536, 262144],
     "fused_maxima_bytes": [16384, 32768],
@@ -66,11 +66,11 @@ def recipe_for(batch, n, k, dtype, **changes):
 
 
 def time_recipe(recipe, x):
-    job, program = recipe.launches[0].job, Program(recipe, 0)
-    values = x.new_zeros((len(x), job.k))
+    params, program = recipe.launches[0].params, Program(recipe, 0)
+    values = x.new_zeros((len(x), params.k))
     indices = torch.zeros_like(values, dtype=torch.int64)
     time = microseconds(lambda: program(x.data_ptr(), values.data_ptr(), indices.data_ptr()))
-    check(x, values, indices, job.sorted)
+    check(x, values, indices, params.sorted)
     return time
 
 

@@ -12,7 +12,7 @@ from dtopk.plan import SelectK
 from dtopk.take import take_along_axis
 
 if TYPE_CHECKING:
-    from dtopk.jobs.inputs import read_array
+    from dtopk.io.inputs import read_array
     from dtopk.launch.clients import connect
 
 __all__ = [
@@ -29,7 +29,7 @@ __all__ = [
 ]
 
 # These need `dask.array` or `distributed`, which take longer to load than all the rest.
-_ON_FIRST_USE = {"connect": "dtopk.launch.clients", "read_array": "dtopk.jobs.inputs"}
+_ON_FIRST_USE = {"connect": "dtopk.launch.clients", "read_array": "dtopk.io.inputs"}
 
 if not TYPE_CHECKING:  # a checker that saw this would accept any misspelt name
 

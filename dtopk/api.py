@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from dtopk import checks, eager, gradients
+from dtopk import checks, eager
 from dtopk.arrays import (
     Array,
     Pair,
@@ -15,7 +15,8 @@ from dtopk.arrays import (
     on_device_of,
     with_fill_value,
 )
-from dtopk.interop import Bridge, bridge_for
+from dtopk.frameworks import gradients
+from dtopk.frameworks.bridges import Bridge, bridge_for
 from dtopk.order import order_for
 from dtopk.query import Query
 from dtopk.windows import Windows, windows_for
@@ -45,7 +46,7 @@ def topk(
         split_every: How many partial results one Dask task merges. It never changes the answer.
     """
     with bridge_for(x) as bridge:
-        array = bridge.take(x)
+        array = bridge.borrow(x)
         axes = checks.axes(axis, array.ndim)
         k = checks.count(k, math.prod(array.shape[a] for a in axes))
         query = Query(order_for(array.dtype, largest, nan), k, checks.flag("sorted", sorted))
@@ -78,7 +79,7 @@ def approx_topk(
     The other arguments are those of `topk`.
     """
     with bridge_for(x) as bridge:
-        array = bridge.take(x)
+        array = bridge.borrow(x)
         axes = checks.axes(axis, array.ndim)
         options = recall_target, aggregate_to_topk, reduction_input_size_override, seed
         wanted, windows = approximation(array.shape, axes, k, *options)
@@ -122,11 +123,11 @@ def merge(
 
     inputs = [x for part in parts for x in part]
     with bridge_for(*inputs) as bridge:
-        pairs = [(bridge.take(values), bridge.take(indices)) for values, indices in parts]
+        pairs = [(bridge.borrow(values), bridge.borrow(indices)) for values, indices in parts]
         (axis,) = checks.axes(checks.integer("axis", axis), pairs[0][0].ndim)
         _check_parts(pairs, axis)
         query = Query(order_for(pairs[0][0].dtype, largest, nan), checks.count(k))
-        values, indices = map(bridge.give, _merge(pairs, axis, offsets, query))
+        values, indices = map(bridge.wrap, _merge(pairs, axis, offsets, query))
         if bridge.tracks(*inputs):
             tensors = [tuple(map(bridge.adopt, part)) for part in parts]
             values = gradients.merged(values, indices, tensors, offsets, axis)
@@ -182,11 +183,11 @@ def _answer(
     query: Query,
     split_every: int | None,
 ) -> TopK:
-    """The result for the caller's `x`, which `bridge` has taken as `array`."""
+    """The result for the caller's `x`, which `bridge` has borrowed as `array`."""
     result_axis = checks.result_axis(axis, array.ndim)
     if split_every is not None:
         checks.integer("split_every", split_every, minimum=2)
-    values, indices = map(bridge.give, select(array, axes, result_axis, query, split_every))
+    values, indices = map(bridge.wrap, select(array, axes, result_axis, query, split_every))
     if bridge.tracks(x):
         values = gradients.selected(values, indices, x, axes, result_axis)
     return TopK(values, indices)

@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from dtopk import api, checks, gradients
+from dtopk import api, checks
 from dtopk.arrays import Array, Pair, TopK, is_dask
 from dtopk.eager import neighbors as eager
-from dtopk.interop import bridge_for
+from dtopk.frameworks import gradients
+from dtopk.frameworks.bridges import bridge_for
 from dtopk.order import is_supported, order_for
 from dtopk.query import Query
 
@@ -32,13 +33,13 @@ def knn(queries: Any, base: Any, k: int, *, metric: str = "l2", exclude_self: bo
         raise ValueError(f"metric must be 'l2', 'ip' or 'cosine', got metric={metric!r}")
     exclude_self = checks.flag("exclude_self", exclude_self)
     with bridge_for(queries, base) as bridge:
-        arrays = bridge.take(queries), bridge.take(base)
+        arrays = bridge.borrow(queries), bridge.borrow(base)
         _check_vectors(*arrays)
         k = checks.count(k)
         _check_lengths(arrays[0].shape[0], arrays[1].shape[0], k, exclude_self)
         dtype = np.result_type(*(np.promote_types(x.dtype, np.float32) for x in arrays))
         query = Query(order_for(dtype, largest=metric != "l2"), k + exclude_self)
-        values, indices = map(bridge.give, _search(*arrays, metric, query, exclude_self))
+        values, indices = map(bridge.wrap, _search(*arrays, metric, query, exclude_self))
         if bridge.tracks(queries, base):
             queries, base = bridge.adopt(queries), bridge.adopt(base)
             values = gradients.scored(values, indices, queries, base, metric)

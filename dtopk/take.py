@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from dtopk import checks, gradients
+from dtopk import checks
 from dtopk.arrays import Array, is_dask, on_device_of
-from dtopk.eager import take as eager
-from dtopk.interop import bridge_for, is_foreign
+from dtopk.eager.take import take
+from dtopk.frameworks import gradients
+from dtopk.frameworks.bridges import bridge_for, is_foreign
 
 
 def take_along_axis(x: Any, indices: Any, axis: checks.Axis = -1) -> Array:
@@ -24,12 +25,12 @@ def take_along_axis(x: Any, indices: Any, axis: checks.Axis = -1) -> Array:
             `indices` then counts through in C order.
     """
     with bridge_for(x, indices) as bridge:
-        array, positions = bridge.take(x), bridge.take(indices)
+        array, positions = bridge.borrow(x), bridge.borrow(indices)
         values = _take(array, positions, axis)
         if bridge.tracks(x, indices):
             layout = checks.axes(axis, x.ndim), checks.result_axis(axis, x.ndim)
-            return gradients.taken(x, bridge.give(positions.astype(np.int64)), *layout)
-        return bridge.give(values) if is_foreign(x) else values
+            return gradients.taken(x, bridge.wrap(positions.astype(np.int64)), *layout)
+        return bridge.wrap(values) if is_foreign(x) else values
 
 
 def _take(x: Array, indices: Array, axis: checks.Axis) -> Array:
@@ -39,11 +40,11 @@ def _take(x: Array, indices: Array, axis: checks.Axis) -> Array:
     if not axes:
         x, axes = x[..., None], (x.ndim,)
     if is_dask(x) or is_dask(indices):
-        from dtopk.graph import take  # loading `dask.array` takes longer than most direct calls
+        from dtopk.graph.take import lazy_take  # `dask.array` loads slower than most calls run
 
-        return take.take(x, indices, axes, result_axis)
+        return lazy_take(x, indices, axes, result_axis)
     with on_device_of(x):
-        values = eager.take(x.transpose((*kept, *axes)), np.moveaxis(indices, result_axis, -1))
+        values = take(x.transpose((*kept, *axes)), np.moveaxis(indices, result_axis, -1))
     return np.moveaxis(values, -1, result_axis)
 
 

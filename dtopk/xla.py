@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from dtopk import api, checks, gradients
+from dtopk import api, checks
 from dtopk.arrays import Array, TopK, is_cupy, is_dask, namespace, on_device_of
-from dtopk.eager import comparing
-from dtopk.eager.comparing import Comparator, Contest
-from dtopk.interop import bridge_for, is_foreign, to_int32
+from dtopk.eager.comparator import Comparator, ComparatorQuery, best_entries, concatenate
+from dtopk.frameworks import gradients
+from dtopk.frameworks.bridges import bridge_for, is_foreign, to_int32
 from dtopk.order import order_for
 from dtopk.query import Query
 from dtopk.take import take_along_axis
@@ -149,7 +149,7 @@ def _reduce(
 ) -> tuple[Array, ...]:
     _check_arguments(operands, init_values, comparator)
     with bridge_for(*operands) as bridge, on_device_of(operands[0]):
-        arrays = [bridge.take(x) for x in operands]
+        arrays = [bridge.borrow(x) for x in operands]
         _check_alike(arrays)
         inits = [_init_value(value, x.dtype) for value, x in zip(init_values, arrays, strict=True)]
         (axis,) = checks.axes(checks.integer("reduction_dim", axis), arrays[0].ndim)
@@ -165,9 +165,9 @@ def _reduce(
 
         indices, results = _winners(arrays, axis, comparator, wanted, windows, filled)
         for number, (x, init) in enumerate(zip(operands, inits, strict=True)):
-            results[number] = bridge.give(_extended(results[number], axis, length, init))
+            results[number] = bridge.wrap(_extended(results[number], axis, length, init))
             if bridge.tracks(x, results[number]):
-                padded = bridge.give(_extended(indices, axis, length, np.array(-1, np.int64)))
+                padded = bridge.wrap(_extended(indices, axis, length, np.array(-1, np.int64)))
                 results[number] = gradients.selected(results[number], padded, x, [axis], axis)
         return tuple(results)
 
@@ -182,18 +182,18 @@ def _winners(
 ) -> tuple[Array, list[Array]]:
     """The winners' indices, which only results in memory are sure to have, and their operands."""
     if lazy := any(map(is_dask, arrays)):
-        from dtopk.graph import comparing as graph  # which loads `dask.array`
+        from dtopk.graph.comparator import chunked_alike, lazy_best_entries  # loads `dask.array`
 
-        arrays = graph.chunked_alike(arrays)
+        arrays = chunked_alike(arrays)
     if isinstance(comparator, str):
         query = Query(order_for(arrays[0].dtype, comparator == "gt", "total"), k, windows=windows)
         values, indices = api.select(arrays[0], (axis,), axis, query)
         return indices, [values, *(take_along_axis(x, indices, axis) for x in arrays[1:])]
-    contest = Contest(comparator, k, windows)
+    compared = ComparatorQuery(comparator, k, windows)
     if lazy:
-        return None, graph.select(arrays, axis, contest, length)
+        return None, lazy_best_entries(arrays, axis, compared, length)
     xp = namespace(arrays[0])
-    indices, *results = (xp.moveaxis(x, -1, axis) for x in comparing.select(arrays, axis, contest))
+    indices, *results = (xp.moveaxis(x, -1, axis) for x in best_entries(arrays, axis, compared))
     return indices, results
 
 
@@ -206,7 +206,7 @@ def _extended(x: Array, axis: int, length: int, init: Array) -> Array:
         x = x.rechunk({axis: -1})
         return x.map_blocks(_extended, axis, length, init, chunks=chunks, meta=x._meta)
     shape = (*x.shape[:axis], length - x.shape[axis], *x.shape[axis + 1 :])
-    return comparing.concatenate([x, namespace(x).asarray(np.full(shape, init))], axis)
+    return concatenate([x, namespace(x).asarray(np.full(shape, init))], axis)
 
 
 def _init_value(value: Any, dtype: np.dtype[Any]) -> Array:

@@ -21,8 +21,8 @@ struct Dealer {
   Position best_lap[kOwned] = {kNoLap, kNoLap, kNoLap, kNoLap};
 
   __device__ Position shift_of(Position lap) const {
-    const u64 lap_of_whole_row = row.job.first_lap + lap;
-    return lap_of_whole_row ? Position(splitmix(row.job.seed, lap_of_whole_row) >> 32) % count : 0;
+    const u64 lap_of_whole_row = row.params.first_lap + lap;
+    return lap_of_whole_row ? Position(splitmix(row.params.seed, lap_of_whole_row) >> 32) % count : 0;
   }
 
   // Where in a lap my window `i` lies. Of the two differences, the one that wrapped is larger.
@@ -43,7 +43,7 @@ struct Dealer {
 #pragma unroll
       for (int i = 0; i < kOwned; ++i) {
         const Position index = (top - lap) * count - lead + place(i, shift);
-        real[lap][i] = Whole || (lap < laps && index < row.job.n);
+        real[lap][i] = Whole || (lap < laps && index < row.params.n);
         bits[lap][i] = real[lap][i] ? row.at(index) : 0;
       }
     }
@@ -51,14 +51,14 @@ struct Dealer {
     for (int lap = 0; lap < kLapsAhead; ++lap) {
 #pragma unroll
       for (int i = 0; i < kOwned; ++i) {
-        const Key key = key_of(row.job, bits[lap][i]);
+        const Key key = key_of(row.params, bits[lap][i]);
         if (real[lap][i] && key >= best[i]) best[i] = key, best_lap[i] = top - lap;
       }
     }
   }
 
   __device__ void visit_laps(Position first, Position end) {
-    const Position whole_end = Position(row.job.n + lead) / count;
+    const Position whole_end = Position(row.params.n + lead) / count;
     for (Position left = end - first; left > 0; left -= smaller<Position>(left, kWarp)) {
       const Position top = first + left - 1, my_shift = shift_of(top - lane_id());
       const int laps = smaller<Position>(left, kWarp);
@@ -76,33 +76,33 @@ struct Dealer {
   __device__ Entry entry(int i) const {
     if (best_lap[i] == kNoLap) return 0;
     const Position index = best_lap[i] * count - lead + place(i, shift_of(best_lap[i]));
-    return make_entry(row.job, best[i], row.begin + index);
+    return make_entry(row.params, best[i], row.begin + index);
   }
 };
 
 KERNEL(deal, BLOCKS) {
-  clear_tallies(job);
-  const u32 slabs = ceil_div<Position>(job.windows, kOwned * kSpread), parts = job.parts;
+  clear_tallies(params);
+  const u32 slabs = ceil_div<Position>(params.windows, kOwned * kSpread), parts = params.parts;
   const u32 warp = blockIdx.x * kWarps + warp_id();
   const Position slab = warp % slabs, part = warp / slabs % parts;
   const u64 first_row = u64(warp / slabs / parts) * kRows, number = first_row + lane_id() % kRows;
-  if (first_row >= job.rows) return;
+  if (first_row >= params.rows) return;
 
   // Spare lanes repeat the last row or window, as they must still join in shuffles.
-  const Row row(job, smaller(number, job.rows - 1));
-  const Position count = job.windows, first_window = slab * kOwned * kSpread + lane_id() % kSpread;
-  Dealer dealer{row, count, Position(job.lead), first_window};
-  const Position laps = job.laps, each = ceil_div<Position>(laps, parts);
+  const Row row(params, smaller(number, params.rows - 1));
+  const Position count = params.windows, first_window = slab * kOwned * kSpread + lane_id() % kSpread;
+  Dealer dealer{row, count, Position(params.lead), first_window};
+  const Position laps = params.laps, each = ceil_div<Position>(laps, parts);
   dealer.visit_laps(smaller(part * each, laps), smaller((part + 1) * each, laps));
 
 #pragma unroll
   for (int i = 0; i < kOwned; ++i) {
     const Position window = first_window + i * kSpread;
-    if (window >= count || number >= job.rows) continue;
-    if (job.parts == 1) {
+    if (window >= count || number >= params.rows) continue;
+    if (params.parts == 1) {
       keep_window(row, window, dealer.entry(i));
     } else {
-      job[job.partials][(number * job.parts + part) * count + window] = dealer.entry(i);
+      params[params.partials][(number * params.parts + part) * count + window] = dealer.entry(i);
     }
   }
 }

@@ -3,11 +3,11 @@
 #include "row.cuh"
 
 __device__ inline void keep_window(const Row& row, Position window, Entry best) {
-  const Job& job = row.job;
+  const KernelParams& params = row.params;
   // An empty window gets an entry of its own past the row's end, which is written as padding.
-  if (best == 0) best = make_entry(job, 0, row.end + window);
-  if (job.aggregate) {
-    job[job.candidates][row.number * job.windows + window] = best;
+  if (best == 0) best = make_entry(params, 0, row.end + window);
+  if (params.aggregate) {
+    params[params.candidates][row.number * params.windows + window] = best;
   } else {
     row.write(window, best);
   }

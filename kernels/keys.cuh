@@ -39,53 +39,53 @@ struct alignas(VECTOR_BYTES) Vector {
   }
 };
 
-__device__ inline Key flip_if_negative(const Job& job, Key word) {
+__device__ inline Key flip_if_negative(const KernelParams& params, Key word) {
   if constexpr (sizeof(Bits) == 1) return word;  // no float is that narrow
-  return word ^ (-(word >> (kKeyBits - 1)) & Key(job.negative_flip));
+  return word ^ (-(word >> (kKeyBits - 1)) & Key(params.negative_flip));
 }
 
 // The key of the element in the top bits of `word`, still up there and not yet clamped. The flip
 // and the rotation are one multiply-add, which leaves the busier integer unit free.
-__device__ inline Key raw_key(const Job& job, Key word) {
-  return flip_if_negative(job, word) * Key(job.scale) + Key(job.offset);
+__device__ inline Key raw_key(const KernelParams& params, Key word) {
+  return flip_if_negative(params, word) * Key(params.scale) + Key(params.offset);
 }
 
-__device__ inline Key settle(const Job& job, Key raw) {
+__device__ inline Key settle(const KernelParams& params, Key raw) {
   if constexpr (sizeof(Bits) == 1) return raw >> kSpareBits;
-  return smaller(larger(raw >> kSpareBits, Key(job.floor)), Key(job.ceiling));
+  return smaller(larger(raw >> kSpareBits, Key(params.floor)), Key(params.ceiling));
 }
 
-__device__ inline Key key_of(const Job& job, Bits bits) {
-  return settle(job, raw_key(job, Key(bits) << kSpareBits));
+__device__ inline Key key_of(const KernelParams& params, Bits bits) {
+  return settle(params, raw_key(params, Key(bits) << kSpareBits));
 }
 
-__device__ inline Key key_of(const Job& job, const Vector& vector, int i) {
-  return settle(job, raw_key(job, vector.on_top(i)));
+__device__ inline Key key_of(const KernelParams& params, const Vector& vector, int i) {
+  return settle(params, raw_key(params, vector.on_top(i)));
 }
 
 // `settle` is monotone, so it can wait until after the maximum.
-__device__ inline Key best_raw_key(const Job& job, const Vector& vector) {
+__device__ inline Key best_raw_key(const KernelParams& params, const Vector& vector) {
   Key best = 0;
 #pragma unroll
-  for (int i = 0; i < kVector; ++i) best = larger(best, raw_key(job, vector.on_top(i)));
+  for (int i = 0; i < kVector; ++i) best = larger(best, raw_key(params, vector.on_top(i)));
   return best;
 }
 
 // The inverse of `key_of`, for a key that the clamp has left alone.
-__device__ inline Bits bits_of(const Job& job, Key key) {
-  const Key word = ((key << kSpareBits) - Key(job.offset)) * Key(job.scale);
-  return flip_if_negative(job, word) >> kSpareBits;
+__device__ inline Bits bits_of(const KernelParams& params, Key key) {
+  const Key word = ((key << kSpareBits) - Key(params.offset)) * Key(params.scale);
+  return flip_if_negative(params, word) >> kSpareBits;
 }
 
-__device__ inline Position slot_mask(const Job& job) {
-  return (Position(1) << int(job.slot_bits)) - 1;
+__device__ inline Position slot_mask(const KernelParams& params) {
+  return (Position(1) << int(params.slot_bits)) - 1;
 }
 
-__device__ inline Entry make_entry(const Job& job, Key key, Position slot) {
-  return Entry(key) << int(job.slot_bits) | (slot_mask(job) - slot);
+__device__ inline Entry make_entry(const KernelParams& params, Key key, Position slot) {
+  return Entry(key) << int(params.slot_bits) | (slot_mask(params) - slot);
 }
 
-__device__ inline Key key_in(const Job& job, Entry entry) { return entry >> int(job.slot_bits); }
-__device__ inline Position slot_in(const Job& job, Entry entry) { return ~entry & slot_mask(job); }
+__device__ inline Key key_in(const KernelParams& params, Entry entry) { return entry >> int(params.slot_bits); }
+__device__ inline Position slot_in(const KernelParams& params, Entry entry) { return ~entry & slot_mask(params); }
 
-__device__ inline Range all_entries(const Job& job) { return {1, make_entry(job, job.ceiling, 0)}; }
+__device__ inline Range all_entries(const KernelParams& params) { return {1, make_entry(params, params.ceiling, 0)}; }

@@ -1,5 +1,5 @@
 // Merges pairs of sorted runs from `winners` into `merged`, or at the last step into the result.
-// Each block makes `job.capacity` entries of the output.
+// Each block makes `params.capacity` entries of the output.
 #include "row.cuh"
 #include "sort.cuh"
 
@@ -23,12 +23,12 @@ __device__ Position taken_from_left(Run left, Run right, Position count) {
 }
 
 KERNEL(merge_runs, 1) {
-  const u32 blocks_per_row = job.blocks_per_row;
-  const Row row(job, blockIdx.x / blocks_per_row);
-  const Position k = job.k, run = job.run, first = blockIdx.x % blocks_per_row * job.capacity;
-  const int count = smaller<Position>(job.capacity, k - first);
+  const u32 blocks_per_row = params.blocks_per_row;
+  const Row row(params, blockIdx.x / blocks_per_row);
+  const Position k = params.k, run = params.run, first = blockIdx.x % blocks_per_row * params.capacity;
+  const int count = smaller<Position>(params.capacity, k - first);
   const Position pair = first / (2 * run) * (2 * run), skipped = first - pair;
-  const Run left{job[job.winners] + row.number * k + pair, smaller(run, k - pair)};
+  const Run left{params[params.winners] + row.number * k + pair, smaller(run, k - pair)};
   const Run right{left.entries + left.length, smaller(run, k - pair - left.length)};
 
   __shared__ Position cuts[2];
@@ -51,7 +51,7 @@ KERNEL(merge_runs, 1) {
     if (2 * run >= k) {
       row.write(first + place, entry);
     } else {
-      job[job.merged][row.number * k + first + place] = entry;
+      params[params.merged][row.number * k + first + place] = entry;
     }
   }
 }

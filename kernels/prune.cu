@@ -1,9 +1,9 @@
-// A block selects and sorts one row's winners in shared memory, after pruning by window maxima.
+// A block selects and sorts one row's winners in shared memory, after pruning by span maxima.
 //
-// The best k windows, ties to the lower one, hold the whole answer: each has an element that beats
-// everything in the other windows. Only those windows are read a second time.
+// The best k spans, ties to the lower one, hold the whole answer: each has an element that beats
+// everything in the other spans. Only those spans are read a second time.
 //
-// WINDOW is their length in vectors, or 0 where k is so large a part of the row that none could be
+// SPAN is their length in vectors, or 0 where k is so large a part of the row that none could be
 // left out. With FUSED the block finds the maxima itself; otherwise an earlier kernel has.
 #include "radix.cuh"
 #include "sort.cuh"
@@ -13,7 +13,7 @@
 
 // Counts the entries that reach `bound`. If they all fit, `list` then holds them.
 template <class Source>
-__device__ Position gather(const Job& job, const Source& source, Entry bound, Entry* list) {
+__device__ Position gather(const KernelParams& params, const Source& source, Entry bound, Entry* list) {
   __shared__ Position count;
   __syncthreads();
   if (threadIdx.x == 0) count = 0;
@@ -24,7 +24,7 @@ __device__ Position gather(const Job& job, const Source& source, Entry bound, En
     for (const Entry entry : batch) mine += entry >= bound;
     if (mine == 0) return;
     const Position place = atomicAdd(&count, mine);
-    if (place + mine > Position(job.capacity)) return;
+    if (place + mine > Position(params.capacity)) return;
     Entry* free = list + place;
 #pragma unroll
     for (const Entry entry : batch) {
@@ -37,14 +37,14 @@ __device__ Position gather(const Job& job, const Source& source, Entry bound, En
 
 // Fills `list` with at least k entries, among them all winners. Returns how many.
 __device__ Position find_candidates(const Row& row, Entry* list, Entry* spare) {
-  const Job& job = row.job;
-  const Position k = job.k, capacity = job.capacity;
-#if WINDOW == 0
+  const KernelParams& params = row.params;
+  const Position k = params.k, capacity = params.capacity;
+#if SPAN == 0
   const auto elements = vectors_of(row, row.vectors(), [](Position i) { return i; });
-  if (job.n <= capacity) return gather(job, elements, 1, list);
-  const Range range = span_of(job, elements);
+  if (params.n <= capacity) return gather(params, elements, 1, list);
+  const Range range = range_of(params, elements);
 #else
-  constexpr int kWindow = WINDOW * kVector;
+  constexpr int kSpan = SPAN * kVector;
 #if FUSED
   Bits* const maxima = reinterpret_cast<Bits*>(spare + capacity);
   for (Position first = warp_id() * kTile; first < row.vectors(); first += kWarps * kTile) {
@@ -52,42 +52,42 @@ __device__ Position find_candidates(const Row& row, Entry* list, Entry* spare) {
   }
   __syncthreads();
 #else
-  const Bits* const maxima = job[job.maxima] + row.number * job.windows;
+  const Bits* const maxima = params[params.maxima] + row.number * params.spans;
 #endif
-  const auto windows = entries(ceil_div<Position>(row.end, kWindow), [&](Position window) {
-    return make_entry(job, maxima[window], window * kWindow);
+  const auto spans = entries(ceil_div<Position>(row.end, kSpan), [&](Position span) {
+    return make_entry(params, maxima[span], span * kSpan);
   });
-  Range range = span_of(job, windows);
-  // A window can hold several candidates, so the windows get only a part of the slack.
-  const Entry bound = radix_threshold(windows, range, k, k + (capacity - k) / 4);
-  const Position kept = gather(job, windows, bound, spare);
+  Range range = range_of(params, spans);
+  // A span can hold several candidates, so the spans get only a part of the slack.
+  const Entry bound = radix_threshold(spans, range, k, k + (capacity - k) / 4);
+  const Position kept = gather(params, spans, bound, spare);
 
-  const auto elements = vectors_of(row, kept * WINDOW, [&](Position i) {
-    return slot_in(job, spare[i / WINDOW]) / kVector + i % WINDOW;
+  const auto elements = vectors_of(row, kept * SPAN, [&](Position i) {
+    return slot_in(params, spare[i / SPAN]) / kVector + i % SPAN;
   });
-  // A window's best element may be its last, and so lie this far below the window's own entry.
-  range.low = larger<Entry>(bound, kWindow) - (kWindow - 1);
-  const Position count = gather(job, elements, range.low, list);
+  // A span's best element may be its last, and so lie this far below the span's own entry.
+  range.low = larger<Entry>(bound, kSpan) - (kSpan - 1);
+  const Position count = gather(params, elements, range.low, list);
   if (count <= capacity) return count;
-  // Sorted rows and heavy ties get here: most of each window reaches the bound.
+  // Sorted rows and heavy ties get here: most of each span reaches the bound.
 #endif
-  return gather(job, elements, radix_threshold(elements, range, k, capacity), list);
+  return gather(params, elements, radix_threshold(elements, range, k, capacity), list);
 }
 
 KERNEL(prune, BLOCKS) {
-  const Row row(job, blockIdx.x);
+  const Row row(params, blockIdx.x);
   Entry* const list = dynamic_shared<Entry>();
-  Entry* const spare = list + job.capacity;
+  Entry* const spare = list + params.capacity;
   const Position count = find_candidates(row, list, spare);
 
   const Entry* winners = spare;
-  if (job.sorted || count <= kQuickToSort) {
+  if (params.sorted || count <= kQuickToSort) {
     winners = block_sort(list, spare, count);
   } else {
     const auto candidates = list_of(list, count);
-    const Range span = span_of(job, candidates);
-    gather(job, candidates, radix_threshold(candidates, span, job.k, job.k), spare);
+    const Range tight = range_of(params, candidates);
+    gather(params, candidates, radix_threshold(candidates, tight, params.k, params.k), spare);
   }
 #pragma unroll 1
-  for (Position rank = threadIdx.x; rank < job.k; rank += THREADS) row.write(rank, winners[rank]);
+  for (Position rank = threadIdx.x; rank < params.k; rank += THREADS) row.write(rank, winners[rank]);
 }

@@ -1,6 +1,6 @@
 // Radix select: finds the threshold that the best k entries of a source reach.
 #pragma once
-#include "sources.cuh"
+#include "entry_sources.cuh"
 
 constexpr int kBinsPerThread = 4;
 constexpr int kBins = kBinsPerThread * THREADS;
@@ -20,13 +20,13 @@ __shared__ Key warp_ends[2][kWarps];
 
 // A range that holds all of a source's entries, and is tight in their keys. Starting from it spares
 // the passes over digits that all entries share, which on ties is all of the key.
-template <class Source> __device__ Range span_of(const Job& job, const Source& source) {
-  if constexpr (sizeof(Bits) == 1 && kBins > 256) return all_entries(job);  // a key is one digit
+template <class Source> __device__ Range range_of(const KernelParams& params, const Source& source) {
+  if constexpr (sizeof(Bits) == 1 && kBins > 256) return all_entries(params);  // a key is one digit
   // The least key is kept as a complement, so that one kind of reduction serves both ends.
   Key least = 0, most = 0;
   for_each(source, Block{}, [&](Entry entry) {
-    if (entry) least = larger<Key>(least, ~key_in(job, entry));
-    most = larger(most, key_in(job, entry));
+    if (entry) least = larger<Key>(least, ~key_in(params, entry));
+    most = larger(most, key_in(params, entry));
   });
   least = group_max<kWarp>(least);
   most = group_max<kWarp>(most);
@@ -36,7 +36,7 @@ template <class Source> __device__ Range span_of(const Job& job, const Source& s
     least = group_max<kWarp>(warp_ends[0][lane_id() % kWarps]);
     most = group_max<kWarp>(warp_ends[1][lane_id() % kWarps]);
   }
-  return {make_entry(job, ~least, slot_mask(job) - 1), make_entry(job, most, 0)};
+  return {make_entry(params, ~least, slot_mask(params) - 1), make_entry(params, most, 0)};
 }
 
 // The bin that holds the `k`-th best entry, once `enough(bin)` is true. `range` must hold that

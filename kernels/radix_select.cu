@@ -19,17 +19,17 @@ struct Rest {
 // Keeps what lies above the k-th entry's bin. Returns the bin's entries, to one block of the team.
 template <class Source>
 __device__ Rest narrow_down(const Row& row, const Source& source, Range range, Position kept) {
-  const Job& job = row.job;
-  const u32 blocks = job.blocks_per_row;
+  const KernelParams& params = row.params;
+  const u32 blocks = params.blocks_per_row;
   const u32 size = smaller<Position>(blocks, ceil_div<Position>(source.count, 2 * THREADS));
-  Team team{blockIdx.x % blocks, size, tally_of(job, row.number)};
+  Team team{blockIdx.x % blocks, size, tally_of(params, row.number)};
   if (team.rank >= size) return {};
 
-  const Bin bin = radix_narrow(source, team, range, job.k - kept,
+  const Bin bin = radix_narrow(source, team, range, params.k - kept,
                                [](const Bin& bin) { return bin.reached - bin.above <= FEW; });
-  Entry* const doubtful = job[job.doubtful] + row.number * FEW;
+  Entry* const doubtful = params[params.doubtful] + row.number * FEW;
   auto above = outbox(0, &team.tally->above, [&](Position place, Entry entry) {
-    if (kept + place < job.k) row.keep(kept + place, entry);
+    if (kept + place < params.k) row.keep(kept + place, entry);
   });
   auto within = outbox(1, &team.tally->within, [&](Position place, Entry entry) {
     if (place < FEW) doubtful[place] = entry;
@@ -51,7 +51,7 @@ __device__ Rest narrow_down(const Row& row, const Source& source, Range range, P
 }
 
 __device__ void finish_alone(const Row& row, const Rest& rest) {
-  const Position wanted = row.job.k - rest.kept;
+  const Position wanted = row.params.k - rest.kept;
   if (rest.count <= smaller(THREADS, kQuickToSort)) {
     Entry* const list = dynamic_shared<Entry>();
     if (threadIdx.x < rest.count) list[threadIdx.x] = rest.list[threadIdx.x];
@@ -64,8 +64,8 @@ __device__ void finish_alone(const Row& row, const Rest& rest) {
   __shared__ Position written;
   if (threadIdx.x == 0) written = 0;
   const auto source = list_of(rest.list, rest.count);
-  const Range span = span_of(row.job, source);
-  const Range range{larger(rest.range.low, span.low), smaller(rest.range.high, span.high)};
+  const Range tight = range_of(row.params, source);
+  const Range range{larger(rest.range.low, tight.low), smaller(rest.range.high, tight.high)};
   const Entry threshold = radix_threshold(source, range, wanted, wanted);
   for_each(source, Block{}, [&](Entry entry) {
     if (entry < threshold) return;
@@ -75,21 +75,21 @@ __device__ void finish_alone(const Row& row, const Rest& rest) {
 }
 
 KERNEL(radix_select, BLOCKS) {
-  const Row row(job, blockIdx.x / u32(job.blocks_per_row));
-  Rest rest{job[job.candidates] + row.number * job.capacity, Position(job.capacity), 0,
-            all_entries(job)};
-  if (job.groups) {
-    const Tally* tally = tally_of(job, row.number);
-    rest = {rest.list, tally->candidates, tally->certain, job[job.brackets][row.number]};
+  const Row row(params, blockIdx.x / u32(params.blocks_per_row));
+  Rest rest{params[params.candidates] + row.number * params.capacity, Position(params.capacity), 0,
+            all_entries(params)};
+  if (params.groups) {
+    const Tally* tally = tally_of(params, row.number);
+    rest = {rest.list, tally->candidates, tally->certain, params[params.brackets][row.number]};
   }
-  if (rest.kept == job.k) return;
+  if (rest.kept == params.k) return;
 
-  if (rest.count > job.capacity || rest.kept > job.k || rest.kept + rest.count < job.k) {
-    const auto whole_row = entries(job.n, [&](Position i) { return row.entry_at(i); });
-    rest = narrow_down(row, whole_row, all_entries(job), 0);
+  if (rest.count > params.capacity || rest.kept > params.k || rest.kept + rest.count < params.k) {
+    const auto whole_row = entries(params.n, [&](Position i) { return row.entry_at(i); });
+    rest = narrow_down(row, whole_row, all_entries(params), 0);
   } else if (rest.count > FEW) {
     rest = narrow_down(row, list_of(rest.list, rest.count), rest.range, rest.kept);
-  } else if (blockIdx.x % u32(job.blocks_per_row) > 0) {
+  } else if (blockIdx.x % u32(params.blocks_per_row) > 0) {
     return;
   }
   if (rest.count) finish_alone(row, rest);

@@ -6,18 +6,18 @@
 #include "team.cuh"
 
 KERNEL(sample, 1) {
-  clear_tallies(job);
-  const u32 groups = job.groups, group_size = job.group_size, draws = groups * group_size;
+  clear_tallies(params);
+  const u32 groups = params.groups, group_size = params.group_size, draws = groups * group_size;
   const u32 blocks_per_row = draws / THREADS;
-  const Row row(job, blockIdx.x / blocks_per_row);
+  const Row row(params, blockIdx.x / blocks_per_row);
   const u32 draw = blockIdx.x % blocks_per_row * THREADS + threadIdx.x;
   const u32 group = draw / group_size, lap = draw % group_size;
 
   // Groups and draws both come in powers of two.
   const u64 stratum = lap * groups + ((group + splitmix(row.number, lap)) & (groups - 1));
   const int log_draws = bit_width(draws - 1);
-  const u64 first = stratum * job.n >> log_draws;
-  const u64 length = ((stratum + 1) * job.n >> log_draws) - first;
+  const u64 first = stratum * params.n >> log_draws;
+  const u64 length = ((stratum + 1) * params.n >> log_draws) - first;
   Entry best = row.entry_at(first + __umul64hi(splitmix(~row.number, draw), length));
 
   for (u32 distance = 1; distance < smaller<u32>(group_size, kWarp); distance *= 2) {
@@ -28,5 +28,5 @@ KERNEL(sample, 1) {
   __syncthreads();
   if (lap > 0) return;
   for (u32 i = 1; i < group_size / kWarp; ++i) best = larger(best, best_of_warp[warp_id() + i]);
-  job[job.samples][row.number * groups + group] = best;
+  params[params.samples][row.number * groups + group] = best;
 }

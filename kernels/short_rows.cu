@@ -1,8 +1,8 @@
 // A small k of short rows, by a tournament: LANES lanes take a row, and pull out one winner a round.
 //
-// The row is cut into WINDOWS windows, of one quad of elements for each lane, and lane w keeps the
-// maximum of window w. A round finds the best window, finds the winner in it, strikes that out and
-// renews the window's maximum. Winners come out sorted, and no data takes longer than any other.
+// The row is cut into SPANS spans, of one quad of elements for each lane, and lane w keeps the
+// maximum of span w. A round finds the best span, finds the winner in it, strikes that out and
+// renews the span's maximum. Winners come out sorted, and no data takes longer than any other.
 #include "row.cuh"
 
 constexpr int kQuad = 4;
@@ -19,22 +19,22 @@ __device__ inline int first_lane(bool condition) {
   return __ffs(__ballot_sync(kAllLanes, condition) >> (lane_id() & -LANES)) - 1;
 }
 
-// Loads this lane's quad of each window. What lies past the row's end reads as the worst value.
-__device__ inline void load_quads(const Row& row, int lane, Quad (&quads)[WINDOWS]) {
-  const int n = row.job.n;
-  const Bits worst = row.job.worst;
+// Loads this lane's quad of each span. What lies past the row's end reads as the worst value.
+__device__ inline void load_quads(const Row& row, int lane, Quad (&quads)[SPANS]) {
+  const int n = row.params.n;
+  const Bits worst = row.params.worst;
   const bool aligned =
       !STRIDED && n % kQuad == 0 && reinterpret_cast<u64>(row.data) % alignof(Quad) == 0;
   if (aligned) {
     const Quad* mine = reinterpret_cast<const Quad*>(row.data) + lane;
 #pragma unroll
-    for (int w = 0; w < WINDOWS; ++w) {
+    for (int w = 0; w < SPANS; ++w) {
       quads[w] = {worst, worst, worst, worst};
       if (w * LANES + lane < n / kQuad) quads[w] = mine[w * LANES];
     }
   } else {
 #pragma unroll
-    for (int i = 0; i < WINDOWS * kQuad; ++i) {
+    for (int i = 0; i < SPANS * kQuad; ++i) {
       const int index = (i / kQuad * LANES + lane) * kQuad + i % kQuad;
       quads[i / kQuad].of[i % kQuad] = index < n ? row.at(index) : worst;
     }
@@ -44,28 +44,28 @@ __device__ inline void load_quads(const Row& row, int lane, Quad (&quads)[WINDOW
 // The index of the element number `nth` among those with key 0.
 __device__ inline int nth_of_the_worst(const Row& row, int nth) {
   for (int index = 0;; ++index) {
-    if (key_of(row.job, row.at(index)) == 0 && nth-- == 0) return index;
+    if (key_of(row.params, row.at(index)) == 0 && nth-- == 0) return index;
   }
 }
 
 KERNEL(short_rows, 1) {
-  const int lane = threadIdx.x % LANES, k = job.k;
+  const int lane = threadIdx.x % LANES, k = params.k;
   const u64 number = thread_in_grid() / LANES;
-  const Row row(job, smaller(number, job.rows - 1));  // spare lanes must still join in shuffles
+  const Row row(params, smaller(number, params.rows - 1));  // spare lanes must still join in shuffles
   // Shared memory serves as registers that can be indexed: no thread touches another's part.
   Keys* const my_keys = dynamic_shared<Keys>() + threadIdx.x;
 
-  Quad quads[WINDOWS];
+  Quad quads[SPANS];
   load_quads(row, lane, quads);
-  Key my_window_best = 0;
+  Key my_span_best = 0;
 #pragma unroll
-  for (int w = 0; w < WINDOWS; ++w) {
+  for (int w = 0; w < SPANS; ++w) {
     Keys keys;
 #pragma unroll
-    for (int i = 0; i < kQuad; ++i) keys.of[i] = key_of(job, quads[w].of[i]);
+    for (int i = 0; i < kQuad; ++i) keys.of[i] = key_of(params, quads[w].of[i]);
     my_keys[w * THREADS] = keys;
     const Key best = group_max<LANES>(best_of(keys));
-    if (lane == w) my_window_best = best;
+    if (lane == w) my_span_best = best;
   }
 
   int above_zero = 0;
@@ -74,21 +74,21 @@ KERNEL(short_rows, 1) {
     Key my_key = 0;
     int my_index = 0;
     for (int round = 0; round < smaller(LANES, k - first); ++round) {
-      const Key best = group_max<LANES>(my_window_best);
-      const int window = first_lane(my_window_best == best);
-      const Keys keys = my_keys[window * THREADS];
+      const Key best = group_max<LANES>(my_span_best);
+      const int span = first_lane(my_span_best == best);
+      const Keys keys = my_keys[span * THREADS];
       const int at = keys.of[0] == best ? 0 : keys.of[1] == best ? 1 : keys.of[2] == best ? 2 : 3;
       const int holder = first_lane(best_of(keys) == best);
-      const int index = __shfl_sync(kAllLanes, (window * LANES + lane) * kQuad + at, holder, LANES);
+      const int index = __shfl_sync(kAllLanes, (span * LANES + lane) * kQuad + at, holder, LANES);
       if (lane == round) my_key = best, my_index = index;
       above_zero += best > 0;
 
-      if (lane == holder) my_keys[window * THREADS].of[at] = 0;
-      const Key rest = group_max<LANES>(best_of(my_keys[window * THREADS]));
-      if (lane == window) my_window_best = rest;
+      if (lane == holder) my_keys[span * THREADS].of[at] = 0;
+      const Key rest = group_max<LANES>(best_of(my_keys[span * THREADS]));
+      if (lane == span) my_span_best = rest;
     }
     const int rank = first + lane;
-    if (rank >= k || number >= job.rows) continue;
+    if (rank >= k || number >= params.rows) continue;
     // An element with key 0 looks like one that was struck out, so the rounds cannot place it.
     row.write(rank, my_key, my_key ? my_index : nth_of_the_worst(row, rank - above_zero));
   }

@@ -1,18 +1,18 @@
-// The first step in sorting any number of winners: a block sorts each run of `job.run` in place.
+// The first step in sorting any number of winners: a block sorts each run of `params.run` in place.
 #include "row.cuh"
 #include "sort.cuh"
 
 KERNEL(sort_runs, 1) {
-  const u32 blocks_per_row = job.blocks_per_row;
-  const Row row(job, blockIdx.x / blocks_per_row);
-  const Position first = blockIdx.x % blocks_per_row * job.run;
-  const int count = smaller<Position>(job.run, job.k - first);
-  Entry* const run = job[job.winners] + row.number * job.k + first;
+  const u32 blocks_per_row = params.blocks_per_row;
+  const Row row(params, blockIdx.x / blocks_per_row);
+  const Position first = blockIdx.x % blocks_per_row * params.run;
+  const int count = smaller<Position>(params.run, params.k - first);
+  Entry* const run = params[params.winners] + row.number * params.k + first;
 
   Entry* const list = dynamic_shared<Entry>();
   for (int i = threadIdx.x; i < count; i += THREADS) list[i] = run[i];
   __syncthreads();
-  const Entry* sorted = block_sort(list, list + job.run, count);
+  const Entry* sorted = block_sort(list, list + params.run, count);
   for (int i = threadIdx.x; i < count; i += THREADS) {
     if (blocks_per_row == 1) {
       row.write(i, sorted[i]);

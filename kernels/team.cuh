@@ -12,14 +12,14 @@ struct Tally {
   Position departures;  // blocks that have done their part
 };
 
-__device__ inline Tally* tally_of(const Job& job, u64 row) {
-  return reinterpret_cast<Tally*>(job[job.tallies] + row * job.tally_words);
+__device__ inline Tally* tally_of(const KernelParams& params, u64 row) {
+  return reinterpret_cast<Tally*>(params[params.tallies] + row * params.tally_words);
 }
 
 // The first kernel of a call does this on the side, since the workspace may hold anything.
-__device__ inline void clear_tallies(const Job& job) {
-  const u64 words = job.rows * job.tally_words, step = u64(gridDim.x) * THREADS;
-  for (u64 word = thread_in_grid(); word < words; word += step) job[job.tallies][word] = 0;
+__device__ inline void clear_tallies(const KernelParams& params) {
+  const u64 words = params.rows * params.tally_words, step = u64(gridDim.x) * THREADS;
+  for (u64 word = thread_in_grid(); word < words; word += step) params[params.tallies][word] = 0;
 }
 
 // A team of more than one block needs a cooperative launch, which runs them all at once.

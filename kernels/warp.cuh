@@ -1,6 +1,6 @@
 // Small operations on integers, warps and blocks.
 #pragma once
-#include "job.cuh"
+#include "params.cuh"
 
 constexpr int kWarp = 32;
 constexpr int kWarps = THREADS / kWarp;

@@ -15,8 +15,8 @@ from dtopk.neighbors import METRICS
 from dtopk.order import NAN_RULES
 
 if TYPE_CHECKING:
+    from dtopk.io.sources import Source
     from dtopk.jobs.job import Job, Runner, Work
-    from dtopk.jobs.sources import Source
 
 PRINTED_ROWS, PRINTED_ENTRIES = 5, 100
 
@@ -78,7 +78,7 @@ def run(
 
     An INPUT is .npy, .npz, Zarr, HDF5 or netCDF-4. Several are row shards of one array.
     """
-    from dtopk.jobs.inputs import lazy_array, open_shards
+    from dtopk.io.inputs import lazy_array, open_shards
     from dtopk.jobs.job import Job
 
     if k < 0:
@@ -134,8 +134,8 @@ def knn(
     **where: Any,
 ) -> None:
     """Find the K nearest rows of BASE for each row of QUERIES."""
-    from dtopk.jobs.formats import open_source
-    from dtopk.jobs.inputs import lazy_array
+    from dtopk.io.formats import open_source
+    from dtopk.io.inputs import lazy_array
     from dtopk.jobs.job import Job
 
     sources = [open_source(queries, queries_key), open_source(base, base_key)]

@@ -3,7 +3,7 @@
 import numpy as np
 
 from dtopk.arrays import Array, Pair
-from dtopk.cpu import columns, dealing, short_rows, threads, tiles
+from dtopk.cpu import approximate, columns, short_rows, threads, tiles
 from dtopk.cpu import rows as contiguous
 from dtopk.cpu.keys import constants_of
 from dtopk.cpu.vectors import LANES
@@ -52,14 +52,14 @@ def select_windows(rows: Array, k: int | None, order: Order, windows: Windows, s
     height = rows.shape[0] * rows.shape[1] if in_place else tiles.packed_height(rows, parts)
 
     def deal(tile: Array, offset: int, out: Pair) -> None:
-        dealing.deal(tiles.packed(tile), constants, windows, start + offset, out)
+        approximate.deal(tiles.packed(tile), constants, windows, start + offset, out)
 
     if k is not None and parts == 1:
 
         def deal_and_rank(tile: Array, offset: int, out: Pair) -> None:
             dealt = tiles.empty_pair((*tile.shape[:2], windows.count), tile)
             deal(tile, offset, dealt)
-            dealing.best_of(dealt, k, constants, out)
+            approximate.best_of(dealt, k, constants, out)
 
         height = min(height, -(-WINDOWS_PER_TILE // windows.count))
         bits, positions = tiles.run(deal_and_rank, rows, k, 1, height, thread_count)
@@ -71,7 +71,7 @@ def select_windows(rows: Array, k: int | None, order: Order, windows: Windows, s
     if k is not None:
         dealt = bits, positions
         bits, positions = tiles.empty_pair((*rows.shape[:2], k), rows)
-        dealing.best_of(dealt, k, constants, (bits, positions))
+        approximate.best_of(dealt, k, constants, (bits, positions))
     return bits.view(order.unsigned), positions
 
 

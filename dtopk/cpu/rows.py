@@ -133,11 +133,11 @@ def _kth_maximum(space: Space, groups: int, k: int, order: Constants) -> Key:
 
 @routine
 def _guess(row: Pointer, n: int, plan: Plan, order: Constants, space: Space) -> Key:
-    """A cut that `k` keys very probably reach, from one scattered sample in each stretch."""
-    stretch = n // plan.samples
+    """A cut that `k` keys very probably reach, from one scattered sample in each stratum."""
+    stratum = n // plan.samples
     for sample in range(plan.samples):
-        scatter = (sample * sample * 0x9E3779B1 & 0xFFFFFFFF) * stretch >> 32
-        space.keys[sample] = to_keys(row[sample * stretch + scatter], order)
+        scatter = (sample * sample * 0x9E3779B1 & 0xFFFFFFFF) * stratum >> 32
+        space.keys[sample] = to_keys(row[sample * stratum + scatter], order)
     return clamp(kth_key(space, plan.samples, plan.sample_rank), order)
 
 

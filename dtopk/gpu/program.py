@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from dtopk.gpu import sources, strategy
-from dtopk.gpu.job import JOB_BYTES, pack_pointers
+from dtopk.gpu import nvrtc, strategy
+from dtopk.gpu.params import PARAMS_BYTES, pack_pointers
 from dtopk.gpu.recipe import Kernel, Launch, Problem, Recipe
 from dtopk.gpu.tuning import Device
 
 # CuPy passes a NumPy array of one record by value.
-_JOB = np.dtype([("words", np.uint64, JOB_BYTES // 8)])
+_PARAMS = np.dtype([("words", np.uint64, PARAMS_BYTES // 8)])
 
 
 class Program:
@@ -34,7 +34,7 @@ class Program:
                 (step.blocks,),
                 (step.threads,),
                 step.shared_bytes,
-                step.job.pack(),
+                step.params.pack(),
             )
             for step in recipe.launches
         ]
@@ -46,8 +46,10 @@ class Program:
             scratch = sys.modules["cupy"].cuda.alloc(self.workspace_bytes)
             workspace = scratch.ptr
         pointers = pack_pointers(x, values, indices, workspace or 0)
-        for kernel, grid, block, shared_bytes, job in self._steps:
-            kernel(grid, block, (np.frombuffer(pointers + job, _JOB),), shared_mem=shared_bytes)
+        for kernel, grid, block, shared_bytes, params in self._steps:
+            kernel(
+                grid, block, (np.frombuffer(pointers + params, _PARAMS),), shared_mem=shared_bytes
+            )
 
 
 @lru_cache(maxsize=1024)
@@ -83,9 +85,9 @@ def _load(kernel: Kernel, cooperative: bool, ordinal: int) -> Any:
 
     with cupy.cuda.Device(ordinal):
         loaded = cupy.RawKernel(
-            sources.source_of(kernel),
+            nvrtc.source_of(kernel),
             kernel.name,
-            sources.options(),
+            nvrtc.options(),
             enable_cooperative_groups=cooperative,
         )
         available = describe(ordinal).shared_bytes - loaded.shared_size_bytes

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from dtopk.gpu.job import Job
+from dtopk.gpu.params import KernelParams
 from dtopk.gpu.tuning import Device, Tuning
 from dtopk.order import Order
 from dtopk.windows import Windows
@@ -34,7 +34,7 @@ class Launch(NamedTuple):
     threads: int
     shared_bytes: int
     cooperative: bool
-    job: Job
+    params: KernelParams
 
 
 class Recipe(NamedTuple):
@@ -42,8 +42,8 @@ class Recipe(NamedTuple):
     workspace_bytes: int
 
 
-class Draft:
-    """A recipe being written. Strategies set its job, reserve regions and add launches."""
+class RecipeBuilder:
+    """A recipe being written. Strategies set its params, reserve regions and add launches."""
 
     def __init__(self, problem: Problem, device: Device, tuning: Tuning) -> None:
         self.device, self.tuning = device, tuning
@@ -61,7 +61,7 @@ class Draft:
         self.position_bytes = 4 if slot_bits < 32 else 8
         self.entry_bytes = next(b for b in (4, 8, 16) if 8 * (b - self.key_bytes) >= slot_bits)
         self.k = problem.k or windows
-        self.job = Job(
+        self.params = KernelParams(
             *(self.rows, inner, n, self.k, outer_stride, inner_stride, stride),
             *(problem.sorted, problem.index_bytes, slot_bits),
             *_order_fields(order),
@@ -70,8 +70,8 @@ class Draft:
         self._workspace_bytes = 0
 
     def set(self, **fields: int) -> None:
-        """Sets fields of the job for all later launches."""
-        self.job = self.job._replace(**fields)
+        """Sets fields of the params for all later launches."""
+        self.params = self.params._replace(**fields)
 
     def reserve(self, **bytes_per_row: int) -> None:
         for region, size in bytes_per_row.items():
@@ -102,7 +102,9 @@ class Draft:
             "STRIDED": self.strided,
         }
         kernel = Kernel(name, tuple((macro, int(value)) for macro, value in macros.items()))
-        self._launches.append(Launch(kernel, blocks, threads, shared_bytes, cooperative, self.job))
+        self._launches.append(
+            Launch(kernel, blocks, threads, shared_bytes, cooperative, self.params)
+        )
 
     def recipe(self) -> Recipe:
         return Recipe(tuple(self._launches), self._workspace_bytes)

@@ -24,7 +24,7 @@ class Tuning(NamedTuple):
     block_k: int = 2048
     worthwhile_team: int = 4
     block_entries: int = 28672
-    window_scale: float = 1  # a window is about this times sqrt(n / k) elements long
+    span_scale: float = 1  # a span is about this times sqrt(n / k) elements long
 
     # The block finds the maxima itself, given this many rows a multiprocessor or so short a row.
     fused_rows: float = 0.4

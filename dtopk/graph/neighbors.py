@@ -28,7 +28,7 @@ def nearest(queries: Array, base: Array, metric: str, query: Query, exclude_self
             chunks = TaskRef((queries.name, row, 0)), TaskRef((base.name, number, 0))
             leaves.append(tree.add(search_chunk, *chunks, dtypes, start, space, metric, query))
         root = tree.merge(leaves, in_order=True)
-        if any(space.stretch):
+        if any(space.room):
             root = tree.add(settle_lengths, root, space, query.length, exclude_self)
         tree.roots[row,] = root
     like = np.asarray(base._meta) if is_masked(base._meta) else base._meta

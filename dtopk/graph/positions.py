@@ -1,7 +1,7 @@
 """Turns positions in a chunk into positions in the whole row.
 
 Where Dask does not know the chunks' lengths along an axis, each chunk is given a huge, equal
-stretch of it. Positions in that roomy row have the same order as the true ones, so the tree can
+*room* in it. Positions in that roomy row have the same order as the true ones, so the tree can
 break ties by them. The true lengths travel up the tree, and its root closes the gaps.
 """
 
@@ -22,21 +22,21 @@ class RowSpace(NamedTuple):
     """The axes that make up a row, flattened in C order."""
 
     shape: tuple[int, ...]
-    stretch: tuple[int | None, ...]  # the room for each chunk, along the axes of unknown length
+    room: tuple[int | None, ...]  # the room for each chunk, along the axes of unknown length
 
     @classmethod
     def of(cls, chunks: Sequence[Sequence[float]]) -> "RowSpace":
         unknown = [math.isnan(sum(sizes)) for sizes in chunks]
         counts = [len(s) if u else int(sum(s)) for s, u in zip(chunks, unknown, strict=True)]
         spare_bits = (MASKED // math.prod(max(count, 1) for count in counts)).bit_length() - 1
-        stretch = tuple(1 << spare_bits // sum(unknown) if u else None for u in unknown)
-        return cls(tuple(c * (s or 1) for c, s in zip(counts, stretch, strict=True)), stretch)
+        room = tuple(1 << spare_bits // sum(unknown) if u else None for u in unknown)
+        return cls(tuple(c * (s or 1) for c, s in zip(counts, room, strict=True)), room)
 
     def starts(self, chunks: Sequence[Sequence[int]]) -> list[list[int]]:
         """Where each chunk begins along each axis."""
         return [
             list(accumulate([room or size for size in sizes[:-1]], initial=0))
-            for sizes, room in zip(chunks, self.stretch, strict=True)
+            for sizes, room in zip(chunks, self.room, strict=True)
         ]
 
     def flat(self, coordinates: Sequence[Array]) -> Array:
@@ -51,7 +51,7 @@ class RowSpace(NamedTuple):
     def lengths(self, origin: Sequence[int], box: Sequence[int]) -> Lengths:
         """What the chunk of shape `box` at `origin` reveals about the unknown lengths."""
         found = {}
-        for dimension, room in enumerate(self.stretch):
+        for dimension, room in enumerate(self.room):
             if room is None:
                 continue
             if box[dimension] > room:
@@ -65,13 +65,13 @@ class RowSpace(NamedTuple):
     def true_shape(self, lengths: Lengths) -> list[int]:
         return [
             sum(self._chunk_lengths(dimension, lengths)) if room else size
-            for dimension, (size, room) in enumerate(zip(self.shape, self.stretch, strict=True))
+            for dimension, (size, room) in enumerate(zip(self.shape, self.room, strict=True))
         ]
 
     def close_gaps(self, indices: Array, lengths: Lengths) -> Array:
         """True positions, from positions in the roomy row."""
         coordinates = unravel(indices % MASKED, self.shape)
-        for dimension, room in enumerate(self.stretch):
+        for dimension, room in enumerate(self.room):
             if room:
                 starts = list(accumulate(self._chunk_lengths(dimension, lengths), initial=0))
                 chunk, within = divmod(coordinates[dimension], room)

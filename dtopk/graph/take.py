@@ -16,12 +16,12 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import List, Task, TaskRef
 
 from dtopk.arrays import Array, Pair, is_cupy, is_dask
-from dtopk.eager import take as eager
+from dtopk.eager.take import assemble, take, take_piece
 from dtopk.gpu.transfer import keep_bfloat16_between_processes
 from dtopk.graph.blocks import without_spare_chunks
 
 
-def take(x: Array, indices: Array, axes: tuple[int, ...], result_axis: int) -> Array:
+def lazy_take(x: Array, indices: Array, axes: tuple[int, ...], result_axis: int) -> Array:
     """The entries of `x` at `indices`, whose axis `result_axis` holds positions along `axes`."""
     kept = [axis for axis in range(x.ndim) if axis not in axes]
     index_kept = [axis for axis in range(indices.ndim) if axis != result_axis]
@@ -130,7 +130,7 @@ def _take_whole(
     dtype: np.dtype[Any],
     on_gpu: bool,
 ) -> Array:
-    values = eager.take(chunk.transpose(order), np.moveaxis(indices, axis, -1))
+    values = take(chunk.transpose(order), np.moveaxis(indices, axis, -1))
     return _deliver(values, axis, dtype, on_gpu)
 
 
@@ -139,7 +139,7 @@ def _take_piece(
 ) -> tuple[Array, Array, tuple[int, ...]]:
     chunk, indices = chunk.transpose(order), np.moveaxis(indices, axis, -1)
     shape = np.broadcast_shapes((*chunk.shape[: indices.ndim - 1], 1), indices.shape)
-    return *eager.take_piece(chunk, indices, *place), shape
+    return *take_piece(chunk, indices, *place), shape
 
 
 def _join(
@@ -148,7 +148,7 @@ def _join(
     dtype: np.dtype[Any],
     on_gpu: bool,
 ) -> Array:
-    values = eager.assemble([piece[:2] for piece in pieces], pieces[0][2], dtype)
+    values = assemble([piece[:2] for piece in pieces], pieces[0][2], dtype)
     return _deliver(values, axis, dtype, on_gpu)
 
 

@@ -21,7 +21,7 @@ def select_in_chunk(
 ) -> Partial:
     box, start = [chunk.shape[axis] for axis in axes], space.flat(origin)
     bits, indices = eager.select(chunk, axes, query, start)
-    if query.windows:  # the chunk is one stretch of a known row, and some windows may be empty
+    if query.windows:  # the chunk is contiguous in a known row, and some windows may be empty
         return bits, eager.shift(indices, start), {}
     return bits, space.place(indices, origin, box), space.lengths(origin, box)
 

@@ -12,7 +12,7 @@ from dask.array.utils import meta_from_array
 from dask.task_spec import List, TaskRef
 
 from dtopk.arrays import Array, Pair, is_cupy, is_masked
-from dtopk.graph import bands, placement, tasks
+from dtopk.graph import persisted, placement, tasks
 from dtopk.graph.blocks import Block, blocks_of, inserted, without_spare_chunks
 from dtopk.graph.positions import RowSpace
 from dtopk.graph.reduction import Reduction
@@ -23,8 +23,8 @@ def select(
     x: Array, axes: tuple[int, ...], result_axis: int, query: Query, split_every: int | None
 ) -> Pair:
     """Lazy values and indices for `query` along `axes`, which become the axis `result_axis`."""
-    if query.windows and not _are_stretches([x.chunks[axis] for axis in axes]):
-        # Windows are dealt along the flattened row, so a chunk must be one stretch of it.
+    if query.windows and not _are_contiguous([x.chunks[axis] for axis in axes]):
+        # Windows are dealt along the flattened row, so a chunk must be contiguous in it.
         entries = math.prod(x.chunksize[axis] for axis in axes)
         slices = max(1, entries // max(1, math.prod(x.shape[axis] for axis in axes[1:])))
         x = without_spare_chunks(x).rechunk({axes[0]: slices} | dict.fromkeys(axes[1:], -1))
@@ -35,7 +35,7 @@ def select(
     batch_chunks = [x.chunks[axis] for axis in kept]
     # Sorted parts that follow each other along the row merge without a sort by index.
     query = query._replace(sorted=query.sorted or any(len(sizes) > 1 for sizes in row_chunks))
-    in_order = query.windows is None and _are_stretches(row_chunks)
+    in_order = query.windows is None and _are_contiguous(row_chunks)
 
     def chunks_of(row_block: Block) -> Iterator[tuple[Block, tuple[int, ...]]]:
         """The chunks of a block of rows, and where each begins in the row."""
@@ -52,7 +52,7 @@ def select(
                 for block, origin in chunks_of(row_block)
             ]
             root = tree.merge(leaves, in_order)
-            if any(space.stretch):
+            if any(space.room):
                 root = tree.add(tasks.settle_lengths, root, space, 0 if query.clamped else query.k)
             tree.roots[row_block] = root
         return tree
@@ -75,17 +75,17 @@ def select(
             leaves = []
             for group in placement.groups(x, list(places), held):
                 chunks, where = List(*(_ref(x, b) for b in group)), [places[b] for b in group]
-                leaves.append(tree.add(bands.select_in_group, chunks, where, *options))
-            last = List(*tree.narrow(leaves, bands.merge_bands, query))
-            tree.roots[number] = tree.add(bands.join_bands, last, query, tuple(map(len, band)))
+                leaves.append(tree.add(persisted.select_in_group, chunks, where, *options))
+            last = List(*tree.narrow(leaves, persisted.merge_bands, query))
+            tree.roots[number] = tree.add(persisted.join_bands, last, query, tuple(map(len, band)))
         return tree
 
     held = placement.holders(x)
     return (worker_by_worker(held) if held else chunk_by_chunk()).unpack(result_axis, x._meta)
 
 
-def _are_stretches(row_chunks: Sequence[Sequence[float]]) -> bool:
-    """Whether each chunk is one unbroken stretch of the flattened row."""
+def _are_contiguous(row_chunks: Sequence[Sequence[float]]) -> bool:
+    """Whether each chunk is contiguous in the flattened row."""
     split = [number for number, sizes in enumerate(row_chunks) if len(sizes) > 1]
     return all(size <= 1 for sizes in row_chunks[: max(split, default=0)] for size in sizes)
 

@@ -1,1 +1,1 @@
-"""From files to files: reading inputs lazily, and writing results so that no work is lost."""
+"""A job from inputs to an output, planned so that no work is lost."""

@@ -12,9 +12,9 @@ from dask.utils import format_bytes
 
 from dtopk.arrays import Array, TopK
 from dtopk.graph.blocks import write_blocks
+from dtopk.io.inputs import shape_of
+from dtopk.io.sources import Source
 from dtopk.jobs import outputs
-from dtopk.jobs.inputs import shape_of
-from dtopk.jobs.sources import Source
 
 # Gathering holds a result's blocks, their concatenation and the copy that is sent or written.
 _COPIES_WHILE_GATHERING = 3

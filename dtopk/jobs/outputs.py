@@ -13,8 +13,8 @@ from typing import IO, Any
 import numpy as np
 
 from dtopk.arrays import Array, TopK
-from dtopk.jobs.formats import is_url
-from dtopk.jobs.sources import BFLOAT16, Source
+from dtopk.io.formats import is_url
+from dtopk.io.sources import BFLOAT16, Source
 
 COLUMNS = ("row", "rank", "index", "value")
 _ENTRIES_AT_ONCE = 1 << 16  # as text they take twenty times the memory

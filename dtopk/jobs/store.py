@@ -16,8 +16,8 @@ import zarr
 
 from dtopk.arrays import Array, TopK
 from dtopk.graph.blocks import Block, blocks_of
+from dtopk.io.sources import BFLOAT16
 from dtopk.jobs.outputs import draft_of
-from dtopk.jobs.sources import BFLOAT16
 
 FORMAT_VERSION = 1
 

@@ -17,7 +17,7 @@ import xarray as xr
 import zarr
 
 import dtopk
-import dtopk.jobs.sources
+import dtopk.io.sources
 from dtopk.cli.common import ProgressBar
 from tests import oracle
 from tests.commands import ROOT, fail, invoke, output_of, read_store, succeed
@@ -32,7 +32,7 @@ def small_job(monkeypatch, tmp_path):
     """`x.npy` in the working directory, to be read in six blocks of four rows."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(ProgressBar, "QUIET_SECONDS", 1000)
-    monkeypatch.setattr(dtopk.jobs.sources, "SHORTEST_READ", 1000)
+    monkeypatch.setattr(dtopk.io.sources, "SHORTEST_READ", 1000)
     np.save("x.npy", X)
     with dask.config.set({"dtopk.chunk-size.cpu": X[:4].nbytes, "dtopk.device": "cpu"}):
         yield
@@ -139,7 +139,7 @@ def half_done(monkeypatch):
     """The arguments of a job that has failed after four of its six blocks."""
     zarr.create_array("x.zarr", data=X, chunks=(4, 3000))
     arguments = "run", "x.zarr", "-k", 5, "-o", "o.zarr"
-    fetch = dtopk.jobs.sources.Zarr.fetch
+    fetch = dtopk.io.sources.Zarr.fetch
 
     def flaky(source, box):
         if len(list(Path("o.zarr").glob("finished-*/*"))) == 4:
@@ -147,7 +147,7 @@ def half_done(monkeypatch):
         return fetch(source, box)
 
     with monkeypatch.context() as patch, dask.config.set(num_workers=1):
-        patch.setattr(dtopk.jobs.sources.Zarr, "fetch", flaky)
+        patch.setattr(dtopk.io.sources.Zarr, "fetch", flaky)
         assert "the disk went away" in fail(*arguments)
     return arguments
 

@@ -8,15 +8,15 @@ from pathlib import Path
 
 import numpy as np
 
-from dtopk.gpu import sources
-from dtopk.gpu.job import pack_pointers
+from dtopk.gpu import nvrtc
+from dtopk.gpu.params import pack_pointers
 
 HEADER = Path(__file__).with_name("cuda.hpp")
 ENTRY_POINT = """
 extern "C" __attribute__((visibility("default")))
-void launch(const void* job, unsigned blocks, unsigned shared_bytes, int cooperative) {
-  const auto kernel = [](const void* job) { %s(*static_cast<const Job*>(job)); };
-  emulator::launch(kernel, job, blocks, shared_bytes, cooperative);
+void launch(const void* params, unsigned blocks, unsigned shared_bytes, int cooperative) {
+  const auto kernel = [](const void* params) { %s(*static_cast<const KernelParams*>(params)); };
+  emulator::launch(kernel, params, blocks, shared_bytes, cooperative);
 }
 """
 FLAGS = "-std=c++17 -O1 -shared -fPIC -fvisibility=hidden -fno-strict-aliasing -U_FORTIFY_SOURCE"
@@ -42,29 +42,32 @@ class Emulator:
 
     def run(self, recipe, rows):
         """Returns the bits, the indices and the workspace."""
-        job = recipe.launches[0].job
-        shape = (*rows.shape[:2], job.k)
+        params = recipe.launches[0].params
+        shape = (*rows.shape[:2], params.k)
         buffers = [
             Guarded(shape, rows.dtype),
-            Guarded(shape, f"i{job.index_bytes}"),
+            Guarded(shape, f"i{params.index_bytes}"),
             Guarded((recipe.workspace_bytes,), np.uint8),
         ]
         pointers = pack_pointers(rows.ctypes.data, *(b.array.ctypes.data for b in buffers))
         for launch in recipe.launches:
             self._library(launch.kernel).launch(
-                pointers + launch.job.pack(), launch.blocks, launch.shared_bytes, launch.cooperative
+                pointers + launch.params.pack(),
+                launch.blocks,
+                launch.shared_bytes,
+                launch.cooperative,
             )
         assert all(buffer.is_intact() for buffer in buffers)
         return [buffer.array for buffer in buffers]
 
     def _library(self, kernel):
         threads = dict(kernel.macros)["THREADS"]
-        text = f"#define THREADS {threads}\n{HEADER.read_text()}{sources.source_of(kernel)}"
+        text = f"#define THREADS {threads}\n{HEADER.read_text()}{nvrtc.source_of(kernel)}"
         text += ENTRY_POINT % kernel.name
         path = self.build_directory / f"{hashlib.sha256(text.encode()).hexdigest()}.so"
         if not path.exists():
             unfinished = path.with_suffix(f".{os.getpid()}")
-            command = ["g++", *FLAGS.split(), *TRAPS.split(), f"-I{sources.DIRECTORY}", "-w"]
+            command = ["g++", *FLAGS.split(), *TRAPS.split(), f"-I{nvrtc.DIRECTORY}", "-w"]
             subprocess.run(
                 [*command, "-xc++", "-", "-o", unfinished], input=text.encode(), check=True
             )

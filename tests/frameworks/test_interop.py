@@ -10,7 +10,7 @@ import pytest
 import dtopk
 from dtopk import xla
 from dtopk.arrays import is_cupy
-from dtopk.interop import bridge_for
+from dtopk.frameworks.bridges import bridge_for
 from tests import oracle, strategies
 
 # JAX would otherwise take most of the GPU's memory away from the other tests.

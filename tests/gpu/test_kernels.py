@@ -63,9 +63,9 @@ def run_on_gpu(recipe, rows):
     store = rows.base
     memory = cupy.asarray(store.reshape(-1).view(np.uint8)).data
     x = memory + (rows.ctypes.data - store.ctypes.data)
-    job = recipe.launches[0].job
-    shape = (*rows.shape[:2], job.k)
-    bits, indices = cupy.full(shape, 85, rows.dtype), cupy.full(shape, 85, f"i{job.index_bytes}")
+    params = recipe.launches[0].params
+    shape = (*rows.shape[:2], params.k)
+    bits, indices = cupy.full(shape, 85, rows.dtype), cupy.full(shape, 85, f"i{params.index_bytes}")
     workspace = cupy.full(recipe.workspace_bytes, 0xA5, np.uint8)
     Program(recipe, 0)(x.ptr, bits.data.ptr, indices.data.ptr, workspace.data.ptr)
     return bits.get(), indices.get(), workspace.get()
@@ -130,10 +130,14 @@ def test_strided_rows(run, rows, n, k, changes, kernels, width):
 
 
 def bracket_held(recipe, workspace):
-    job = next(launch.job for launch in recipe.launches if launch.kernel.name == "radix_select")
-    tallies = workspace[job.tallies :].view(np.uint32)[: job.rows * job.tally_words]
-    certain, candidates = tallies.reshape(job.rows, -1).T[:2]
-    return (candidates <= job.capacity) & (certain <= job.k) & (certain + candidates >= job.k)
+    params = next(
+        launch.params for launch in recipe.launches if launch.kernel.name == "radix_select"
+    )
+    tallies = workspace[params.tallies :].view(np.uint32)[: params.rows * params.tally_words]
+    certain, candidates = tallies.reshape(params.rows, -1).T[:2]
+    return (
+        (candidates <= params.capacity) & (certain <= params.k) & (certain + candidates >= params.k)
+    )
 
 
 @pytest.mark.parametrize("k", [10, 900, 5900])

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from dtopk.gpu import sources, strategy
-from dtopk.gpu.job import Job
+from dtopk.gpu import nvrtc, strategy
+from dtopk.gpu.params import KernelParams
 from dtopk.gpu.recipe import Problem
 from dtopk.gpu.tuning import Device
 from dtopk.order import order_for
@@ -65,12 +65,12 @@ def test_every_kernel_compiles_and_fits_shared_memory(card, dtype):
         for problem in PROBLEMS
         for launch in recipe_for(card, dtype, *problem).launches
     }
-    assert {kernel.name for kernel in launches} == {p.stem for p in sources.DIRECTORY.glob("*.cu")}
+    assert {kernel.name for kernel in launches} == {p.stem for p in nvrtc.DIRECTORY.glob("*.cu")}
     options = core.ProgramOptions(
-        arch=card, std="c++17", device_int128=True, include_path=str(sources.DIRECTORY)
+        arch=card, std="c++17", device_int128=True, include_path=str(nvrtc.DIRECTORY)
     )
     for kernel, launch in launches.items():
-        cubin = bytes(core.Program(sources.source_of(kernel), "c++", options).compile("cubin").code)
+        cubin = bytes(core.Program(nvrtc.source_of(kernel), "c++", options).compile("cubin").code)
         needed = static_shared_bytes(cubin, kernel.name) + launch.shared_bytes
         assert needed <= CARDS[card].shared_bytes, kernel
 
@@ -101,6 +101,6 @@ def test_any_problem_gets_launches_that_its_card_can_run(data, card, dtype):
 
 
 def test_python_and_cuda_agree_on_the_job():
-    text = (sources.DIRECTORY / "job.cuh").read_text()
+    text = (nvrtc.DIRECTORY / "params.cuh").read_text()
     body = text[text.index("char* workspace;") : text.index("template <class T> __device__ T*")]
-    assert re.findall(r"(\w+)[,;]", body) == ["workspace", *Job._fields]
+    assert re.findall(r"(\w+)[,;]", body) == ["workspace", *KernelParams._fields]

@@ -17,10 +17,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dtopk
-from dtopk.jobs import sources, upload
-from dtopk.jobs.chunking import box_shape, cut
-from dtopk.jobs.formats import open_source
-from dtopk.jobs.inputs import lazy_array, open_shards
+from dtopk.io import sources, upload
+from dtopk.io.chunking import box_shape, cut
+from dtopk.io.formats import open_source
+from dtopk.io.inputs import lazy_array, open_shards
 from tests import commands, oracle
 from tests.strategies import make
 

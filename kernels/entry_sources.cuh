@@ -61,7 +61,7 @@ template <class Get> struct VectorSource {
       Entry batch[kVector];
 #pragma unroll
       for (int j = 0; j < kVector; ++j) {
-        const Entry entry = make_entry(row.job, key_of(row.job, loaded, j), first + j);
+        const Entry entry = make_entry(row.params, key_of(row.params, loaded, j), first + j);
         batch[j] = row.holds(first + j) ? entry : 0;
       }
       visit(batch);

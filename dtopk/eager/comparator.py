@@ -18,7 +18,7 @@ Comparator: TypeAlias = Callable[..., Array]
 Entries: TypeAlias = tuple[Array, ...]
 
 
-class Contest(NamedTuple):
+class ComparatorQuery(NamedTuple):
     """As `Query`, with a comparator in place of the order."""
 
     comparator: Comparator
@@ -26,42 +26,44 @@ class Contest(NamedTuple):
     windows: Windows | None
 
 
-def select(operands: Sequence[Array], axis: int, contest: Contest, start: int = 0) -> Entries:
+def best_entries(
+    operands: Sequence[Array], axis: int, query: ComparatorQuery, start: int = 0
+) -> Entries:
     """The winners along `axis`, for rows that begin at `start` of the whole row."""
     xp = namespace(operands[0])
     operands = [xp.moveaxis(operand, axis, -1) for operand in operands]
     *batch, n = operands[0].shape
     if n == 0:
         return xp.empty((*batch, 0), np.int64), *(operand.copy() for operand in operands)
-    judge = _Judge(operands, contest.comparator)
-    if contest.windows is None:
-        assert contest.k is not None
-        slots = judge.top(judge.slots(xp.arange(n)), contest.k)
+    judge = _Judge(operands, query.comparator)
+    if query.windows is None:
+        assert query.k is not None
+        slots = judge.top(judge.slots(xp.arange(n)), query.k)
     else:
-        slots = judge.knockout(judge.slots(_deal(xp, start, n, contest.windows)))
-        if contest.k is not None:
-            slots = judge.top(slots, contest.k)
+        slots = judge.knockout(judge.slots(_deal(xp, start, n, query.windows)))
+        if query.k is not None:
+            slots = judge.top(slots, query.k)
     slots = slots.reshape(*batch, slots.shape[-1])
     return xp.where(slots < 0, -1, slots % n + start), *judge.entries(slots)
 
 
-def merge(parts: Sequence[Entries], contest: Contest) -> Entries:
+def merge_entries(parts: Sequence[Entries], query: ComparatorQuery) -> Entries:
     """The winners among those of `parts`, each of which lies before the next in the row."""
     positions, *operands = map(concatenate, zip(*parts, strict=True))
     xp, (*batch, m) = namespace(positions), positions.shape
-    judge = _Judge(operands, contest.comparator)
+    judge = _Judge(operands, query.comparator)
     positions = positions.ravel()
     slots = judge.slots(xp.arange(m))
     slots = xp.where(positions[slots] < 0, -1, slots)
-    if contest.k is None:
+    if query.k is None:
         slots = judge.knockout(slots.reshape(len(slots), len(parts), m // len(parts)))
-    elif contest.windows is None or slots.size == 0:
-        slots = judge.top(slots, contest.k)
+    elif query.windows is None or slots.size == 0:
+        slots = judge.top(slots, query.k)
     else:
         slots = judge.sort(slots)
-        slots = xp.where(_repeats(contest.windows.of(positions[slots])), -1, slots)
+        slots = xp.where(_repeats(query.windows.of(positions[slots])), -1, slots)
         gaps_last = xp.argsort((slots < 0).view(np.uint8), kind="stable")
-        slots = xp.take_along_axis(slots, gaps_last[:, : contest.k], -1)
+        slots = xp.take_along_axis(slots, gaps_last[:, : query.k], -1)
     slots = slots.reshape(*batch, slots.shape[-1])
     return xp.where(slots < 0, -1, positions[slots]), *judge.entries(slots)
 

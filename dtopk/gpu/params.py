@@ -1,4 +1,4 @@
-"""The argument that every kernel takes, field for field as in `kernels/job.cuh`."""
+"""The argument that every kernel takes, field for field as in `kernels/params.cuh`."""
 
 import struct
 from typing import NamedTuple
@@ -6,7 +6,7 @@ from typing import NamedTuple
 _POINTERS = struct.Struct("4Q")
 
 
-class Job(NamedTuple):
+class KernelParams(NamedTuple):
     """All but the four pointers that come first: input, values, indices and workspace."""
 
     # The rows, with strides in elements.
@@ -33,7 +33,7 @@ class Job(NamedTuple):
 
     blocks_per_row: int = 1
     capacity: int = 0  # of the kernel's list of entries
-    windows: int = 0  # in a row
+    spans: int = 0  # that pruning cuts a row into
 
     # The sample, and the ranks in it that bracket the k-th entry; 0 leaves an end open.
     groups: int = 0
@@ -45,6 +45,7 @@ class Job(NamedTuple):
     run: int = 0  # the length of the sorted runs of winners
 
     # Approximate top-k.
+    windows: int = 0
     seed: int = 0
     first_lap: int = 0  # of the whole row, in which this part of it starts
     lead: int = 0  # the places of that lap before the start
@@ -68,4 +69,4 @@ class Job(NamedTuple):
 
 
 pack_pointers = _POINTERS.pack
-JOB_BYTES = _POINTERS.size + 8 * len(Job._fields)
+PARAMS_BYTES = _POINTERS.size + 8 * len(KernelParams._fields)

@@ -17,8 +17,8 @@ from dtopk import checks, config
 from dtopk.arrays import Array
 from dtopk.gpu.transfer import keep_bfloat16_between_processes
 from dtopk.graph.blocks import Box
-from dtopk.jobs.chunking import box_shape, cut
-from dtopk.jobs.sources import BFLOAT16, Source
+from dtopk.io.chunking import box_shape, cut
+from dtopk.io.sources import BFLOAT16, Source
 
 PIECE_BYTES = 16 << 20
 # Pinned memory stays in CuPy's pool for good, so a storage chunk larger than this goes without.

@@ -1,7 +1,7 @@
 """PyTorch tensors and JAX arrays: borrowed as NumPy or CuPy arrays, and answered in kind.
 
     with bridge_for(x, y) as bridge:
-        return bridge.give(compute(bridge.take(x), bridge.take(y)))
+        return bridge.wrap(compute(bridge.borrow(x), bridge.borrow(y)))
 
 Inputs are never copied. Results, which are small, are copied into the framework's own memory: CuPy
 would hand theirs out again as soon as they are dropped, whatever other streams still read it.
@@ -28,17 +28,17 @@ class Bridge:
     def __exit__(self, *error: object) -> None:
         pass
 
-    def take(self, x: Any) -> Array:
+    def borrow(self, x: Any) -> Array:
         """`x` as a NumPy, CuPy or Dask array."""
         return as_array(x)
 
-    def give(self, result: Array) -> Any:
+    def wrap(self, result: Array) -> Any:
         """`result` as the caller's kind of array."""
         return result
 
     def adopt(self, x: Any) -> Any:
         """An input as the caller's kind of array."""
-        return x if is_foreign(x) else self.give(self.take(x))
+        return x if is_foreign(x) else self.wrap(self.borrow(x))
 
     def tracks(self, *inputs: Any) -> bool:
         """Whether values that come from `inputs` must carry a gradient."""
@@ -62,10 +62,10 @@ class _Foreign(Bridge):
     def __exit__(self, *error: object) -> None:
         self.entered.close()
 
-    def take(self, x: Any) -> Array:
-        return self._borrow(x) if is_foreign(x) else as_array(x)
+    def borrow(self, x: Any) -> Array:
+        return self._view(x) if is_foreign(x) else as_array(x)
 
-    def give(self, result: Array) -> Any:
+    def wrap(self, result: Array) -> Any:
         if is_dask(result):
             return result
         if result.dtype.kind in "mMOSTU":
@@ -80,7 +80,7 @@ class _Foreign(Bridge):
     def _gpu(self) -> int | None:
         raise NotImplementedError
 
-    def _borrow(self, x: Any) -> Array:
+    def _view(self, x: Any) -> Array:
         raise NotImplementedError
 
     def _copy_out(self, result: Array) -> Any:
@@ -113,7 +113,7 @@ class _Torch(_Foreign):
     def _gpu(self) -> int | None:
         return self.device.index if self.device.type == "cuda" else None
 
-    def _borrow(self, x: Any) -> Array:
+    def _view(self, x: Any) -> Array:
         import ml_dtypes  # noqa: F401 (teaches NumPy the name "bfloat16")
 
         dtype = np.dtype(str(x.dtype).removeprefix("torch."))
@@ -159,7 +159,7 @@ class _Jax(_Foreign):
     def _gpu(self) -> int | None:
         return self.device.local_hardware_id if self.device.platform == "gpu" else None
 
-    def _borrow(self, x: Any) -> Array:
+    def _view(self, x: Any) -> Array:
         # On the CPU the buffer protocol gives the same view as DLPack, and for bfloat16 too.
         return np.asarray(x) if self._gpu() is None else _cupy().from_dlpack(x)
 

@@ -12,8 +12,8 @@ import numpy as np
 from numpy.lib import format as npy
 
 from dtopk.arrays import TopK
-from dtopk.jobs import attributes
-from dtopk.jobs.sources import Deflated, Hdf5, Plain, Source, Zarr
+from dtopk.io import attributes
+from dtopk.io.sources import Deflated, Hdf5, Plain, Source, Zarr
 from dtopk.order import is_supported
 
 _ZIP_HEADER = struct.Struct("<26xHH")  # ends in the lengths of the two fields that follow it

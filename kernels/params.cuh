@@ -1,7 +1,7 @@
 // The types that a kernel is compiled for, and the one argument that every kernel takes.
 //
 // The host defines KEY_BYTES, ENTRY_BYTES, POSITION_BYTES, VECTOR_BYTES, THREADS and STRIDED.
-// Everything else about a dtype, a direction or a NaN rule is a run-time constant in the Job.
+// Everything else about a dtype, a direction or a NaN rule is a run-time constant in the KernelParams.
 #pragma once
 
 template <int Bytes> struct Unsigned;
@@ -31,8 +31,8 @@ struct Range {
   __device__ bool holds(Entry entry) const { return low <= entry && entry <= high; }
 };
 
-// `dtopk/gpu/job.py` has the same fields in the same order, and says what each one means.
-struct Job {
+// `dtopk/gpu/params.py` has the same fields in the same order, and says what each one means.
+struct KernelParams {
   const Bits* input;
   Bits* values;
   void* indices;
@@ -43,10 +43,10 @@ struct Job {
   u64 sorted, index_bytes, slot_bits;
   u64 negative_flip, scale, offset, floor, ceiling, worst, padding;
 
-  u64 blocks_per_row, capacity, windows;
+  u64 blocks_per_row, capacity, spans;
   u64 groups, group_size, low_rank, high_rank, tally_words;
   u64 run;
-  u64 seed, first_lap, lead, laps, parts, aggregate;
+  u64 windows, seed, first_lap, lead, laps, parts, aggregate;
 
   Region<Bits> maxima;
   Region<Entry> samples;
@@ -61,4 +61,4 @@ struct Job {
 
 // `blocks` is how many blocks must fit on a multiprocessor at once, which caps the registers.
 #define KERNEL(name, blocks) \
-  extern "C" __global__ void __launch_bounds__(THREADS, blocks) name(const __grid_constant__ Job job)
+  extern "C" __global__ void __launch_bounds__(THREADS, blocks) name(const __grid_constant__ KernelParams params)

@@ -13,10 +13,10 @@ from dask.utils import parse_bytes
 from dtopk import config
 from dtopk.arrays import Array
 from dtopk.graph.blocks import read_blocks
-from dtopk.jobs.chunking import box_shape, cut
-from dtopk.jobs.formats import open_source
-from dtopk.jobs.sources import Source
-from dtopk.jobs.upload import read_to_gpu
+from dtopk.io.chunking import box_shape, cut
+from dtopk.io.formats import open_source
+from dtopk.io.sources import Source
+from dtopk.io.upload import read_to_gpu
 
 PathLike: TypeAlias = str | os.PathLike[str]
 

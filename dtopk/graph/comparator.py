@@ -10,8 +10,7 @@ import numpy as np
 from dask.task_spec import List, TaskRef
 
 from dtopk.arrays import Array, is_cupy, namespace, with_fill_value
-from dtopk.eager import comparing
-from dtopk.eager.comparing import Contest, Entries
+from dtopk.eager.comparator import ComparatorQuery, Entries, best_entries, merge_entries
 from dtopk.gpu.transfer import keep_bfloat16_between_processes
 from dtopk.graph.blocks import inserted, without_spare_chunks
 from dtopk.graph.reduction import Reduction
@@ -23,21 +22,23 @@ def chunked_alike(arrays: Sequence[Array]) -> list[Array]:
     return list(da.unify_chunks(*(a for x in lazy for a in (x, labels)))[1])
 
 
-def select(operands: Sequence[Array], axis: int, contest: Contest, length: int) -> list[Array]:
+def lazy_best_entries(
+    operands: Sequence[Array], axis: int, query: ComparatorQuery, length: int
+) -> list[Array]:
     """Each of `operands`, which are chunked alike, at the `length` winners along `axis`."""
     dtypes, batch_chunks = [x.dtype for x in operands], list(operands[0].chunks)
     sizes = batch_chunks.pop(axis)
     starts = list(accumulate(sizes, initial=0))
     occupied = [along for along, size in enumerate(sizes) if size] or [0]
 
-    tree = Reduction(operands, batch_chunks, None, axis, contest)
+    tree = Reduction(operands, batch_chunks, None, axis, query)
     for block in tree.row_blocks():
         leaves = []
         for along in occupied:
             chunks = List(*(TaskRef((x.name, *inserted(block, axis, along))) for x in operands))
-            leaves.append(tree.add(compare_in_chunk, chunks, dtypes, axis, contest, starts[along]))
-        last = tree.narrow(leaves, merge_entries, contest)
-        tree.roots[block] = tree.add(merge_entries, List(*last), contest) if last[1:] else last[0]
+            leaves.append(tree.add(compare_in_chunk, chunks, dtypes, axis, query, starts[along]))
+        last = tree.narrow(leaves, merge_chunks, query)
+        tree.roots[block] = tree.add(merge_chunks, List(*last), query) if last[1:] else last[0]
 
     results = []
     for number, x in enumerate(operands, start=1):
@@ -50,16 +51,16 @@ def compare_in_chunk(
     chunks: Sequence[Array],
     dtypes: Sequence[np.dtype[Any]],
     axis: int,
-    contest: Contest,
+    query: ComparatorQuery,
     start: int,
 ) -> Entries:
     # A CuPy bfloat16 chunk from another process may have arrived as raw bytes.
     operands = [x.view(t) if is_cupy(x) else x for x, t in zip(chunks, dtypes, strict=True)]
-    return _sendable(comparing.select(operands, axis, contest, start))
+    return _sendable(best_entries(operands, axis, query, start))
 
 
-def merge_entries(parts: Sequence[Entries], contest: Contest) -> Entries:
-    return _sendable(comparing.merge(parts, contest))
+def merge_chunks(parts: Sequence[Entries], query: ComparatorQuery) -> Entries:
+    return _sendable(merge_entries(parts, query))
 
 
 def _unpack(entries: Entries, number: int, axis: int, on_host: bool) -> Array:

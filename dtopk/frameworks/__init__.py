@@ -1,0 +1,1 @@
+"""PyTorch and JAX. Neither is imported before the caller has done so."""
