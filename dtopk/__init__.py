@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from dtopk.io.inputs import read_array
     from dtopk.launch.clients import connect
 
+__version__ = "0.2.0"
 __all__ = [
     "SelectK",
     "TopK",
