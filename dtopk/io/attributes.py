@@ -46,5 +46,5 @@ def _text(attributes: Mapping[str, Any], name: str) -> str:
 
 def _plain(value: Any) -> Any:
     """HDF5 has text as bytes, and netCDF has numbers as arrays of one."""
-    value = np.squeeze(value)[()]
+    value = np.asarray(value).squeeze()[()]
     return value.decode(errors="replace") if isinstance(value, bytes) else value

@@ -7,6 +7,7 @@ import tracemalloc
 import dask
 import h5py
 import ml_dtypes
+import netCDF4
 import numpy as np
 import pytest
 import xarray as xr
@@ -152,6 +153,15 @@ def test_types_that_xarray_saves_as_numbers_come_back(engine, kind):
     for name, shard in ("a", x[:3]), ("b", x[3:]):
         save_xarray(xr.Dataset({"t": ("day", shard)}), engine, name)
     np.testing.assert_array_equal(read(["a", "b"]), x, strict=True)
+
+
+@pytest.mark.parametrize("units", ["K", "°C", ""])
+def test_text_attributes_from_the_netcdf4_library(units):
+    with netCDF4.Dataset("t.nc", "w") as file:
+        file.createDimension("day", 3)
+        file.createVariable("t", "f8", "day").units = units
+        file["t"][:] = [1, 3, 2]
+    assert read("t.nc").tolist() == [1, 3, 2]
 
 
 def test_shards_in_different_units_are_refused():
