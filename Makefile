@@ -1,13 +1,18 @@
 PYTHON ?= python3
+CASES ?= 2000
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test test-long lint
 
 demo: .venv/.runtime
 	$(BIN)/python examples/demo.py
 
 test: .venv/.dev
 	$(BIN)/python -m pytest -n 2 --dist worksteal
+
+# The slow tests, and CASES fresh cases of each property test.
+test-long: .venv/.dev
+	DTOPK_TEST_CASES=$(CASES) $(BIN)/python -m pytest -n auto --dist worksteal -m 'slow or hypothesis'
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -1,12 +1,18 @@
+import os
+from collections import Counter
 from collections.abc import Callable
-from functools import cache
+from functools import cache, wraps
 from typing import NamedTuple
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, is_hypothesis_test, settings
 
 from tests.strategies import CPU_DTYPES, GPU_DTYPES
+
+# Asks for this many cases of each property test, from fresh seeds.
+LONG_CASES = int(os.environ.get("DTOPK_TEST_CASES", 0))
+ROUND_CASES = 250  # a long run goes in rounds, which cores can share and no timeout cuts short
 
 settings.register_profile(
     "seeded",
@@ -16,7 +22,53 @@ settings.register_profile(
     max_examples=100,
     suppress_health_check=list(HealthCheck),
 )
-settings.load_profile("seeded")
+settings.register_profile(
+    "long",
+    settings.get_profile("seeded"),
+    derandomize=False,
+    max_examples=min(LONG_CASES, ROUND_CASES) or ROUND_CASES,
+    print_blob=True,
+)
+settings.load_profile("long" if LONG_CASES else "seeded")
+
+
+def pytest_generate_tests(metafunc):
+    if LONG_CASES and is_hypothesis_test(metafunc.function):
+        metafunc.parametrize("counted_round", range(-(-LONG_CASES // ROUND_CASES)), indirect=True)
+
+
+@pytest.fixture(autouse=True)
+def counted_round(request):
+    """In a long run, counts the cases of a property test that ran to their end."""
+    if not hasattr(request, "param"):
+        yield
+        return
+    handle, passed = request.function.hypothesis, 0
+    test = handle.inner_test
+
+    @wraps(test)
+    def counting(*arguments, **named):
+        nonlocal passed
+        test(*arguments, **named)
+        passed += 1
+
+    handle.inner_test = counting
+    yield
+    handle.inner_test = test
+    request.node.user_properties.append(("cases", passed))
+
+
+def pytest_terminal_summary(terminalreporter):
+    if not LONG_CASES:
+        return
+    passed = {report.nodeid for report in terminalreporter.getreports("passed")}
+    cases = Counter()
+    for report in terminalreporter.getreports(""):
+        if report.when == "teardown" and report.nodeid in passed:
+            device = "GPU" if "gpu" in report.keywords else "CPU"
+            cases[device] += dict(report.user_properties).get("cases", 0)
+    for device, count in sorted(cases.items()):
+        terminalreporter.write_line(f"{count:,} random cases passed on the {device}")
 
 
 @cache
