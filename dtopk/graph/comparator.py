@@ -9,11 +9,11 @@ import dask.array as da
 import numpy as np
 from dask.task_spec import List, TaskRef
 
-from dtopk.arrays import Array, is_cupy, namespace, with_fill_value
+from dtopk.arrays import Array, is_cupy, namespace
 from dtopk.eager.comparator import ComparatorQuery, Entries, best_entries, merge_entries
-from dtopk.gpu.transfer import keep_bfloat16_between_processes
 from dtopk.graph.blocks import inserted, without_spare_chunks
 from dtopk.graph.reduction import Reduction
+from dtopk.graph.transport import received, sendable
 
 
 def chunked_alike(arrays: Sequence[Array]) -> list[Array]:
@@ -54,23 +54,14 @@ def compare_in_chunk(
     query: ComparatorQuery,
     start: int,
 ) -> Entries:
-    # A CuPy bfloat16 chunk from another process may have arrived as raw bytes.
-    operands = [x.view(t) if is_cupy(x) else x for x, t in zip(chunks, dtypes, strict=True)]
-    return _sendable(best_entries(operands, axis, query, start))
+    operands = [received(x, dtype) for x, dtype in zip(chunks, dtypes, strict=True)]
+    return tuple(map(sendable, best_entries(operands, axis, query, start)))
 
 
 def merge_chunks(parts: Sequence[Entries], query: ComparatorQuery) -> Entries:
-    return _sendable(merge_entries(parts, query))
+    return tuple(map(sendable, merge_entries(parts, query)))
 
 
 def _unpack(entries: Entries, number: int, axis: int, on_host: bool) -> Array:
-    values = _sendable(entries)[number]
-    if on_host and is_cupy(values):  # a client without a GPU declares NumPy chunks
-        values = values.get()
+    values = sendable(entries[number], on_host)
     return namespace(values).moveaxis(values, -1, axis)
-
-
-def _sendable(entries: Entries) -> Entries:
-    if any(is_cupy(x) and x.dtype.name == "bfloat16" for x in entries):
-        keep_bfloat16_between_processes()
-    return tuple(map(with_fill_value, entries))
