@@ -1,7 +1,6 @@
 """How the CPU's functions are compiled, and cached between processes."""
 
 import hashlib
-import os
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -10,10 +9,10 @@ from typing import Any, TypeAlias, TypeVar, cast
 
 import numba
 import numpy as np
-from numba.core.compiler_lock import global_compiler_lock
 from numba.core.types.misc import unliteral
 
 from dtopk.arrays import Array
+from dtopk.cpu.loading import FIRST_USE
 from dtopk.cpu.vectors import CACHE_LINE
 
 Pointer: TypeAlias = Any
@@ -24,14 +23,6 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 _SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
 _DIGEST = hashlib.sha256(_SOURCES).hexdigest()[:12]
-
-if hasattr(os, "register_at_fork"):
-    # A child forked while another thread compiles would wait for that thread for ever.
-    os.register_at_fork(
-        before=global_compiler_lock.acquire,
-        after_in_parent=global_compiler_lock.release,
-        after_in_child=global_compiler_lock.release,
-    )
 
 
 def scratch(count: int, dtype: Any) -> Array:
@@ -62,7 +53,7 @@ def kernel(function: Function) -> Function:
 
     def call(rows: Array, *arguments: Any) -> None:
         if rows.itemsize not in by_width:
-            with global_compiler_lock:
+            with FIRST_USE:
                 if rows.itemsize not in by_width:
                     by_width[rows.itemsize] = _compile(function, rows, arguments)
         by_width[rows.itemsize](rows, *arguments)
