@@ -10,6 +10,17 @@ import numpy as np
 # NumPy, CuPy and Dask arrays share their methods, but no type that a checker could follow.
 Array: TypeAlias = Any
 Pair: TypeAlias = tuple[Array, Array]
+Candidates: TypeAlias = tuple[Array, Array]  # winners' bits, and int64 positions; -1 is padding
+
+_CLASSES = (
+    ("cupy", "ndarray"),
+    ("dask.array", "Array"),
+    ("numpy.ma", "MaskedArray"),
+    ("scipy.sparse", "sparray"),
+    ("scipy.sparse", "spmatrix"),
+    ("cupyx.scipy.sparse", "spmatrix"),
+    ("cupyx.scipy.sparse", "sparray"),
+)
 
 
 class TopK(NamedTuple):
@@ -31,9 +42,13 @@ def is_masked(x: Any) -> bool:
     return _kind_of(x.__class__) == "numpy.ma"
 
 
+def is_sparse(x: Any) -> bool:
+    return _kind_of(x.__class__) in ("scipy.sparse", "cupyx.scipy.sparse")
+
+
 def is_on_gpu(x: Array) -> bool:
-    """Whether `x` is a CuPy array, or a Dask array that declares such chunks."""
-    return is_cupy(x._meta if is_dask(x) else x)
+    """Whether `x` is CuPy's, dense or sparse, or a Dask array that declares such chunks."""
+    return _kind_of((x._meta if is_dask(x) else x).__class__) in ("cupy", "cupyx.scipy.sparse")
 
 
 def is_on_other_gpu(x: Array) -> bool:
@@ -52,7 +67,7 @@ def on_device_of(x: Array) -> AbstractContextManager[Any]:
 
 
 def as_array(x: Any) -> Array:
-    """Leaves CuPy, Dask and masked arrays as they are, and makes a NumPy array of the rest."""
+    """Leaves CuPy, Dask, masked and sparse arrays as they are, and makes NumPy's of the rest."""
     return x if _kind_of(x.__class__) else np.asarray(x)
 
 
@@ -73,7 +88,7 @@ def with_fill_value(x: Array, fill_value: Any = None) -> Array:
 @cache
 def _kind_of(kind: type) -> str | None:
     """The module of `kind`'s array class. No class can derive from one that is not loaded."""
-    for module, name in ("cupy", "ndarray"), ("dask.array", "Array"), ("numpy.ma", "MaskedArray"):
+    for module, name in _CLASSES:
         if issubclass(kind, getattr(sys.modules.get(module), name, ())):
             return module
     return None
