@@ -23,7 +23,7 @@ PRINTED_ROWS, PRINTED_ENTRIES = 5, 100
 
 def _job_options(command: Callable[..., None]) -> Callable[..., None]:
     for option in (
-        click.option("--overwrite", is_flag=True, help="Replace whatever is at OUT."),
+        click.option("--overwrite", is_flag=True, help="Replace the file or Zarr store OUT."),
         click.option("--cluster", metavar="DIR|ADDRESS", help="A cluster that is up."),
         device_option,
         click.option(

@@ -15,6 +15,7 @@ import numpy as np
 from dtopk.arrays import Array, TopK
 from dtopk.io.formats import is_url
 from dtopk.io.sources import BFLOAT16, Source
+from dtopk.jobs.replacing import check_replaceable, link_targets
 
 COLUMNS = ("row", "rank", "index", "value")
 _ENTRIES_AT_ONCE = 1 << 16  # as text they take twenty times the memory
@@ -29,8 +30,10 @@ def checked_output(name: str, inputs: Sequence[Source]) -> Path:
     path = Path(name).expanduser().resolve()
     for source in inputs:
         read = [*filter(None, [_local_path(source)]), *holders(source)]
+        read += [target for place in holders(source) for target in link_targets(place)]
         if any(_is_in(place, path) or _is_in(path, place) for place in read):
             raise ValueError(f"cannot write {name}: that would overwrite the input {source.path}")
+    check_replaceable(path, name)
     try:
         tempfile.TemporaryFile(dir=path.parent).close()
     except OSError as error:

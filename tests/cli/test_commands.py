@@ -241,6 +241,31 @@ def test_an_input_is_never_overwritten(tmp_path, source, output):
     assert contents(".") == before
 
 
+@pytest.mark.parametrize("output", ["folder.zarr", "link.zarr", "mixed.zarr", "linking.zarr"])
+def test_overwrite_spares_what_is_not_a_store(output):
+    Path("folder.zarr").mkdir()
+    Path("link.zarr").symlink_to("folder.zarr")
+    for store in "mixed.zarr", "linking.zarr":
+        zarr.create_array(store, name="x", data=X)
+    for folder in "folder.zarr", "mixed.zarr/x":
+        Path(folder, "thesis.tex").write_text("precious")
+    Path("linking.zarr/y").symlink_to("../mixed.zarr/x")
+    before = contents(".")
+    assert "no part of a Zarr store" in fail(*RUN, "-o", output, "--overwrite")
+    assert contents(".") == before
+
+
+@pytest.mark.parametrize("link", ["c", "c/0/0"])
+def test_overwrite_spares_what_an_input_links_to(link):
+    for store in "in.zarr", "o.zarr":
+        zarr.create_array(store, data=X, chunks=X.shape)
+    Path("in.zarr", link).rename("aside")
+    Path("in.zarr", link).symlink_to(Path("o.zarr", link).absolute())
+    before = contents(".")
+    assert "overwrite the input" in fail("run", "in.zarr", "-k", 5, "-o", "o.zarr", "--overwrite")
+    assert contents(".") == before
+
+
 def test_a_failed_write_leaves_the_earlier_file():
     Path("o.csv").write_text("earlier")
     script = "import resource, dtopk.cli; resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))"
