@@ -37,6 +37,9 @@ struct KernelParams {
   Bits* values;
   void* indices;
   char* workspace;
+  const void *starts, *lengths;
+  const unsigned char* where;
+  const void *segments, *labels;
 
   u64 rows, inner, n, k;
   i64 outer_stride, inner_stride, stride;

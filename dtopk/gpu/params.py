@@ -3,11 +3,11 @@
 import struct
 from typing import NamedTuple
 
-_POINTERS = struct.Struct("4Q")
+_POINTERS = struct.Struct("9Q")
 
 
 class KernelParams(NamedTuple):
-    """All but the four pointers that come first: input, values, indices and workspace."""
+    """All but the pointers that come first, which are the arguments of `Program.run`."""
 
     # The rows, with strides in elements.
     rows: int
@@ -69,4 +69,3 @@ class KernelParams(NamedTuple):
 
 
 pack_pointers = _POINTERS.pack
-PARAMS_BYTES = _POINTERS.size + 8 * len(KernelParams._fields)

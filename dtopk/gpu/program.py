@@ -2,57 +2,63 @@
 
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
-import numpy as np
-
-from dtopk.gpu import nvrtc, strategy
-from dtopk.gpu.params import PARAMS_BYTES, pack_pointers
-from dtopk.gpu.recipe import Kernel, Launch, Problem, Recipe
+from dtopk.gpu import driver, nvrtc, strategy
+from dtopk.gpu.params import pack_pointers
+from dtopk.gpu.recipe import Kernel, Problem, Recipe
 from dtopk.gpu.tuning import Device
 
-# CuPy passes a NumPy array of one record by value.
-_PARAMS = np.dtype([("words", np.uint64, PARAMS_BYTES // 8)])
+_loaded: dict[tuple[Kernel, int], Any] = {}  # CuPy's functions, by kernel and GPU
 
 
 class Program:
-    """A recipe, ready to run on the GPU `ordinal`."""
+    """A recipe, ready to run on the GPU `ordinal`, from any number of threads."""
 
     def __init__(self, recipe: Recipe, ordinal: int) -> None:
-        def load(launch: Launch) -> Any:
-            return _load(launch.kernel, launch.cooperative, ordinal)
-
-        # NVRTC releases the GIL, so a first call waits only for its slowest kernel.
-        with ThreadPoolExecutor() as pool:
-            distinct = {launch.kernel: launch for launch in recipe.launches}
-            loaded = dict(zip(distinct, pool.map(load, distinct.values()), strict=True))
+        if missing := {s.kernel for s in recipe.launches if (s.kernel, ordinal) not in _loaded}:
+            _load_all(missing, ordinal)
         self.workspace_bytes = recipe.workspace_bytes
-        self._steps = [
-            (
-                loaded[step.kernel],
-                (step.blocks,),
-                (step.threads,),
-                step.shared_bytes,
-                step.params.pack(),
-            )
-            for step in recipe.launches
+        self._launchers = [
+            driver.launcher(_loaded[launch.kernel, ordinal].ptr, launch, ordinal)
+            for launch in recipe.launches
         ]
 
-    def __call__(self, x: int, values: int, indices: int, workspace: int | None = None) -> None:
-        """Launches on the current stream, given the addresses of the buffers."""
+    def run(
+        self,
+        stream: int,
+        x: int,
+        values: int,
+        indices: int,
+        workspace: int,
+        starts: int = 0,
+        lengths: int = 0,
+        where: int = 0,
+        segments: int = 0,
+        labels: int = 0,
+    ) -> None:
+        """Launches on the current GPU, given a stream's handle and the buffers' addresses."""
+        on = driver.pack_stream(stream)
+        pointers = pack_pointers(
+            x, values, indices, workspace, starts, lengths, where, segments, labels
+        )
+        for launch in self._launchers:
+            launch(on, pointers)
+
+    def __call__(
+        self, x: int, values: int, indices: int, workspace: int | None = None, **others: int
+    ) -> None:
+        """`run` on CuPy's current stream, and with a workspace from CuPy unless one is given."""
+        cuda = sys.modules["cupy"].cuda
         if workspace is None and self.workspace_bytes:
             # CuPy's pool hands freed memory only to later work on the same stream.
-            scratch = sys.modules["cupy"].cuda.alloc(self.workspace_bytes)
+            scratch = cuda.alloc(self.workspace_bytes)
             workspace = scratch.ptr
-        pointers = pack_pointers(x, values, indices, workspace or 0)
-        for kernel, grid, block, shared_bytes, params in self._steps:
-            kernel(
-                grid, block, (np.frombuffer(pointers + params, _PARAMS),), shared_mem=shared_bytes
-            )
+        self.run(cuda.get_current_stream().ptr, x, values, indices, workspace or 0, **others)
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=4096)
 def program_for(problem: Problem, ordinal: int) -> Program:
     return Program(strategy.choose(problem, describe(ordinal)), ordinal)
 
@@ -71,25 +77,32 @@ def current_device() -> int | None:
 def describe(ordinal: int) -> Device:
     import cupy
 
-    attributes = cupy.cuda.Device(ordinal).attributes
+    device = cupy.cuda.Device(ordinal)
+    attributes = device.attributes
     return Device(
         attributes["MultiProcessorCount"],
         attributes["MaxThreadsPerMultiProcessor"],
         attributes["MaxSharedMemoryPerBlockOptin"],
+        int(device.compute_capability),
     )
 
 
-@cache
-def _load(kernel: Kernel, cooperative: bool, ordinal: int) -> Any:
+def _load_all(kernels: set[Kernel], ordinal: int) -> None:
+    """NVRTC releases the GIL, so a first call waits only for its slowest kernel."""
+    load = partial(_load, ordinal=ordinal)
+    with ThreadPoolExecutor() as pool:
+        try:
+            loading = pool.map(load, kernels)
+        except RuntimeError:  # pools take no work once the main thread has ended
+            loading = map(load, kernels)
+        list(loading)
+
+
+def _load(kernel: Kernel, ordinal: int) -> None:
     import cupy
 
     with cupy.cuda.Device(ordinal):
-        loaded = cupy.RawKernel(
-            nvrtc.source_of(kernel),
-            kernel.name,
-            nvrtc.options(),
-            enable_cooperative_groups=cooperative,
-        )
-        available = describe(ordinal).shared_bytes - loaded.shared_size_bytes
-        loaded.max_dynamic_shared_size_bytes = available
-    return loaded
+        raw = cupy.RawKernel(nvrtc.source_of(kernel), kernel.name, nvrtc.options())
+        raw.max_dynamic_shared_size_bytes = describe(ordinal).shared_bytes - raw.shared_size_bytes
+        # A function that another thread has loaded meanwhile may be in use, and must stay alive.
+        _loaded.setdefault((kernel, ordinal), raw.kernel)

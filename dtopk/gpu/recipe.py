@@ -10,6 +10,14 @@ from dtopk.windows import Windows
 ALIGNMENT = 16  # that the workspace needs
 
 
+class Limits(NamedTuple):
+    """Which entries of each row compete. A width is 4 or 8, or 0 where there is no such array."""
+
+    starts_bytes: int = 0  # of signed integers, one for each row, contiguous
+    lengths_bytes: int = 0
+    where_strides: tuple[int, int, int] | None = None  # of bools in the shape of the rows
+
+
 class Problem(NamedTuple):
     shape: tuple[int, int, int]  # (outer, inner, n)
     strides: tuple[int, int, int]  # in bytes
@@ -19,6 +27,7 @@ class Problem(NamedTuple):
     index_bytes: int = 8
     windows: Windows | None = None
     start: int = 0
+    limits: Limits | None = None  # with these, k may exceed n
 
 
 class Kernel(NamedTuple):
@@ -33,7 +42,8 @@ class Launch(NamedTuple):
     blocks: int
     threads: int
     shared_bytes: int
-    cooperative: bool
+    cooperative: bool  # all its blocks run at once
+    starts_early: bool  # beside the launch before it, for which the kernel itself waits
     params: KernelParams
 
 
@@ -91,6 +101,7 @@ class RecipeBuilder:
         threads: int,
         shared_bytes: int = 0,
         cooperative: bool = False,
+        starts_early: bool = False,
         **macros: int,
     ) -> None:
         macros |= {
@@ -103,7 +114,7 @@ class RecipeBuilder:
         }
         kernel = Kernel(name, tuple((macro, int(value)) for macro, value in macros.items()))
         self._launches.append(
-            Launch(kernel, blocks, threads, shared_bytes, cooperative, self.params)
+            Launch(kernel, blocks, threads, shared_bytes, cooperative, starts_early, self.params)
         )
 
     def recipe(self) -> Recipe:

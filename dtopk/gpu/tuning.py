@@ -7,6 +7,7 @@ class Device(NamedTuple):
     multiprocessors: int
     threads_per_multiprocessor: int
     shared_bytes: int  # the most that one block can have
+    capability: int  # 90 for sm_90
 
 
 class Tuning(NamedTuple):

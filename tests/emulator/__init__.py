@@ -49,7 +49,9 @@ class Emulator:
             Guarded(shape, f"i{params.index_bytes}"),
             Guarded((recipe.workspace_bytes,), np.uint8),
         ]
-        pointers = pack_pointers(rows.ctypes.data, *(b.array.ctypes.data for b in buffers))
+        pointers = pack_pointers(
+            rows.ctypes.data, *(b.array.ctypes.data for b in buffers), *[0] * 5
+        )
         for launch in recipe.launches:
             self._library(launch.kernel).launch(
                 pointers + launch.params.pack(),

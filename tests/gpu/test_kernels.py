@@ -19,7 +19,7 @@ from tests import oracle
 from tests.emulator import Emulator
 from tests.strategies import GPU_DTYPES, PATTERNS, make
 
-SMALL_DEVICE = Device(multiprocessors=4, threads_per_multiprocessor=1024, shared_bytes=65536)
+SMALL_DEVICE = Device(4, threads_per_multiprocessor=1024, shared_bytes=65536, capability=75)
 UNSAMPLED = {"block_k": 0, "radix_threads": 128}
 SAMPLED = UNSAMPLED | {"unsampled_n": 0, "unsampled_elements": 0, "filter_threads": 64}
 TEAM = SAMPLED | {"few_entries": 16}

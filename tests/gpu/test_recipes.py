@@ -16,12 +16,12 @@ from dtopk.order import order_for
 from dtopk.windows import Windows
 
 CARDS = {
-    "sm_75": Device(40, 1024, 64 * 1024),
-    "sm_80": Device(108, 2048, 163 * 1024),
-    "sm_86": Device(82, 1536, 99 * 1024),
-    "sm_90": Device(132, 2048, 227 * 1024),
-    "sm_100": Device(148, 2048, 227 * 1024),
-    "sm_120": Device(170, 1536, 99 * 1024),
+    "sm_75": Device(40, 1024, 64 * 1024, 75),
+    "sm_80": Device(108, 2048, 163 * 1024, 80),
+    "sm_86": Device(82, 1536, 99 * 1024, 86),
+    "sm_90": Device(132, 2048, 227 * 1024, 90),
+    "sm_100": Device(148, 2048, 227 * 1024, 100),
+    "sm_120": Device(170, 1536, 99 * 1024, 120),
 }
 # Between them these launch every kernel: (batch, n, k, strided, windows).
 PROBLEMS = [
@@ -102,5 +102,5 @@ def test_any_problem_gets_launches_that_its_card_can_run(data, card, dtype):
 
 def test_python_and_cuda_agree_on_the_job():
     text = (nvrtc.DIRECTORY / "params.cuh").read_text()
-    body = text[text.index("char* workspace;") : text.index("template <class T> __device__ T*")]
-    assert re.findall(r"(\w+)[,;]", body) == ["workspace", *KernelParams._fields]
+    body = text[text.index("*labels;") : text.index("template <class T> __device__ T*")]
+    assert re.findall(r"(\w+)[,;]", body) == ["labels", *KernelParams._fields]

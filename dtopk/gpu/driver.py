@@ -1,0 +1,53 @@
+"""Launches kernels through the CUDA driver itself, in a tenth of the time that CuPy takes."""
+
+import ctypes
+import struct
+import sys
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from dtopk.gpu.recipe import Launch
+
+# A `CUlaunchConfig`: the grid, the block, shared bytes; then the stream; then the attributes.
+_SHAPE, _ATTRIBUTES = struct.Struct("7I4x"), struct.Struct("QI4x")
+pack_stream = struct.Struct("Q").pack
+# A `CUlaunchAttribute` is its number and a union, in which these two take an int.
+_SWITCHED_ON = struct.Struct("I4xi60x")
+_COOPERATIVE, _PROGRAMMATIC_STREAM_SERIALIZATION = (
+    ctypes.create_string_buffer(_SWITCHED_ON.pack(number, 1)) for number in (2, 6)
+)
+_NO_CONTEXT = 201
+
+
+def launcher(function: int, launch: Launch, ordinal: int) -> Callable[[bytes, bytes], None]:
+    """A function of the packed stream and pointers. Its calls share nothing that they change."""
+    shape = _SHAPE.pack(launch.blocks, 1, 1, launch.threads, 1, 1, launch.shared_bytes)
+    attributes = _ATTRIBUTES.pack(0, 0)
+    if launch.cooperative or launch.starts_early:
+        attribute = _COOPERATIVE if launch.cooperative else _PROGRAMMATIC_STREAM_SERIALIZATION
+        attributes = _ATTRIBUTES.pack(ctypes.addressof(attribute), 1)
+    handle, params, launch_kernel = (
+        ctypes.c_void_p(function),
+        launch.params.pack(),
+        _launch_kernel(),
+    )
+    address_of, by_reference = ctypes.c_char_p, ctypes.byref
+
+    def run(stream: bytes, pointers: bytes) -> None:
+        config, arguments = shape + stream + attributes, by_reference(address_of(pointers + params))
+        if status := launch_kernel(config, handle, arguments, None):
+            cuda = sys.modules["cupy"].cuda
+            if status == _NO_CONTEXT:  # a thread gets one from its first call of the runtime
+                cuda.runtime.setDevice(ordinal)
+                cuda.runtime.free(0)
+                status = launch_kernel(config, handle, arguments, None)
+            if status:
+                raise cuda.driver.CUDADriverError(status)
+
+    return run
+
+
+@cache
+def _launch_kernel() -> Any:
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1").cuLaunchKernelEx
