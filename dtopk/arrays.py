@@ -7,6 +7,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from dtopk import wrapped
+
 # NumPy, CuPy and Dask arrays share their methods, but no type that a checker could follow.
 Array: TypeAlias = Any
 Pair: TypeAlias = tuple[Array, Array]
@@ -67,8 +69,17 @@ def on_device_of(x: Array) -> AbstractContextManager[Any]:
 
 
 def as_array(x: Any) -> Array:
-    """Leaves CuPy, Dask, masked and sparse arrays as they are, and makes NumPy's of the rest."""
-    return x if _kind_of(x.__class__) else np.asarray(x)
+    """Leaves CuPy, Dask, masked and sparse arrays as they are, and unwraps the rest."""
+    return x if x.__class__ is np.ndarray or _kind_of(x.__class__) else wrapped.in_memory(x)
+
+
+def refuse_query_planning() -> None:
+    """Dask's experimental arrays cannot be made from a graph. `dask.array` must be loaded."""
+    if sys.modules["dask.array"].array_expr_enabled():
+        raise RuntimeError(
+            "dtopk cannot build on Dask's array expressions; turn array.query-planning off in "
+            "Dask's config, or set DASK_ARRAY__QUERY_PLANNING=False"
+        )
 
 
 def with_fill_value(x: Array, fill_value: Any = None) -> Array:
@@ -90,5 +101,7 @@ def _kind_of(kind: type) -> str | None:
     """The module of `kind`'s array class. No class can derive from one that is not loaded."""
     for module, name in _CLASSES:
         if issubclass(kind, getattr(sys.modules.get(module), name, ())):
+            if module == "dask.array":
+                refuse_query_planning()
             return module
     return None

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 from dtopk import api, checks
-from dtopk.arrays import Array, TopK
+from dtopk.arrays import Array, TopK, refuse_query_planning
 from dtopk.order import is_supported, order_for
 from dtopk.query import Query
 
@@ -18,17 +18,45 @@ def patch_dask() -> AbstractContextManager[object]:
     is clamped to the length of the axis. They also take `recall_target` and
     `reduction_input_size_override`. Dtypes that dtopk refuses still go to Dask's own code.
 
-    Used in a `with` statement, the patch is undone at the end of the block.
+    Where Dask has no `da.top_k(a, k, /, *, axis=-1, mode="largest", sorted=True)`, this adds it,
+    and `numpy.top_k` then dispatches to it. It follows NumPy: NaN ranks last in either mode.
+
+    Returns:
+        A context manager that undoes the patch at the end of its block.
+
+    Raises:
+        RuntimeError: Dask's `array.query-planning` is on.
+
+    Example:
+        >>> import dask.array as da, dtopk
+        >>> with dtopk.patch_dask():
+        ...     da.arange(10, chunks=3).topk(2).compute()
+        array([9, 8])
     """
     import dask.array as da
 
+    refuse_query_planning()
     undo = ExitStack()
+    if not hasattr(da, "top_k"):
+        vars(da)["top_k"] = _top_k
+        undo.callback(vars(da).pop, "top_k", None)
     for name, field in ("topk", "values"), ("argtopk", "indices"):
         replacement = _replacement(getattr(da, name), field)
         for owner in da, da.reductions, da.Array:
             undo.callback(setattr, owner, name, getattr(owner, name))
             setattr(owner, name, replacement)
     return undo
+
+
+def _top_k(
+    a: Array, k: int, /, *, axis: checks.Axis = -1, mode: str = "largest", sorted: bool = True
+) -> TopK:
+    """The `k` largest or smallest entries along `axis`, and their indices, as lazy arrays."""
+    import dask.array as da
+
+    if mode not in ("largest", "smallest"):
+        raise ValueError(f"mode must be 'largest' or 'smallest', got mode={mode!r}")
+    return api.topk(da.asanyarray(a), k, axis, largest=mode == "largest", sorted=sorted)
 
 
 def _replacement(original: Callable[..., Array], field: str) -> Callable[..., Array]:

@@ -17,13 +17,14 @@ LAYERS = [
     {"neighbors", "groups"},
     {"api", "plan", "take"},
     {"frameworks"},
-    {"prepared", "native", "wrapped"},
+    {"prepared", "native"},
     {"graph"},
     {"eager"},
     {"cpu", "gpu"},
     {"query"},
     {"order", "windows"},
     {"arrays", "checks", "config"},
+    {"wrapped"},
 ]
 DEPTH = {part: depth for depth, layer in enumerate(LAYERS) for part in layer}
 MODULES = sorted(path.relative_to(ROOT / "dtopk") for path in (ROOT / "dtopk").rglob("*.py"))

@@ -114,3 +114,29 @@ def test_a_with_block_undoes_its_own_patch():
             raise KeyError
         assert entry_points() == ours
     assert entry_points() == dasks
+
+
+def test_top_k_has_numpys_signature_and_rule_for_nan():
+    x = da.from_array(np.array([[2, np.nan, 7, 1], [4, 4, 0, 9]]), (1, 3))
+    with dtopk.patch_dask():
+        values, indices = dask.compute(*da.top_k(x, 2))
+        assert (values.tolist(), indices.tolist()) == ([[7, 2], [9, 4]], [[2, 0], [3, 0]])
+        assert da.top_k(x, 1, axis=0, mode="smallest")[1].compute().tolist() == [[0, 1, 1, 0]]
+        with pytest.raises(ValueError, match="mode='biggest'"):
+            da.top_k(x, 1, mode="biggest")
+
+        # NumPy finds Dask's function by the name and the module of its own.
+        def top_k():
+            pass
+
+        top_k.__module__ = "numpy"
+        dispatched = x.__array_function__(top_k, (da.Array,), (x, 1), {"sorted": False})
+        assert dispatched[0].compute().tolist() == [[7], [9]]
+    assert not hasattr(da, "top_k")
+
+
+def test_a_top_k_of_dasks_own_stays(monkeypatch):
+    monkeypatch.setattr(da, "top_k", theirs := object(), raising=False)
+    with dtopk.patch_dask():
+        assert da.top_k is theirs
+    assert da.top_k is theirs
