@@ -3,17 +3,17 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from dtopk import xla as xla
 from dtopk.api import approx_topk, merge, topk
 from dtopk.arrays import TopK
-from dtopk.neighbors import knn
-from dtopk.patch import patch_dask
-from dtopk.plan import SelectK
 from dtopk.take import take_along_axis
 
 if TYPE_CHECKING:
+    from dtopk import xla as xla
     from dtopk.io.inputs import read_array
     from dtopk.launch.clients import connect
+    from dtopk.neighbors import knn
+    from dtopk.patch import patch_dask
+    from dtopk.plan import SelectK
 
 __version__ = "0.2.0"
 __all__ = [
@@ -29,15 +29,25 @@ __all__ = [
     "topk",
 ]
 
-# These need `dask.array` or `distributed`, which take longer to load than all the rest.
-_ON_FIRST_USE = {"connect": "dtopk.launch.clients", "read_array": "dtopk.io.inputs"}
+# A program that only selects waits for none of these modules, nor for what they import.
+_ON_FIRST_USE = {
+    "SelectK": "plan",
+    "connect": "launch.clients",
+    "knn": "neighbors",
+    "patch_dask": "patch",
+    "read_array": "io.inputs",
+}
+_MODULES = "neighbors", "patch", "plan", "xla"
 
 if not TYPE_CHECKING:  # a checker that saw this would accept any misspelt name
 
     def __getattr__(name: str) -> object:
+        if name in _MODULES:
+            return import_module(f"dtopk.{name}")
         if name not in _ON_FIRST_USE:
             raise AttributeError(f"module 'dtopk' has no attribute {name!r}")
-        return getattr(import_module(_ON_FIRST_USE[name]), name)
+        globals()[name] = getattr(import_module(f"dtopk.{_ON_FIRST_USE[name]}"), name)
+        return globals()[name]
 
     def __dir__() -> list[str]:
-        return [*globals(), *_ON_FIRST_USE]
+        return list({*globals(), *_ON_FIRST_USE, *_MODULES})

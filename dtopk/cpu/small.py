@@ -1,4 +1,4 @@
-"""Selection in plain NumPy, for inputs too small to be worth waiting for the compiler."""
+"""Selection in plain NumPy, for work too small to be worth waiting for the compiler."""
 
 import numpy as np
 
@@ -6,10 +6,32 @@ from dtopk.arrays import Array, Pair
 from dtopk.order import Order
 from dtopk.windows import Windows
 
+TILE = 1 << 17  # elements whose keys stay in cache
+
 
 def select(rows: Array, k: int, order: Order, sorted: bool) -> Pair:
-    positions = np.argsort(~order.keys(rows), axis=-1, kind="stable")[..., :k].astype(np.int64)
+    *batch, n = rows.shape
+    flat, height = rows.reshape(-1, n), max(1, TILE // n)
+    positions = np.empty((len(flat), k), np.int64)
+    for top in range(0, len(flat), height):
+        positions[top : top + height] = _best(order.keys(flat[top : top + height]), k)
+    positions = positions.reshape(*batch, k)
     return np.take_along_axis(rows, positions, -1), positions
+
+
+def _best(keys: Array, k: int) -> Array:
+    """Where the `k` greatest keys of each row are, as a stable sort would put them."""
+    height, n = keys.shape
+    if n <= 4 * k or keys.itemsize == 1:  # NumPy sorts bytes by counting
+        return np.argsort(~keys, kind="stable")[:, :k]
+    cuts = np.partition(keys, n - k)[:, n - k, None]
+    wins = keys >= cuts
+    if np.count_nonzero(wins) > height * k:
+        ties = keys == cuts
+        wins ^= ties
+        wins |= ties & (ties.cumsum(-1) <= k - wins.sum(-1, keepdims=True))
+    places = np.flatnonzero(wins).reshape(height, k)
+    return np.take_along_axis(places, np.argsort(~keys.take(places), kind="stable"), -1) % n
 
 
 def select_windows(rows: Array, k: int | None, order: Order, windows: Windows, start: int) -> Pair:

@@ -98,7 +98,7 @@ def test_empty_results(framework, shape, k):
 def test_the_input_is_not_copied(framework, dtype):
     x = framework.put(strategies.make("normal", (4, 100), dtype))
     with bridge_for(x) as bridge:
-        view = bridge.take(x)
+        view = bridge.borrow(x)
     assert (view.data.ptr if is_cupy(view) else view.ctypes.data) == framework.address(x)
 
 
