@@ -1,9 +1,7 @@
-"""How the CPU's functions are compiled, and cached between processes."""
+"""How the CPU's functions are compiled."""
 
-import hashlib
 from collections.abc import Callable
-from contextlib import suppress
-from pathlib import Path
+from functools import update_wrapper
 from types import FunctionType
 from typing import Any, TypeAlias, TypeVar, cast
 
@@ -12,6 +10,7 @@ import numpy as np
 from numba.core.types.misc import unliteral
 
 from dtopk.arrays import Array
+from dtopk.cpu import caching
 from dtopk.cpu.loading import FIRST_USE
 from dtopk.cpu.vectors import CACHE_LINE
 
@@ -21,8 +20,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Nothing compiled allocates or raises, so it needs neither Numba's runtime nor checks for zero.
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
-_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-_DIGEST = hashlib.sha256(_SOURCES).hexdigest()[:12]
+_COMPILED: dict[tuple[Any, int], Any] = {}  # by function and width
 
 
 def scratch(count: int, dtype: Any) -> Array:
@@ -49,27 +47,34 @@ def kernel(function: Function) -> Function:
 
     That is an array of any layout, writable or not. The call releases the GIL.
     """
-    by_width: dict[int, Any] = {}
 
     def call(rows: Array, *arguments: Any) -> None:
-        if rows.itemsize not in by_width:
-            with FIRST_USE:
-                if rows.itemsize not in by_width:
-                    by_width[rows.itemsize] = _compile(function, rows, arguments)
-        by_width[rows.itemsize](rows, *arguments)
+        _compiled(function, rows, arguments)(rows, *arguments)
 
-    return cast(Function, call)
+    return cast(Function, update_wrapper(call, function))
+
+
+def unchecked(function: Any, rows: Array, *arguments: Any) -> Callable[..., None]:
+    """The machine code of a `kernel` for these arguments, without the microseconds in which Numba
+    checks their types. So later arrays must have the same ranks and item sizes."""
+    (overload,) = _compiled(function.__wrapped__, rows, arguments).overloads.values()
+    return cast(Callable[..., None], overload.entry_point)
+
+
+def _compiled(function: Any, rows: Array, arguments: tuple[Any, ...]) -> Any:
+    key = function, rows.itemsize
+    if key not in _COMPILED:
+        with FIRST_USE:
+            if key not in _COMPILED:
+                _COMPILED[key] = _compile(function, rows, arguments)
+    return _COMPILED[key]
 
 
 def _compile(function: Any, rows: Array, arguments: tuple[Any, ...]) -> Any:
-    # Numba names a cache file after the function, and watches only that function's source file.
-    # The digest makes it notice the others. The width keeps processes that compile different
-    # widths at the same moment from mixing up their entries.
     named = FunctionType(function.__code__, function.__globals__)
-    named.__qualname__ = f"{function.__name__}_{rows.dtype}_{_DIGEST}"
+    named.__qualname__ = f"{function.__name__}_{rows.dtype}_{caching.edition()}"
     compiled = numba.njit(named, nogil=True, **_OPTIONS)
-    with suppress(RuntimeError):  # neither the package's folder nor the user's cache is writable
-        compiled.enable_caching()
+    caching.enable(compiled)
     element = numba.from_dtype(rows.dtype)
     any_layout = numba.types.Array(element, rows.ndim, "A", readonly=True, aligned=False)
     compiled.compile((any_layout, *map(numba.typeof, arguments)))
