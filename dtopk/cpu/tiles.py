@@ -43,15 +43,18 @@ def run(work: Work, rows: Array, length: int, parts: int, height: int, thread_co
     """Results of shape `(parts, outer, inner, length)`, from tiles of about `height` rows."""
     outers, inners, n = rows.shape
     bits, positions = empty_pair((parts, outers, inners, length), rows)
-    if parts == thread_count == 1 and height >= outers * inners:
+    long = rows.size > threads.LONG_ENTRIES
+    if parts == thread_count == 1 and height >= outers * inners and not long:
         work(rows, 0, (bits[0], positions[0]))
         return bits, positions
 
     height = min(height, max(1, outers * inners * parts // thread_count))
+    if long and is_contiguous(rows):  # after Ctrl-C, a thread should soon run out of work
+        height = min(height, max(1, threads.LONG_ENTRIES * parts // n))
     # A tile is whole planes or some rows of one, so that its results are contiguous.
     blocks = product(
-        _slices(outers, -(-outers // max(1, height // inners))),
-        _slices(inners, max(1, inners // height)),
+        slices(outers, -(-outers // max(1, height // inners))),
+        slices(inners, max(1, inners // height)),
     )
 
     def run_tile(tile: tuple[tuple[slice, slice], tuple[int, slice]]) -> None:
@@ -61,11 +64,12 @@ def run(work: Work, rows: Array, length: int, parts: int, height: int, thread_co
         if along.start:
             np.add(out[1], along.start, out=out[1], where=out[1] >= 0)
 
-    threads.for_each(run_tile, list(product(blocks, enumerate(_slices(n, parts)))), thread_count)
+    every_tile = list(product(blocks, enumerate(slices(n, parts))))
+    threads.for_each(run_tile, every_tile, thread_count, long=long)
     return bits, positions
 
 
-def _slices(size: int, count: int) -> list[slice]:
+def slices(size: int, count: int) -> list[slice]:
     return [slice(*ends) for ends in pairwise(size * i // count for i in range(count + 1))]
 
 
