@@ -1,14 +1,17 @@
-"""Approximate top-k: deals contiguous rows into windows, and ranks the windows' best entries."""
+"""Approximate top-k: deals rows into windows and ranks those, or thins out an exact ranking."""
+
+import math
 
 import numpy as np
 
 from dtopk.arrays import Array, Pair
-from dtopk.cpu import ranking
+from dtopk.cpu import ranking, threads, tiles
 from dtopk.cpu.compiling import Pointer, inlined, kernel, scratch
 from dtopk.cpu.keys import Constants, bits_behind, clamp
 from dtopk.cpu.ranking import rank
 from dtopk.cpu.rows import AHEAD
 from dtopk.cpu.vectors import (
+    CACHE_LINE,
     LANES,
     advance,
     aligned,
@@ -49,6 +52,65 @@ def best_of(dealt: Pair, k: int, order: Constants, out: Pair) -> None:
     bits, positions = (array.reshape(-1, array.shape[-1]) for array in dealt)
     by_key, by_position = (ranking.allocate(bits.shape[-1], t) for t in (bits.dtype, np.int64))
     _best_of(bits, positions, k, order, by_key, by_position, *out)
+
+
+def enough(k: int, count: int) -> int:
+    """How many entries almost surely fall in `k` different windows of `count`."""
+    repeats = -count * math.log1p(-k / count) - k
+    return k + math.ceil(repeats + 5 * math.sqrt(repeats)) + 2
+
+
+def first_of_each_window(ranked: Pair, k: int, windows: Windows, start: int, n: int) -> Pair:
+    """The first `k` of sorted entries from rows of length `n`, counting one for each window.
+
+    A row in which they fall in fewer windows ends in position -1, and holds nothing of use.
+    """
+    out = tiles.empty_pair((*ranked[0].shape[:-1], k), ranked[0])
+    arrays = [array.reshape(-1, array.shape[-1]) for array in (*ranked, *out)]
+    first_lap, offset = divmod(start, windows.count)
+    shifts = windows.shifts(first_lap + np.arange((offset + n) // windows.count + 1))
+
+    def thin_out(some: slice) -> None:
+        taken = np.zeros(windows.count // 64 + 1, np.int64)
+        ranked_bits, ranked_positions, bits, positions = (array[some] for array in arrays)
+        layout = windows.count, offset, shifts
+        _thin_out(ranked_bits, ranked_positions, bits, positions, *layout, taken)
+
+    # An entry takes about as long as reading a cache line.
+    thread_count = min(len(arrays[0]), threads.count_for(CACHE_LINE * arrays[0].size))
+    threads.for_each(thin_out, tiles.slices(len(arrays[0]), thread_count), thread_count)
+    return out
+
+
+@kernel
+def _thin_out(
+    ranked_bits: Array,
+    ranked_positions: Array,
+    bits: Array,
+    positions: Array,
+    count: int,
+    offset: int,
+    shifts: Array,
+    taken: Array,
+) -> None:
+    """`taken` has a bit for each window."""
+    batch, k = bits.shape
+    for row in range(batch):
+        found = 0
+        for entry in range(ranked_bits.shape[1]):
+            position = ranked_positions[row, entry]
+            lap = np.int64(np.uint64(position + offset) // np.uint64(count))
+            window = position + offset - lap * count + shifts[lap]
+            window -= count if window >= count else 0
+            bits[row, found], positions[row, found] = ranked_bits[row, entry], position
+            found += ~taken[window >> 6] >> (window & 63) & 1
+            taken[window >> 6] |= 1 << (window & 63)
+            if found == k:
+                break
+        if found < k:
+            positions[row, k - 1] = -1
+        for word in range(len(taken)):
+            taken[word] = 0
 
 
 @inlined

@@ -11,6 +11,7 @@ from dtopk.order import Order
 from dtopk.windows import Windows
 
 TINY_ROW = 48  # rows up to this long are turned into columns, so that each takes one lane
+WINDOWS_PER_WINNER = 3  # with fewer, so many winners share one that dealing the row is quicker
 WINDOWS_PER_TILE = 1 << 17  # bounds the memory for windows that are only there to be ranked
 
 
@@ -45,6 +46,19 @@ def select(rows: Array, k: int, order: Order, sorted: bool) -> Pair:
 
 
 def select_windows(rows: Array, k: int | None, order: Order, windows: Windows, start: int) -> Pair:
+    n = rows.shape[2]
+    if k is None or not WINDOWS_PER_WINNER * k <= windows.count <= n:
+        return _deal(rows, k, order, windows, start)
+    # The answer is the exact ranking without the entries whose window holds a better one.
+    ranked = select(rows, min(n, approximate.enough(k, windows.count)), order, True)
+    bits, positions = approximate.first_of_each_window(ranked, k, windows, start, n)
+    for outer, inner in np.argwhere(positions[..., -1] < 0):  # too few were left
+        row = np.s_[outer : outer + 1, inner : inner + 1]
+        bits[row], positions[row] = _deal(rows[row], k, order, windows, start)
+    return bits, positions
+
+
+def _deal(rows: Array, k: int | None, order: Order, windows: Windows, start: int) -> Pair:
     rows, constants = _signed(rows), constants_of(order)
     thread_count, in_place = threads.count_for(rows.nbytes), tiles.is_contiguous(rows)
     parts = tiles.count_parts(rows, windows.count, thread_count, in_place)
