@@ -4,7 +4,7 @@ import operator
 from contextlib import suppress
 from typing import Any
 
-from numpy.lib.array_utils import normalize_axis_index
+from numpy.exceptions import AxisError
 
 Axis = int | tuple[int, ...] | None
 
@@ -37,11 +37,11 @@ def axes(axis: Axis, ndim: int) -> tuple[int, ...]:
     if axis is None:
         return tuple(range(ndim))
     if isinstance(axis, tuple):
-        found = sorted(normalize_axis_index(integer("axis", one), ndim) for one in axis)
+        found = sorted([_axis(one, ndim) for one in axis])
         if len(set(found)) < len(found):
             raise ValueError(f"axis={axis} has a repeated axis")
         return tuple(found)
-    return (normalize_axis_index(integer("axis", axis), ndim),)
+    return (_axis(axis, ndim),)
 
 
 def result_axis(axis: Axis, ndim: int) -> int:
@@ -49,6 +49,13 @@ def result_axis(axis: Axis, ndim: int) -> int:
     if axis is None or isinstance(axis, tuple):
         return ndim - len(axes(axis, ndim))
     return operator.index(axis) % ndim
+
+
+def _axis(axis: Any, ndim: int) -> int:
+    number = integer("axis", axis)
+    if not -ndim <= number < ndim:
+        raise AxisError(number, ndim)
+    return number % ndim
 
 
 def _as_integer(name: str, value: Any) -> int:

@@ -51,9 +51,29 @@ class Order:
         """`values` as unsigned integers: a view, unless they are in another byte order."""
         # A CuPy bfloat16 array that has travelled between workers is of kind V, and has no casts.
         if values.dtype != self.dtype and values.dtype.kind != "V":
-            values = values.astype(self.dtype)  # a Dask chunk need not be what its array declares
+            values = self._cast(values)
         bits = values.view(self.unsigned)
         return bits if values.dtype.isnative else bits.byteswap()
+
+    def _cast(self, values: Array) -> Array:
+        """A Dask chunk need not be what its array declares.
+
+        That is harmless where no value changes, or floats are only rounded to the declared ones.
+        """
+        with np.errstate(all="ignore"):
+            cast = values.astype(self.dtype)
+            if {values.dtype.name, self.dtype.name} <= _MANTISSA_BITS.keys():
+                kept = np.isinf(cast) == np.isinf(values)
+            else:
+                # Integers of either sign come back whole, and large ones compare as floats.
+                kept = (cast.astype(values.dtype) == values) & (cast == values)
+                kept |= (cast != cast) & (values != values)
+        if not kept.all():
+            raise TypeError(
+                f"the array declares dtype {self.dtype}, which cannot hold the values of one of its "
+                f"chunks, of dtype {values.dtype}; declare the true dtype, or convert the chunks"
+            )
+        return cast
 
     def values(self, bits: Array) -> Array:
         """The inverse of `bits`."""

@@ -5,11 +5,11 @@ The cut has only to be near the k-th key. The nearer it is, the fewer candidates
 
 import math
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from dtopk.arrays import Array, Pair
+from dtopk.arrays import Array, Candidates
 from dtopk.cpu import ranking
 from dtopk.cpu.compiling import Key, Pointer, inlined, kernel, routine
 from dtopk.cpu.keys import Constants, bits_behind, clamp
@@ -20,7 +20,9 @@ from dtopk.cpu.vectors import (
     count_bits,
     greatest,
     if_greater,
+    if_set,
     lanes_below,
+    lanes_clear,
     least,
     load,
     lowest_bit,
@@ -37,6 +39,10 @@ from dtopk.cpu.vectors import (
 WORD = 64  # elements that are compared at a time, one for each bit of a mask
 AHEAD = 512  # how many elements ahead of a scan its memory is asked for
 LONG_ROW = 2048
+LONGEST_SAMPLED = 1024  # times k
+
+# A byte for each element, zero where it does not compete. None is compiled to no work at all.
+Flags: TypeAlias = Pointer | None
 
 
 class Plan(NamedTuple):
@@ -48,34 +54,79 @@ class Plan(NamedTuple):
     samples: int = 0
     sample_rank: int = 0
 
+    @property
+    def room(self) -> int:
+        """How many keys the space must hold."""
+        return max(self.capacity + WORD, self.samples)
 
-@lru_cache
-def plan_for(n: int, k: int) -> Plan:
+
+def _choose_plan(n: int, k: int) -> Plan:
     groups = LANES * -(-3 * k // (2 * LANES))
     capacity = min(n, 3 * k + 4 * WORD)
     if n < 2 * groups:
-        return Plan(n)
-    if (k >= 512 and n < WORD * k) or (k >= 8192 and n < 1024 * k):
+        return Plan(n, 0, 0, 0, 0)
+    if (k >= 512 and n < WORD * k) or (k >= 8192 and n < LONGEST_SAMPLED * k):
         winners = min(max(32, k // 256), 1024)  # how many the sample is expected to hold
-        sample_rank = winners + 4 * math.isqrt(winners) + 4
-        return Plan(capacity, samples=winners * n // k, sample_rank=sample_rank)
+        return Plan(capacity, 0, 0, winners * n // k, winners + 4 * int(math.sqrt(winners)) + 4)
     if n < LONG_ROW or n < WORD * k:
-        return Plan(capacity, groups)
+        return Plan(capacity, groups, 0, 0, 0)
     # Longer spans mean fewer peaks to keep, and more to read again.
-    span = WORD * max(1, math.isqrt(n // k) // 24)
-    return Plan(capacity + 2 * k, groups, span)
+    return Plan(capacity + 2 * k, groups, WORD * max(1, int(math.sqrt(n // k)) // 24), 0, 0)
 
 
-def select(rows: Array, k: int, order: Constants, sorted: bool, out: Pair) -> None:
+plan_for = lru_cache(_choose_plan)
+plan_in_kernel = routine(_choose_plan)
+
+
+def allocate_up_to(n: int, k: int, dtype: Any) -> tuple[tuple[Array, ...], Array]:
+    """The arrays behind `select_in_row`'s space, and its peaks, for rows of any length to `n`."""
+    # Each kind of plan takes the most room for the longest row that it serves.
+    lengths = n, min(n, WORD * k - 1), min(n, LONGEST_SAMPLED * k - 1)
+    room = max(_choose_plan(length, k).room for length in lengths)
+    return ranking.allocate(room, dtype), np.empty(n // WORD + WORD, dtype)
+
+
+def select(rows: Array, k: int, order: Constants, sorted: bool, out: Candidates) -> None:
     n = rows.shape[-1]
     plan = plan_for(n, k)
-    arrays = ranking.allocate(max(plan.capacity + WORD, plan.samples), rows.dtype)
+    arrays = ranking.allocate(plan.room, rows.dtype)
     peaks = np.empty(n // plan.span + WORD if plan.span else 0, rows.dtype)
     _select(rows, k, 0 if sorted else k, order, plan, arrays, peaks, *out)
 
 
 @inlined
-def fold(row: Pointer, n: int, groups: int, order: Constants, maxima: Pointer) -> None:
+def _keys_at(row: Pointer, where: Flags, at: int, order: Constants) -> Key:
+    """A vector of keys, in which those that do not compete are the lowest."""
+    keys = to_keys(load(row, at), order)
+    if where is None:
+        return keys
+    return if_set(load(where, at), keys, order.lowest)
+
+
+@inlined
+def _losers_at(row: Pointer, where: Flags, at: int, bar: Key, order: Constants) -> int:
+    """A mask of a vector of elements, set where they are below `bar` or do not compete."""
+    below: int = lanes_below(to_keys(load(row, at), order), bar)
+    if where is not None:
+        below |= lanes_clear(load(where, at))
+    return below
+
+
+@inlined
+def _competes(where: Flags, position: int) -> bool:
+    if where is None:
+        return True
+    return where[position] != 0  # type: ignore[no-any-return]
+
+
+@inlined
+def _prefetch_flags(where: Flags, at: int) -> None:
+    if where is not None:
+        prefetch(where, at)
+
+
+@inlined
+def fold(row: Pointer, n: int, groups: int, order: Constants, maxima: Pointer, where: Flags) -> None:
     """The greatest key of each group, where position `i` is in group `i % groups`.
 
     Neighbours are in different groups, so the cut is also close on sorted and on smooth data.
@@ -85,14 +136,14 @@ def fold(row: Pointer, n: int, groups: int, order: Constants, maxima: Pointer) -
         at = group
         while at + LANES <= n:
             prefetch(row, at + AHEAD)
-            top = maximum(top, to_keys(load(row, at), order))
+            top = maximum(top, _keys_at(row, where, at, order))
             at += groups
         store(maxima, group, minimum(top, order.ceiling))
 
 
 @routine
 def _fold_long(
-    row: Pointer, n: int, plan: Plan, order: Constants, maxima: Pointer, peaks: Pointer
+    row: Pointer, where: Flags, n: int, plan: Plan, order: Constants, maxima: Pointer, peaks: Pointer
 ) -> None:
     """`fold` for a row that should be read only once. It also notes the peak of each span."""
     for group in range(0, plan.groups, LANES):
@@ -102,9 +153,10 @@ def _fold_long(
         peak, stop = repeat(order.lowest), start + plan.span
         while start < stop:
             top = repeat(order.lowest)
+            _prefetch_flags(where, start + 2 * AHEAD)
             for lane in range(0, WORD, LANES):
                 prefetch(row, start + lane + AHEAD)
-                top = maximum(top, to_keys(load(row, start + lane), order))
+                top = maximum(top, _keys_at(row, where, start + lane, order))
             peak = maximum(peak, top)
             store(maxima, group, maximum(load(maxima, group), top))
             group = group + LANES if group + LANES < plan.groups else 0
@@ -132,26 +184,27 @@ def _kth_maximum(space: Space, groups: int, k: int, order: Constants) -> Key:
 
 
 @routine
-def _guess(row: Pointer, n: int, plan: Plan, order: Constants, space: Space) -> Key:
+def _guess(row: Pointer, where: Flags, n: int, plan: Plan, order: Constants, space: Space) -> Key:
     """A cut that `k` keys very probably reach, from one scattered sample in each stratum."""
     stratum = n // plan.samples
     for sample in range(plan.samples):
         scatter = (sample * sample * 0x9E3779B1 & 0xFFFFFFFF) * stratum >> 32
-        space.keys[sample] = to_keys(row[sample * stratum + scatter], order)
+        at = sample * stratum + scatter
+        space.keys[sample] = to_keys(row[at], order) if _competes(where, at) else order.lowest
     return clamp(kth_key(space, plan.samples, plan.sample_rank), order)
 
 
 @inlined
-def reaching(row: Pointer, start: int, n: int, bar: Key, order: Constants) -> int:
+def reaching(row: Pointer, start: int, n: int, bar: Key, order: Constants, where: Flags) -> int:
     """A mask of the word of elements at `start`, set where the key is at least `bar`."""
     below = 0
     if start + WORD <= n:
         for lane in range(0, WORD, LANES):
-            below |= lanes_below(to_keys(load(row, start + lane), order), bar) << lane
+            below |= _losers_at(row, where, start + lane, bar, order) << lane
         return ~below
     for lane in range(0, n - start, LANES):
         at = min(start + lane, n - LANES)  # the last vector overlaps the one before it
-        below |= lanes_below(to_keys(load(row, at), order), bar) >> start + lane - at << lane
+        below |= _losers_at(row, where, at, bar, order) >> start + lane - at << lane
     return ~below & (1 << n - start) - 1
 
 
@@ -167,6 +220,7 @@ def without_late_ties(hits: int, above: int, room: int) -> int:
 @inlined
 def _collect(
     row: Pointer,
+    where: Flags,
     n: int,
     k: int,
     cut: Key,
@@ -192,11 +246,13 @@ def _collect(
                 if plan.samples:
                     for lane in range(0, WORD, LANES):
                         prefetch(row, start + lane + AHEAD)
-                hits = reaching(row, start, n, bar, order)
+                hits = reaching(row, start, n, bar, order, where)
                 # Once k candidates reach the cut, a later key has to beat it.
                 full = bar <= cut and count + count_bits(hits) > k + LANES
                 if full:
-                    above = reaching(row, start, n, cut + 1, order) if cut < order.ceiling else 0
+                    above = 0
+                    if cut < order.ceiling:
+                        above = reaching(row, start, n, cut + 1, order, where)
                     hits = without_late_ties(hits, above, k - count)
                 while hits:
                     position = start + lowest_bit(hits)
@@ -213,6 +269,46 @@ def _collect(
                     bar = cut + 1
         first_span += WORD
     return count
+
+
+@inlined
+def select_in_row(
+    row: Pointer,
+    where: Flags,
+    n: int,
+    k: int,
+    settled: int,
+    plan: Plan,
+    order: Constants,
+    space: Space,
+    peaks: Pointer,
+) -> int:
+    """Leaves the winners in the `ranked` pair of `space`, and counts them: `k`, unless few compete.
+
+    `settled` is 0 to sort them, and `k` for any order.
+    """
+    count = 0
+    if plan.groups or plan.samples:
+        if plan.samples:
+            cut = _guess(row, where, n, plan, order, space)
+        else:
+            if plan.span:
+                _fold_long(row, where, n, plan, order, space.keys, peaks)
+            else:
+                fold(row, n, plan.groups, order, space.keys, where)
+            cut = _kth_maximum(space, plan.groups, k, order)
+        while True:
+            count = _collect(row, where, n, k, cut, plan, order, space, peaks)
+            if count >= k or cut == order.floor:
+                break
+            cut = order.floor  # for a second try, as the sample has misled
+    else:
+        for position in range(n):
+            space.keys[count] = clamp(to_keys(row[position], order), order)
+            space.positions[count] = position
+            count += _competes(where, position)
+    rank(space, count, k, settled)
+    return min(count, k)
 
 
 @kernel
@@ -233,26 +329,7 @@ def _select(
     for outer in range(outers):
         for inner in range(inners):
             row = row_at(rows, outer, inner)
-            if plan.groups or plan.samples:
-                if plan.samples:
-                    cut = _guess(row, n, plan, order, space)
-                else:
-                    if plan.span:
-                        _fold_long(row, n, plan, order, space.keys, peaks)
-                    else:
-                        fold(row, n, plan.groups, order, space.keys)
-                    cut = _kth_maximum(space, plan.groups, k, order)
-                count = 0
-                while count < k:
-                    count = _collect(row, n, k, cut, plan, order, space, peaks)
-                    cut = order.floor  # for a second try, if the sample has misled
-            else:
-                count = n
-                for position in range(n):
-                    space.keys[position] = clamp(to_keys(row[position], order), order)
-                    space.positions[position] = position
-
-            rank(space, count, k, settled)
+            select_in_row(row, None, n, k, settled, plan, order, space, peaks)
             for place in range(k):
                 positions[place] = position = space.ranked_positions[place]
                 bits[place] = bits_behind(space.ranked_keys[place], row, position, order)

@@ -67,7 +67,7 @@ def select(rows: Array, k: int, order: Constants, out: Pair) -> None:
 def _cut(rows: Pointer, plan: Plan, order: Constants, maxima: Pointer, cuts: Pointer) -> None:
     for lane in range(LANES):
         row = advance(rows, lane * plan.step)
-        fold(row, plan.n, plan.groups, order, advance(maxima, lane * plan.groups))
+        fold(row, plan.n, plan.groups, order, advance(maxima, lane * plan.groups), None)
     for lane in range(LANES):
         cuts[lane] = kth_of_few(advance(maxima, lane * plan.groups), plan.groups, plan.k, order)
 
@@ -81,13 +81,13 @@ def _mark(rows: Pointer, plan: Plan, order: Constants, cuts: Pointer, masks: Poi
             for at in range(0, WORD, LANES):
                 prefetch(row, LANES * plan.step + start + at)
             bar = cuts[lane] if cuts[lane] > order.floor else order.lowest
-            masks[lane] = reaching(row, start, plan.n, bar, order)
+            masks[lane] = reaching(row, start, plan.n, bar, order, None)
         masks = advance(masks, LANES)
 
 
 @routine
 def _above(row: Pointer, start: int, n: int, cut: Key, order: Constants) -> int:
-    return reaching(row, start, n, cut + 1, order) if cut < order.ceiling else 0
+    return reaching(row, start, n, cut + 1, order, None) if cut < order.ceiling else 0
 
 
 @routine

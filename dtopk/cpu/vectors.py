@@ -93,6 +93,12 @@ def pointer_to(builder: Any, array: Any) -> Any:
     return builder.extract_value(array, _ARRAY.get_field_position("data"))
 
 
+@_operation(lambda address, example: types.CPointer(example))
+def pointer_at(builder: Any, address: Any, example: Any) -> Any:
+    """A pointer to elements like `example`, from an integer. The caller keeps them alive."""
+    return builder.inttoptr(address, example.type.as_pointer())
+
+
 @_operation(_pointer)
 def row_at(builder: Any, rows: Any, outer: Any, inner: Any) -> Any:
     """The address of `rows[outer, inner, 0]`."""
@@ -187,6 +193,12 @@ def if_greater(builder: Any, left: Any, right: Any, then: Any, otherwise: Any) -
     return builder.select(greater, _like(builder, then, otherwise.type), otherwise)
 
 
+@_operation(lambda flags, then, otherwise: then)
+def if_set(builder: Any, flags: Any, then: Any, otherwise: Any) -> Any:
+    is_set = builder.icmp_signed("!=", flags, flags.type(None))
+    return builder.select(is_set, then, _like(builder, otherwise, then.type))
+
+
 @_operation(_first)
 def tally_below(builder: Any, tally: Any, vector: Any, limit: Any) -> Any:
     """Adds one to `tally` in the lanes where `vector` is below `limit`."""
@@ -212,6 +224,13 @@ def lanes_below(builder: Any, vector: Any, limit: Any) -> Any:
     """A mask with bit `i` set where lane `i` is below `limit`."""
     below = builder.icmp_signed("<", vector, _like(builder, limit, vector.type))
     return builder.zext(builder.bitcast(below, ir.IntType(LANES)), ir.IntType(64))
+
+
+@_operation(lambda *_: types.int64)
+def lanes_clear(builder: Any, flags: Any) -> Any:
+    """A mask with bit `i` set where lane `i` is zero."""
+    clear = builder.icmp_signed("==", flags, flags.type(None))
+    return builder.zext(builder.bitcast(clear, ir.IntType(LANES)), ir.IntType(64))
 
 
 @_operation(_first)

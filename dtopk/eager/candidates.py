@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from dtopk.arrays import Array, Pair, is_cupy, is_masked, namespace
+from dtopk.arrays import (Array, Candidates, TopK, is_cupy, is_masked, namespace, on_device_of, with_fill_value)
 from dtopk.order import Order
 
 # Added to the index of a masked entry. Read as unsigned, indices then run real entries, masked
@@ -10,10 +10,21 @@ from dtopk.order import Order
 MASKED = 1 << 62
 
 
-def padding(like: Array, shape: tuple[int, ...], order: Order) -> Pair:
+def padding(like: Array, shape: tuple[int, ...], order: Order) -> Candidates:
     xp = namespace(like)
     bits = xp.full(shape, order.unsigned.type(order.padding), order.unsigned)
     return bits, xp.full(shape, -1, np.int64)
+
+
+def pad(candidates: Candidates, length: int, order: Order) -> Candidates:
+    """`candidates`, followed by as much padding as makes `length` of them."""
+    bits, indices = candidates
+    if bits.shape[-1] >= length:
+        return candidates
+    with on_device_of(bits):
+        padded = padding(bits, (*bits.shape[:-1], length), order)
+        padded[0][..., : bits.shape[-1]], padded[1][..., : bits.shape[-1]] = bits, indices
+    return padded
 
 
 def shift(indices: Array, offset: int) -> Array:
@@ -21,7 +32,7 @@ def shift(indices: Array, offset: int) -> Array:
     return namespace(indices).where(indices < 0, -1, indices + offset) if offset else indices
 
 
-def from_part(values: Array, indices: Array, axis: int, offset: int, order: Order) -> Pair:
+def from_part(values: Array, indices: Array, axis: int, offset: int, order: Order) -> Candidates:
     """Candidates from a result that a user hands back."""
     xp = namespace(values)
     indices = xp.asarray(indices)
@@ -39,7 +50,16 @@ def from_part(values: Array, indices: Array, axis: int, offset: int, order: Orde
     return xp.moveaxis(bits, axis, -1), xp.moveaxis(indices, axis, -1)
 
 
-def to_values(candidates: Pair, axis: int, order: Order, masked: bool) -> Array:
+def to_result(candidates: Candidates, axis: int, order: Order, model: Array) -> TopK:
+    """Values and indices, with the candidates' axis moved to `axis`, and masked if `model` is."""
+    masked = is_masked(model)
+    values = to_values(candidates, axis, order, masked)
+    if masked:
+        values = with_fill_value(values, model.fill_value)
+    return TopK(values, to_indices(candidates, axis, masked))
+
+
+def to_values(candidates: Candidates, axis: int, order: Order, masked: bool) -> Array:
     """The values of a result, with the candidates' axis moved to `axis`."""
     bits, indices = candidates
     values = order.values(bits)
@@ -48,7 +68,7 @@ def to_values(candidates: Pair, axis: int, order: Order, masked: bool) -> Array:
     return _move_last(values, axis)
 
 
-def to_indices(candidates: Pair, axis: int, masked: bool) -> Array:
+def to_indices(candidates: Candidates, axis: int, masked: bool) -> Array:
     """The indices of a result, with the candidates' axis moved to `axis`."""
     _, indices = candidates
     if masked:
@@ -56,13 +76,13 @@ def to_indices(candidates: Pair, axis: int, masked: bool) -> Array:
     return _move_last(indices, axis)
 
 
-def all_real(candidates: Pair) -> bool:
-    """Whether there is surely no masked entry and no padding. Asking a GPU would mean waiting."""
+def may_have_padding(candidates: Candidates) -> bool:
+    """Asking a GPU would mean waiting."""
     _, indices = candidates
-    return not is_cupy(indices) and bool(indices.view(np.uint64).max(initial=0) < MASKED)
+    return is_cupy(indices) or bool(indices.min(initial=0) < 0)
 
 
-def has_masked(candidates: Pair) -> bool:
+def has_masked(candidates: Candidates) -> bool:
     _, indices = candidates
     return not is_cupy(indices) and bool(indices.max(initial=0) >= MASKED)
 

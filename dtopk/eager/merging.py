@@ -6,15 +6,15 @@ from functools import reduce
 
 import numpy as np
 
-from dtopk.arrays import Array, Pair, namespace
-from dtopk.eager.candidates import MASKED, all_real, has_masked, padding
-from dtopk.eager.selection import select
+from dtopk.arrays import Array, Candidates, namespace
+from dtopk.eager import dense
+from dtopk.eager.candidates import MASKED, has_masked, may_have_padding, padding
 from dtopk.order import Order, order_for
-from dtopk.query import Query
+from dtopk.query import Query, Within
 from dtopk.windows import Windows
 
 
-def merge(parts: Sequence[Pair], query: Query, *, in_order: bool = False) -> Pair:
+def merge(parts: Sequence[Candidates], query: Query, *, in_order: bool = False) -> Candidates:
     """The best candidates of `parts`, sorted, and padded to `query.length`.
 
     `in_order` promises that each part is sorted and lies before the next in the row. Equal values
@@ -29,19 +29,25 @@ def merge(parts: Sequence[Pair], query: Query, *, in_order: bool = False) -> Pai
         parts = [*parts, padding(parts[0][0], (*batch, missing), order)]
     bits, indices = (xp.concatenate(arrays, axis=-1) for arrays in zip(*parts, strict=True))
     total = bits.shape[-1]
-    if not in_order or has_masked((bits, indices)):
+    masked = has_masked((bits, indices))
+    if masked or not in_order:
         bits, indices = _take((bits, indices), _best(~indices.view(np.uint64), total))
     candidates = bits, indices
     if query.windows:
         candidates = _take(candidates, _best(_keys(candidates, order), total))
         return _first_of_each_window(candidates, query.k, order, query.windows)
-    if all_real(candidates):
-        bits, places = select(order.values(bits), (bits.ndim - 1,), Query(order, query.k))
+    if masked:
+        return _take(candidates, _best(_keys(candidates, order), query.k))
+    axes, exact = (bits.ndim - 1,), Query(order, query.k)
+    if not may_have_padding(candidates):
+        bits, places = dense.select(bits, axes, exact)
         return bits, indices.take(_flatten(places, total))
-    return _take(candidates, _best(_keys(candidates, order), query.k))
+    # Padding in the middle would beat a later entry of the worst value, so it does not compete.
+    bits, places = dense.select_within(bits, axes, exact, Within(where=indices >= 0))
+    return bits, xp.where(places < 0, -1, indices.take(_flatten(places, total)))
 
 
-def _better_of(left: Pair, right: Pair, order: Order) -> Pair:
+def _better_of(left: Candidates, right: Candidates, order: Order) -> Candidates:
     left_keys, right_keys = _keys(left, order), _keys(right, order)
     left_is_earlier = left[1].view(np.uint64) < right[1].view(np.uint64)
     left_wins = (left_keys > right_keys) | ((left_keys == right_keys) & left_is_earlier)
@@ -49,7 +55,7 @@ def _better_of(left: Pair, right: Pair, order: Order) -> Pair:
     return where(left_wins, left[0], right[0]), where(left_wins, left[1], right[1])
 
 
-def _first_of_each_window(ranked: Pair, k: int, order: Order, windows: Windows) -> Pair:
+def _first_of_each_window(ranked: Candidates, k: int, order: Order, windows: Windows) -> Candidates:
     """The first `k` of sorted candidates, counting only the first of each window."""
     indices, xp = ranked[1], namespace(ranked[1])
     window = xp.where(indices < 0, -1, windows.of(indices & (MASKED - 1)))
@@ -63,7 +69,7 @@ def _first_of_each_window(ranked: Pair, k: int, order: Order, windows: Windows) 
     return _take((bits, xp.where(is_first, indices, -1)), _best(is_first, k))
 
 
-def _keys(candidates: Pair, order: Order) -> Array:
+def _keys(candidates: Candidates, order: Order) -> Array:
     """Keys in which masked entries and padding tie for last, so that their indices decide."""
     bits, indices = candidates
     is_real = indices.view(np.uint64) < np.uint64(MASKED)
@@ -72,10 +78,11 @@ def _keys(candidates: Pair, order: Order) -> Array:
 
 def _best(keys: Array, k: int) -> Array:
     """The positions of the `k` greatest keys of each row, as a stable sort would put them."""
-    return select(keys, (keys.ndim - 1,), Query(order_for(keys.dtype), k))[1]
+    order = order_for(keys.dtype)
+    return dense.select(order.bits(keys), (keys.ndim - 1,), Query(order, k))[1]
 
 
-def _take(candidates: Pair, places: Array) -> Pair:
+def _take(candidates: Candidates, places: Array) -> Candidates:
     bits, indices = candidates
     flat = _flatten(places, bits.shape[-1])
     return bits.take(flat), indices.take(flat)

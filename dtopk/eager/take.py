@@ -6,25 +6,45 @@ holds positions, counted through the row's axes in C order.
 
 import math
 from collections.abc import Sequence
+from typing import TypeAlias
 
 import numpy as np
 
-from dtopk.arrays import Array, Pair, is_cupy, is_masked, namespace, with_fill_value
+from dtopk.arrays import Array, is_cupy, is_masked, namespace, with_fill_value
+from dtopk.eager.positions import unravel
+from dtopk.eager.rows import beside
+
+Piece: TypeAlias = tuple[Array, Array]  # entries, and their flat places in the result
 
 
-def take(x: Array, indices: Array) -> Array:
-    batch = x.shape[: indices.ndim - 1]
-    coordinates = _coordinates(x, indices, x.shape[len(batch) :])
-    rows = namespace(x).ix_(*(namespace(x).arange(size) for size in (*batch, 1)))[:-1]
-    return with_fill_value(_as_dtype(_movable(x)[(*rows, *coordinates)], x.dtype))
+def take(x: Array, indices: Array, fill: Array | None = None) -> Array:
+    """`fill` is what index -1 fetches: a NumPy array of no dimensions, in the result's dtype."""
+    xp, batch, row = namespace(x), x.shape[: indices.ndim - 1], x.shape[indices.ndim - 1 :]
+    indices = _positions(x, indices, math.prod(row), fill is not None)
+    if fill is not None and 0 in row:  # then all is padding, and nothing can be fetched for it
+        shape = np.broadcast_shapes((*batch, 1), indices.shape)
+        nothing = x.reshape(0), xp.empty(0, np.int64)
+        return assemble([nothing], shape, fill.dtype, fill)
+    rows = xp.ix_(*(xp.arange(size) for size in (*batch, 1)))[:-1]
+    values = _movable(x)[(*rows, *unravel(indices, row))]
+    if fill is None:
+        return with_fill_value(_as_dtype(values, x.dtype))
+    if is_cupy(values):
+        return _as_dtype(xp.where(indices < 0, _filler(values, fill), values), fill.dtype)
+    values = (np.ma.asanyarray(values) if is_masked(fill) else values).astype(fill.dtype)
+    values[np.broadcast_to(indices < 0, values.shape)] = fill
+    return with_fill_value(values)
 
 
-def take_piece(chunk: Array, indices: Array, origin: Sequence[int], row: Sequence[int]) -> Pair:
-    """The entries that lie in `chunk`, at `origin` in a row of shape `row`, and their flat places
-    in the result."""
+def take_piece(
+    chunk: Array, indices: Array, origin: Sequence[int], row: Sequence[int], fills: bool
+) -> Piece:
+    """The entries that lie in `chunk`, at `origin` in a row of shape `row`."""
     xp, batch, box = namespace(chunk), chunk.shape[: -len(row)], chunk.shape[-len(row) :]
     shape = np.broadcast_shapes((*batch, 1), indices.shape)
-    coordinates = [c - at for c, at in zip(_coordinates(chunk, indices, row), origin, strict=True)]
+    positions = _positions(chunk, indices, math.prod(row), fills)
+    in_row = unravel(positions, [max(size, 1) for size in row])
+    coordinates = [coordinate - at for coordinate, at in zip(in_row, origin, strict=True)]
     inside = xp.ones(shape, bool)
     for coordinate, size in zip(coordinates, box, strict=True):
         inside &= (coordinate >= 0) & (coordinate < size)
@@ -35,37 +55,38 @@ def take_piece(chunk: Array, indices: Array, origin: Sequence[int], row: Sequenc
     return with_fill_value(_movable(chunk)[(*rows, *within)]), places
 
 
-def assemble(pieces: Sequence[Pair], shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> Array:
-    """The result that the pieces from all the chunks of a row make up."""
-    first = pieces[0][0]
-    xp = np.ma if any(is_masked(values) for values, _ in pieces) else namespace(first)
+def assemble(
+    pieces: Sequence[Piece], shape: tuple[int, ...], dtype: np.dtype[np.generic], fill: Array | None
+) -> Array:
+    """The result that the pieces from all the chunks of a row make up, with `fill` between them."""
+    first = _movable(pieces[0][0])
+    masked = is_masked(fill) or any(is_masked(values) for values, _ in pieces)
+    xp = np.ma if masked else namespace(first)
     result = xp.empty(math.prod(shape), first.dtype if is_cupy(first) else dtype)
+    if fill is not None:
+        result[...] = _filler(result, fill)
     for values, places in pieces:
-        result[places] = values
+        result[places] = _movable(values)
     fill_value = getattr(first, "fill_value", None)
     return with_fill_value(_as_dtype(result.reshape(shape), dtype), fill_value)
 
 
-def _coordinates(x: Array, indices: Array, row: Sequence[int]) -> list[Array]:
-    """Checks `indices`, which CuPy would let wrap around, and unravels them on `x`'s device."""
-    n = math.prod(row)
+def _positions(x: Array, indices: Array, n: int, fills: bool) -> Array:
+    """Checks `indices`, which CuPy would let wrap around, and counts them from the start.
+
+    They come on the device of `x`. If -1 `fills`, it stays.
+    """
     if indices.size:
         for index in int(indices.min()), int(indices.max()):
-            if not -n <= index < n:
+            if not -n <= index < n and not (fills and index == -1):
                 raise IndexError(f"index {index} is out of bounds for a row of length n={n}")
-    if is_cupy(indices) and not is_cupy(x):
-        indices = indices.get()
-    indices = namespace(x).asarray(indices, np.int64)
-    return unravel(namespace(x).where(indices < 0, indices + n, indices), row)
+    indices = namespace(x).asarray(beside(x, indices), np.int64)
+    return namespace(x).where(indices < -int(fills), indices + n, indices)
 
 
-def unravel(flat: Array, shape: Sequence[int]) -> list[Array]:
-    """As `unravel_index`, which refuses an empty shape, and on the GPU waits to check bounds."""
-    coordinates = []
-    for size in reversed(shape[1:]):
-        coordinates.append(flat % size)
-        flat = flat // size
-    return [flat, *reversed(coordinates)]
+def _filler(values: Array, fill: Array) -> Array:
+    """`fill` as something to assign to `values`, which may be `_movable`."""
+    return fill.view(values.dtype)[()] if is_cupy(values) else fill
 
 
 def _movable(x: Array) -> Array:

@@ -12,14 +12,15 @@ from typing import TypeAlias
 import numpy as np
 
 from dtopk import eager
-from dtopk.arrays import Array, is_masked, namespace
+from dtopk.arrays import Array, is_masked, is_sparse, namespace
 from dtopk.graph.positions import RowSpace
-from dtopk.graph.tasks import Partial, merge_partials, select_in_chunk
+from dtopk.graph.tasks import ChunkLimits, Partial, merge_partials, select_in_chunk
 from dtopk.query import Query
 
 Batches: TypeAlias = dict[int, tuple[int, ...]]  # the shape of the rows of each block, in order
 Band: TypeAlias = tuple[Array, Array, Batches]  # the candidates of those blocks, stacked
-Placed: TypeAlias = tuple[Array, tuple[int, ...]]  # a chunk, and where it begins in the row
+# A chunk, where it begins in the row, and what of it competes.
+Placed: TypeAlias = tuple[Array, tuple[int, ...], ChunkLimits | None]
 
 # Rows only a few times as long as k give little to prune and much to merge, so it pays to copy such
 # chunks side by side until rows are this many times k, or the copy has this many bytes.
@@ -35,18 +36,20 @@ def select_in_group(
     query: Query,
     in_order: bool,
     split_every: int,
+    limits: Sequence[ChunkLimits] | None = None,
 ) -> Band:
     """Selects in many chunks. `places` has the number of each one's block, and its origin."""
     by_block: dict[int, list[Placed]] = defaultdict(list)
-    for chunk, (block, origin) in zip(chunks, places, strict=True):
-        by_block[block].append((chunk, origin))
+    for number, (chunk, (block, origin)) in enumerate(zip(chunks, places, strict=True)):
+        by_block[block].append((chunk, origin, limits[number] if limits else None))
     # Dask's workers hand freed memory back at once, and fresh pages cost more than a copy.
     room = namespace(chunks[0]).empty(MOST_COPIED_BYTES, np.uint8)
     found: dict[int, list[Partial]] = defaultdict(list)
     for block, placed in by_block.items():
         for run in _runs(placed, axes, query):
             if len(run) == 1:
-                found[block].append(select_in_chunk(*run[0], axes, space, query))
+                chunk, origin, own = run[0]
+                found[block].append(select_in_chunk(chunk, origin, axes, space, query, own))
             else:
                 found[block].append(_select_side_by_side(run, axes[0], query, room))
             if len(found[block]) == split_every:
@@ -77,26 +80,28 @@ def join_bands(bands: Sequence[Band], query: Query, grid: tuple[int, ...]) -> Pa
 
 def _runs(placed: Sequence[Placed], axes: tuple[int, ...], query: Query) -> Iterator[list[Placed]]:
     """The chunks in runs that are worth selecting in together."""
-    can_join = len(axes) == 1 and not query.windows and not any(is_masked(x) for x, _ in placed)
+    plain = not any(is_masked(x) or is_sparse(x) or limits for x, _, limits in placed)
+    if not plain or len(axes) != 1 or query.windows:
+        yield from ([one] for one in placed)
+        return
     run: list[Placed] = []
     length = size = 0
-    for chunk, origin in placed:
-        width = chunk.shape[axes[0]] if can_join else 0
-        length, size = length + width, size + chunk.nbytes
-        fits = can_join and length <= WORTHWHILE_LENGTH * query.length and size <= MOST_COPIED_BYTES
-        if run and not fits:
+    for one in placed:
+        width, nbytes = one[0].shape[axes[0]], one[0].nbytes
+        length, size = length + width, size + nbytes
+        if run and (length > WORTHWHILE_LENGTH * query.length or size > MOST_COPIED_BYTES):
             yield run
-            run, length, size = [], width, chunk.nbytes
-        run.append((chunk, origin))
+            run, length, size = [], width, nbytes
+        run.append(one)
     yield run
 
 
 def _select_side_by_side(run: Sequence[Placed], axis: int, query: Query, room: Array) -> Partial:
     order, xp, shape = query.order, namespace(room), list(run[0][0].shape)
-    in_row = np.concatenate([start + np.arange(chunk.shape[axis]) for chunk, (start,) in run])
+    in_row = np.concatenate([start + np.arange(chunk.shape[axis]) for chunk, (start,), _ in run])
     shape[axis] = len(in_row)
     joined = room.view(order.unsigned)[: math.prod(shape)].reshape(shape)
-    xp.concatenate([order.bits(chunk) for chunk, _ in run], axis, out=joined)
+    xp.concatenate([order.bits(chunk) for chunk, *_ in run], axis, out=joined)
     bits, positions = eager.select(order.values(joined), (axis,), query)
     return bits, xp.asarray(in_row)[positions], {}
 

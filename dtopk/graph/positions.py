@@ -11,8 +11,8 @@ from itertools import accumulate
 from typing import NamedTuple, TypeAlias
 
 from dtopk.arrays import Array, namespace
-from dtopk.eager.candidates import MASKED
-from dtopk.eager.take import unravel
+from dtopk.eager.candidates import MASKED, shift
+from dtopk.eager.positions import ravel, unravel
 
 # The true length of each chunk seen so far, by (dimension of the row, chunk number).
 Lengths: TypeAlias = dict[tuple[int, int], int]
@@ -40,13 +40,13 @@ class RowSpace(NamedTuple):
         ]
 
     def flat(self, coordinates: Sequence[Array]) -> Array:
-        return _ravel(coordinates, self.shape)
+        return ravel(coordinates, self.shape)
 
     def place(self, indices: Array, origin: Sequence[int], box: Sequence[int]) -> Array:
-        """Positions in the row, from unpadded `indices` into the chunk `box` at `origin`."""
+        """Positions in the row, from `indices` into the chunk `box` at `origin`."""
         if tuple(box[1:]) != self.shape[1:] and indices.size:
-            indices = self.flat(unravel(indices % MASKED, box)) + (indices & MASKED)
-        return indices + self.flat(origin)
+            indices = _moved(indices, self.flat(unravel(indices % MASKED, box)))
+        return shift(indices, self.flat(origin))
 
     def lengths(self, origin: Sequence[int], box: Sequence[int]) -> Lengths:
         """What the chunk of shape `box` at `origin` reveals about the unknown lengths."""
@@ -70,20 +70,36 @@ class RowSpace(NamedTuple):
 
     def close_gaps(self, indices: Array, lengths: Lengths) -> Array:
         """True positions, from positions in the roomy row."""
-        coordinates = unravel(indices % MASKED, self.shape)
+        if not indices.size:
+            return indices
+        coordinates = unravel(indices.clip(0, None) % MASKED, self.shape)
         for dimension, room in enumerate(self.room):
             if room:
                 starts = list(accumulate(self._chunk_lengths(dimension, lengths), initial=0))
                 chunk, within = divmod(coordinates[dimension], room)
                 coordinates[dimension] = namespace(indices).asarray(starts)[chunk] + within
-        return _ravel(coordinates, self.true_shape(lengths)) + (indices & MASKED)
+        return _moved(indices, ravel(coordinates, self.true_shape(lengths)))
 
     def _chunk_lengths(self, dimension: int, lengths: Lengths) -> list[int]:
         return [length for (along, _), length in sorted(lengths.items()) if along == dimension]
 
 
-def _ravel(coordinates: Sequence[Array], shape: Sequence[int]) -> Array:
-    flat = 0
-    for coordinate, size in zip(coordinates, shape, strict=True):
-        flat = flat * size + coordinate
-    return flat
+def _moved(indices: Array, positions: Array) -> Array:
+    """New `positions` for `indices`, whose masked entries and padding stay what they are."""
+    return namespace(indices).where(indices < 0, -1, positions + (indices & MASKED))
+
+
+def count_before(
+    positions: Array, origin: Sequence[int], box: Sequence[int], inner: Sequence[int]
+) -> Array:
+    """How many entries of the chunk `box` at `origin` lie before each of `positions` in the row.
+
+    `inner` is the shape of the row without its first axis. So a range of the row becomes one of the
+    chunk, even where that is not contiguous in the row.
+    """
+    count, inside = 0, True
+    for dimension, coordinate in enumerate(unravel(positions, (0, *inner))):
+        offset = coordinate - origin[dimension]
+        count = count + inside * offset.clip(0, box[dimension]) * math.prod(box[dimension + 1 :])
+        inside = inside & (offset >= 0) & (offset < box[dimension])
+    return count

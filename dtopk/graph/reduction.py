@@ -9,7 +9,7 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import List, Task, TaskRef
 
 from dtopk import checks, config
-from dtopk.arrays import Array, is_cupy
+from dtopk.arrays import Array, is_on_gpu
 from dtopk.graph.blocks import Block, blocks_of, inserted
 
 
@@ -27,7 +27,7 @@ class Reduction:
             split_every = config.get("split-every")
         self.split_every = checks.integer("split_every", split_every, minimum=2)
         self.inputs, self.batch_chunks = inputs, tuple(batch_chunks)
-        names = [(x.name, is_cupy(x._meta)) for x in inputs]
+        names = [(x.name, is_on_gpu(x)) for x in inputs]
         self.token = tokenize(names, self.split_every, options)
         self.tasks: dict[Any, Task] = {}
         self.roots: dict[Block, TaskRef] = {}

@@ -5,25 +5,61 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from dtopk import checks, eager
-from dtopk.arrays import Array, Pair, is_cupy, with_fill_value
-from dtopk.gpu.transfer import keep_bfloat16_between_processes
-from dtopk.graph.positions import Lengths, RowSpace
+from dtopk.arrays import Array, is_on_gpu, is_sparse, namespace, with_fill_value
+from dtopk.eager.candidates import MASKED
+from dtopk.eager.rows import beside, widened
+from dtopk.graph.positions import Lengths, RowSpace, count_before
+from dtopk.graph.transport import sendable
 from dtopk.order import Order
-from dtopk.query import Query
+from dtopk.query import Query, Within, clipped
 
 # Candidates and the chunk lengths behind them. A plain tuple with an array first is what lets
 # Dask and dask-cuda see its size and its device, and send it without pickling.
 Partial: TypeAlias = tuple[Array, Array, Lengths]
+# A chunk's pieces of `starts`, `lengths` and `where`, its true origin in the row, and the true shape
+# of the row without its first axis.
+ChunkLimits: TypeAlias = Sequence[Any]
 
 
 def select_in_chunk(
-    chunk: Array, origin: tuple[int, ...], axes: tuple[int, ...], space: RowSpace, query: Query
+    chunk: Array,
+    origin: tuple[int, ...],
+    axes: tuple[int, ...],
+    space: RowSpace,
+    query: Query,
+    limits: ChunkLimits | None = None,
 ) -> Partial:
     box, start = [chunk.shape[axis] for axis in axes], space.flat(origin)
-    bits, indices = eager.select(chunk, axes, query, start)
+    within = _within_chunk(chunk, box, *limits) if limits and 0 not in box else None
+    bits, indices = eager.select(chunk, axes, query, start, within)
     if query.windows:  # the chunk is contiguous in a known row, and some windows may be empty
         return bits, eager.shift(indices, start), {}
     return bits, space.place(indices, origin, box), space.lengths(origin, box)
+
+
+def _within_chunk(
+    chunk: Array,
+    box: Sequence[int],
+    starts: Array | None,
+    lengths: Array | None,
+    where: Array | None,
+    origin: Sequence[int],
+    inner: Sequence[int],
+) -> Within:
+    if starts is None and lengths is None:
+        return Within(where=where)
+    # A sparse chunk's values stand for its device. With an axis, no step below yields a scalar.
+    model = chunk.data if is_sparse(chunk) and is_on_gpu(chunk) else chunk
+    ranges = [a if a is None else beside(model, widened(a))[None] for a in (starts, lengths)]
+    begins, ends = (
+        count_before(namespace(model).array(bound, ndmin=1), origin, box, inner)
+        for bound in clipped(*ranges, MASKED - 1)
+    )
+    return Within(begins[0, ...], (ends - begins)[0, ...], where)
+
+
+def edge_after(edge: int, chunk: Array, axis: int) -> int:
+    return edge + int(chunk.shape[axis])
 
 
 def select_in_part(values: Array, indices: Array, axis: int, offset: int, query: Query) -> Partial:
@@ -43,6 +79,11 @@ def pass_on(partial: Partial) -> Partial:
     return partial
 
 
+def pad(partial: Partial, query: Query) -> Partial:
+    bits, indices, lengths = partial
+    return *eager.pad((bits, indices), query.length, query.order), lengths
+
+
 def settle_lengths(partial: Partial, space: RowSpace, k: int) -> Partial:
     """Does at the root what the call could not, as it did not know the length of the row."""
     bits, indices, lengths = partial
@@ -54,19 +95,12 @@ def unpack_values(
     partial: Partial, axis: int, on_host: bool, order: Order, fill_value: Any
 ) -> Array:
     """`fill_value` is None unless the input declares masked chunks."""
-    candidates = _candidates(partial, on_host)
-    if is_cupy(candidates[0]) and order.dtype.name == "bfloat16":
-        keep_bfloat16_between_processes()
+    candidates = partial[:2]
     masked = fill_value is not None or eager.has_masked(candidates)
-    return with_fill_value(eager.to_values(candidates, axis, order, masked), fill_value)
+    values = eager.to_values(candidates, axis, order, masked)
+    return sendable(with_fill_value(values, fill_value), on_host)
 
 
 def unpack_indices(partial: Partial, axis: int, on_host: bool) -> Array:
-    candidates = _candidates(partial, on_host)
-    return eager.to_indices(candidates, axis, eager.has_masked(candidates))
-
-
-def _candidates(partial: Partial, on_host: bool) -> Pair:
-    """A client without a GPU can neither declare nor receive CuPy arrays, so it gets NumPy's."""
-    bits, indices, _ = partial
-    return (bits.get(), indices.get()) if on_host and is_cupy(bits) else (bits, indices)
+    candidates = partial[:2]
+    return sendable(eager.to_indices(candidates, axis, eager.has_masked(candidates)), on_host)

@@ -11,23 +11,27 @@ import numpy as np
 from dask.array.utils import meta_from_array
 from dask.task_spec import List, TaskRef
 
-from dtopk.arrays import Array, Pair, is_cupy, is_masked
+from dtopk.arrays import Array, TopK, is_cupy, is_masked, is_on_gpu, is_sparse
 from dtopk.graph import persisted, placement, tasks
 from dtopk.graph.blocks import Block, blocks_of, inserted, without_spare_chunks
+from dtopk.graph.limits import Limits
 from dtopk.graph.positions import RowSpace
 from dtopk.graph.reduction import Reduction
-from dtopk.query import Query
+from dtopk.query import Query, Within
 
 
 def select(
-    x: Array, axes: tuple[int, ...], result_axis: int, query: Query, split_every: int | None
-) -> Pair:
+    x: Array, axes: tuple[int, ...], result_axis: int, query: Query, split_every: int | None, within: Within | None = None
+) -> TopK:
     """Lazy values and indices for `query` along `axes`, which become the axis `result_axis`."""
     if query.windows and not _are_contiguous([x.chunks[axis] for axis in axes]):
         # Windows are dealt along the flattened row, so a chunk must be contiguous in it.
         entries = math.prod(x.chunksize[axis] for axis in axes)
         slices = max(1, entries // max(1, math.prod(x.shape[axis] for axis in axes[1:])))
         x = without_spare_chunks(x).rechunk({axes[0]: slices} | dict.fromkeys(axes[1:], -1))
+    limits = within and Limits(x, axes, within)
+    x, *companions = (limits.x, *limits.arrays) if limits else (x,)
+    given = within and [array is not None for array in within]
     row_chunks = [x.chunks[axis] for axis in axes]
     space = RowSpace.of(row_chunks)
     starts = space.starts(row_chunks)
@@ -37,23 +41,27 @@ def select(
     query = query._replace(sorted=query.sorted or any(len(sizes) > 1 for sizes in row_chunks))
     in_order = query.windows is None and _are_contiguous(row_chunks)
 
-    def chunks_of(row_block: Block) -> Iterator[tuple[Block, tuple[int, ...]]]:
-        """The chunks of a block of rows, and where each begins in the row."""
+    def chunks_of(tree: Tree, row_block: Block) -> Iterator[tuple[Block, tuple[int, ...], Any]]:
+        """The chunks to read of a block of rows, where each begins in the row, and its limits."""
+        origins = {}
         for along in blocks_of(row_chunks):
             block = dict(zip((*kept, *axes), (*row_block, *along), strict=True))
             origin = tuple(start[i] for start, i in zip(starts, along, strict=True))
-            yield tuple(block[axis] for axis in range(x.ndim)), origin
+            origins[tuple(block[axis] for axis in range(x.ndim))] = origin
+        wanted = limits.of_chunks(tree, list(origins)) if limits else dict.fromkeys(origins)
+        return ((block, origins[block], own) for block, own in wanted.items())
 
     def chunk_by_chunk() -> Tree:
-        tree = Tree([x], batch_chunks, query, split_every, axes, result_axis)
+        tree = Tree([x, *companions], batch_chunks, query, split_every, axes, result_axis, given)
         for row_block in tree.row_blocks():
             leaves = [
-                tree.add(tasks.select_in_chunk, _ref(x, block), origin, axes, space, query)
-                for block, origin in chunks_of(row_block)
+                tree.add(tasks.select_in_chunk, _ref(x, block), origin, axes, space, query, own)
+                for block, origin, own in chunks_of(tree, row_block)
             ]
             root = tree.merge(leaves, in_order)
             if any(space.room):
-                root = tree.add(tasks.settle_lengths, root, space, 0 if query.clamped else query.k)
+                needed = 0 if query.clamped or query.padded else query.k
+                root = tree.add(tasks.settle_lengths, root, space, needed)
             tree.roots[row_block] = root
         return tree
 
@@ -64,20 +72,22 @@ def select(
             for sizes, runs in zip(batch_chunks, runs_by_axis, strict=True)
         ]
         # The same keys must not name other groups once chunks have moved.
-        tree = Tree([x], joined, query, split_every, axes, result_axis, str(sorted(held.items())))
+        layout = axes, result_axis, given, str(sorted(held.items()))
+        tree = Tree([x, *companions], joined, query, split_every, *layout)
         options = axes, space, query, in_order, tree.split_every
         for number, band in zip(tree.row_blocks(), product(*runs_by_axis), strict=True):
-            places = {
-                block: (rows, origin)
-                for rows, row_block in enumerate(product(*band))
-                for block, origin in chunks_of(row_block)
-            }
+            places, own_limits = {}, {}
+            for rows, row_block in enumerate(product(*band)):
+                for block, origin, own in chunks_of(tree, row_block):
+                    places[block], own_limits[block] = (rows, origin), own
             leaves = []
             for group in placement.groups(x, list(places), held):
                 chunks, where = List(*(_ref(x, b) for b in group)), [places[b] for b in group]
-                leaves.append(tree.add(persisted.select_in_group, chunks, where, *options))
+                owns = List(*(own_limits[b] for b in group)) if limits else None
+                leaves.append(tree.add(persisted.select_in_group, chunks, where, *options, owns))
             last = List(*tree.narrow(leaves, persisted.merge_bands, query))
-            tree.roots[number] = tree.add(persisted.join_bands, last, query, tuple(map(len, band)))
+            root = tree.add(persisted.join_bands, last, query, tuple(map(len, band)))
+            tree.roots[number] = tree.padded(root)
         return tree
 
     held = placement.holders(x)
@@ -90,7 +100,7 @@ def _are_contiguous(row_chunks: Sequence[Sequence[float]]) -> bool:
     return all(size <= 1 for sizes in row_chunks[: max(split, default=0)] for size in sizes)
 
 
-def merge(parts: Sequence[Pair], axis: int, offsets: Sequence[int], query: Query) -> Pair:
+def merge(parts: Sequence[tuple[Array, Array]], axis: int, offsets: Sequence[int], query: Query) -> TopK:
     """Lazy values and indices of the best entries of `parts`, some of which are Dask arrays."""
     # Each part has its own length along `axis`. Along the other axes all must be chunked alike.
     labelled: list[Any] = []
@@ -129,13 +139,21 @@ class Tree(Reduction):
         self.query = query
 
     def merge(self, leaves: Sequence[TaskRef], in_order: bool) -> TaskRef:
-        if len(leaves) == 1:
+        """The root over `leaves`. If the query is `padded`, they may hold fewer than k in all."""
+        if len(leaves) == 1 and not self.query.padded:
             # Dask does not fuse a task with its chunk's producer if two others depend on it.
             return self.add(tasks.pass_on, leaves[0])
-        last = self.narrow(leaves, tasks.merge_partials, self.query, in_order)
-        return self.add(tasks.merge_partials, List(*last), self.query, in_order)
+        root, *others = self.narrow(leaves, tasks.merge_partials, self.query, in_order)
+        if others:
+            root = self.add(tasks.merge_partials, List(root, *others), self.query, in_order)
+        return self.padded(root)
 
-    def unpack(self, axis: int, meta: Array) -> Pair:
+    def padded(self, root: TaskRef) -> TaskRef:
+        return self.add(tasks.pad, root, self.query) if self.query.padded else root
+
+    def unpack(self, axis: int, meta: Array) -> TopK:
+        if is_sparse(meta):
+            meta = meta.data if is_on_gpu(meta) else np.empty(0, meta.dtype)
         ndim, length, masked = len(self.batch_chunks) + 1, self.query.length, is_masked(meta)
         where: dict[str, Any] = {"axis": axis, "on_host": not is_cupy(meta)}
         fill_value = meta.fill_value if masked else None
@@ -144,7 +162,7 @@ class Tree(Reduction):
         )
         indices = partial(tasks.unpack_indices, **where)
         indices_meta = np.empty_like(np.asarray(meta) if masked else meta, np.int64, shape=0)
-        return (
+        return TopK(
             self.result("values", axis, length, meta_from_array(meta, ndim), values),
             self.result("indices", axis, length, meta_from_array(indices_meta, ndim), indices),
         )

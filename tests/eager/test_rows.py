@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from dtopk.eager.selection import _as_rows
+from dtopk.eager.rows import as_rows
 
 GRID = np.arange(4 * 6 * 8).reshape(4, 6, 8)
 
@@ -17,6 +17,6 @@ GRID = np.arange(4 * 6 * 8).reshape(4, 6, 8)
     ],
 )
 def test_a_tile_of_a_grid_becomes_rows_without_a_copy(x, axis, shape):
-    rows, _ = _as_rows(x, (axis,))
+    rows, _ = as_rows(x, (axis,))
     assert np.shares_memory(rows, GRID)
     np.testing.assert_array_equal(rows, np.moveaxis(x, axis, -1).reshape(shape), strict=True)

@@ -1,0 +1,63 @@
+"""`group_topk`, for every kind of array."""
+
+from typing import Any
+
+from dtopk import native
+from dtopk.arrays import TopK
+from dtopk.frameworks import gradients
+from dtopk.frameworks.bridges import bridge_for
+
+
+def group_topk(
+    x: Any,
+    k: int,
+    groups: Any = None,
+    axis: int = -1,
+    *,
+    offsets: Any = None,
+    num_groups: int | None = None,
+    largest: bool = True,
+    sorted: bool = True,
+    nan: str = "last",
+    split_every: int | None = None,
+) -> TopK:
+    """The `k` best entries of each group along `axis`. Equal values go to the lower index.
+
+    Args:
+        x: Any array that `topk` takes.
+        k: How many entries to keep of each group.
+        groups: The group of each position along `axis`, as 1-D integers in any order. A negative
+            one is in no group.
+        axis: One axis.
+        offsets: In place of `groups`, the ascending `num_groups + 1` bounds of consecutive groups.
+        num_groups: By default the greatest group plus one. It is required where `groups` is a Dask
+            array, and saves a wait where that is on a GPU.
+
+    The other arguments are those of `topk`.
+
+    Returns:
+        `values` and `indices`, in which two axes `(num_groups, k)` replace `axis`. The indices are
+        positions along `axis`. A group with fewer than `k` entries ends in padding.
+
+    Raises:
+        TypeError: Both or neither of `groups` and `offsets` are given, or they are not integers.
+        ValueError: Their shape is wrong, a group is not below `num_groups`, or the offsets fall or
+            leave the row. On a GPU nobody looks: such a group is none, and offsets are clipped.
+
+    Example:
+        >>> import dtopk
+        >>> dtopk.group_topk([3, 9, 4, 1], 2, groups=[0, 1, 0, 0]).indices.tolist()
+        [[2, 0], [1, -1]]
+    """
+    with bridge_for(x) as bridge:
+        groups, offsets = (a if a is None else bridge.borrow(a) for a in (groups, offsets))
+        result = native.group_topk(
+            bridge.borrow(x), k, groups, axis, offsets=offsets, num_groups=num_groups,
+            largest=largest, sorted=sorted, nan=nan, split_every=split_every,
+        )
+        values, indices = map(bridge.wrap, result)
+        if bridge.tracks(x):
+            axis %= x.ndim
+            flat = values.flatten(axis, axis + 1), indices.flatten(axis, axis + 1)
+            values = gradients.selected(*flat, x, [axis], axis).reshape(values.shape)
+        return TopK(values, indices)

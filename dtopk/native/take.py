@@ -1,0 +1,74 @@
+"""`take_along_axis`."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from dtopk import checks
+from dtopk.arrays import Array, is_cupy, is_dask, is_on_gpu, on_device_of
+from dtopk.eager.take import take
+from dtopk.native.operands import check_dense
+
+
+def take_along_axis(
+    x: Array, indices: Array, axis: checks.Axis = -1, *, fill_value: Any = ...
+) -> Array:
+    check_dense("x", x)
+    check_dense("indices", indices)
+    axes, result_axis = checks.axes(axis, x.ndim), checks.result_axis(axis, x.ndim)
+    kept = [a for a in range(x.ndim) if a not in axes]
+    _check_indices(x, indices, axis, kept, result_axis)
+    fill = None if fill_value is ... else _fill_for(x, fill_value)
+    if not axes:
+        x, axes = x[..., None], (x.ndim,)
+    if is_dask(x) or is_dask(indices):
+        from dtopk.graph.take import lazy_take  # `dask.array` loads slower than most calls run
+
+        return lazy_take(x, indices, axes, result_axis, fill)
+    with on_device_of(x):
+        values = take(x.transpose((*kept, *axes)), np.moveaxis(indices, result_axis, -1), fill)
+    return np.moveaxis(values, -1, result_axis)
+
+
+def _fill_for(x: Array, fill_value: Any) -> Array:
+    """`fill_value` as a NumPy array of no dimensions, in the dtype of the result."""
+    dtype = x.dtype
+    if fill_value is np.ma.masked:
+        if is_on_gpu(x):
+            raise TypeError("fill_value is masked, but CuPy has no masked arrays")
+        return np.ma.masked_array(np.zeros((), dtype), True)
+    fill = np.empty((), dtype)
+    if dtype.kind == "O":
+        fill[()] = fill_value
+        return fill
+    given = fill_value.get() if is_cupy(fill_value) else fill_value
+    if np.ndim(given):
+        raise ValueError(f"fill_value must be one value, but has shape {np.shape(given)}")
+    if dtype.kind in "SU" and isinstance(given, str if dtype.kind == "U" else bytes):
+        return np.asarray(given, np.result_type(dtype, np.asarray(given)))  # never cut short
+    try:
+        with np.errstate(invalid="raise", over="raise"):
+            # NaN and pandas' NaT both stand for a missing date.
+            fill[()] = "NaT" if dtype.kind in "mM" and given != given else given
+        fits = dtype.kind not in "biuSU" or bool(fill == given)
+    except (ArithmeticError, TypeError, ValueError):
+        fits = False
+    if not fits:
+        raise ValueError(f"fill_value={fill_value!r} does not fit x, whose dtype is {dtype}")
+    return fill
+
+
+def _check_indices(
+    x: Array, indices: Array, axis: checks.Axis, kept: list[int], result_axis: int
+) -> None:
+    """Raises the types of error that NumPy does."""
+    if indices.dtype.kind not in "iu":
+        raise IndexError(f"indices must be integers, got indices of dtype {indices.dtype}")
+    shapes = f"indices of shape {indices.shape}, for x of shape {x.shape} and axis={axis}"
+    if indices.ndim != len(kept) + 1:
+        raise ValueError(f"indices must have {len(kept) + 1} dimensions, got {shapes}")
+    batch = indices.shape[:result_axis] + indices.shape[result_axis + 1 :]
+    for sizes in zip((x.shape[a] for a in kept), batch, strict=True):
+        if sizes[0] != sizes[1] and 1 not in sizes and not math.isnan(sum(sizes)):
+            raise IndexError(f"the other axes must broadcast, got {shapes}")
