@@ -62,8 +62,16 @@ def topk(
             a if a is None else bridge.borrow(a) for a in (lengths, starts, where)
         )
         result = native.topk(
-            bridge.borrow(x), k, axis, largest=largest, sorted=sorted, nan=nan,
-            split_every=split_every, lengths=lengths, starts=starts, where=where,
+            bridge.borrow(x),
+            k,
+            axis,
+            largest=largest,
+            sorted=sorted,
+            nan=nan,
+            split_every=split_every,
+            lengths=lengths,
+            starts=starts,
+            where=where,
         )
         return _answer(bridge, x, axis, result)
 
@@ -95,9 +103,15 @@ def approx_topk(
     """
     with bridge_for(x) as bridge:
         result = native.approx_topk(
-            bridge.borrow(x), k, axis, largest=largest, recall_target=recall_target,
+            bridge.borrow(x),
+            k,
+            axis,
+            largest=largest,
+            recall_target=recall_target,
             aggregate_to_topk=aggregate_to_topk,
-            reduction_input_size_override=reduction_input_size_override, nan=nan, seed=seed,
+            reduction_input_size_override=reduction_input_size_override,
+            nan=nan,
+            seed=seed,
             split_every=split_every,
         )
         return _answer(bridge, x, axis, result)

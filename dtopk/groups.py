@@ -52,8 +52,16 @@ def group_topk(
     with bridge_for(x) as bridge:
         groups, offsets = (a if a is None else bridge.borrow(a) for a in (groups, offsets))
         result = native.group_topk(
-            bridge.borrow(x), k, groups, axis, offsets=offsets, num_groups=num_groups,
-            largest=largest, sorted=sorted, nan=nan, split_every=split_every,
+            bridge.borrow(x),
+            k,
+            groups,
+            axis,
+            offsets=offsets,
+            num_groups=num_groups,
+            largest=largest,
+            sorted=sorted,
+            nan=nan,
+            split_every=split_every,
         )
         values, indices = map(bridge.wrap, result)
         if bridge.tracks(x):

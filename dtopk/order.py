@@ -70,8 +70,8 @@ class Order:
                 kept |= (cast != cast) & (values != values)
         if not kept.all():
             raise TypeError(
-                f"the array declares dtype {self.dtype}, which cannot hold the values of one of its "
-                f"chunks, of dtype {values.dtype}; declare the true dtype, or convert the chunks"
+                f"the array declares dtype {self.dtype}, which cannot hold the values of a chunk "
+                f"of dtype {values.dtype}; declare the true dtype, or convert the chunks"
             )
         return cast
 

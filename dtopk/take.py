@@ -10,7 +10,9 @@ from dtopk.frameworks import gradients
 from dtopk.frameworks.bridges import bridge_for, is_foreign
 
 
-def take_along_axis(x: Any, indices: Any, axis: checks.Axis = -1, *, fill_value: Any = ...) -> Array:
+def take_along_axis(
+    x: Any, indices: Any, axis: checks.Axis = -1, *, fill_value: Any = ...
+) -> Array:
     """NumPy's `take_along_axis`, for any kind of array: fetches other data at the winners.
 
     The result is lazy if either argument is, and no task needs more of a row than one chunk.
@@ -45,5 +47,3 @@ def take_along_axis(x: Any, indices: Any, axis: checks.Axis = -1, *, fill_value:
             taken = gradients.taken(x, places, *layout)
             return taken if fill_value is ... else taken.where(places != -1, bridge.wrap(values))
         return bridge.wrap(values) if is_foreign(x) else values
-
-

@@ -63,7 +63,9 @@ def select(
     threads.for_each(work, items, thread_count, long=rows.size > threads.LONG_ENTRIES)
     if parts > 1:
         bits, positions = best_of_parts(bits, positions, k, order)
-    return bits.view(order.unsigned).reshape(-1, num_groups, k), positions.reshape(-1, num_groups, k)
+    return bits.view(order.unsigned).reshape(-1, num_groups, k), positions.reshape(
+        -1, num_groups, k
+    )
 
 
 @inlined
@@ -117,7 +119,10 @@ def _fill_heaps(
             prefetch(all_positions, group * tile.pitch)
         for entry in range(count):
             at = listed[entry]
-            group, key = integer_at(tile.groups, at, 0), clamp(to_keys(row[at * step], order), order)
+            group, key = (
+                integer_at(tile.groups, at, 0),
+                clamp(to_keys(row[at * step], order), order),
+            )
             keys = advance(all_keys, group * tile.pitch)
             positions, size = advance(all_positions, group * tile.pitch), sizes[group]
             if size < k:

@@ -126,7 +126,9 @@ def _prefetch_flags(where: Flags, at: int) -> None:
 
 
 @inlined
-def fold(row: Pointer, n: int, groups: int, order: Constants, maxima: Pointer, where: Flags) -> None:
+def fold(
+    row: Pointer, n: int, groups: int, order: Constants, maxima: Pointer, where: Flags
+) -> None:
     """The greatest key of each group, where position `i` is in group `i % groups`.
 
     Neighbours are in different groups, so the cut is also close on sorted and on smooth data.
@@ -143,7 +145,13 @@ def fold(row: Pointer, n: int, groups: int, order: Constants, maxima: Pointer, w
 
 @routine
 def _fold_long(
-    row: Pointer, where: Flags, n: int, plan: Plan, order: Constants, maxima: Pointer, peaks: Pointer
+    row: Pointer,
+    where: Flags,
+    n: int,
+    plan: Plan,
+    order: Constants,
+    maxima: Pointer,
+    peaks: Pointer,
 ) -> None:
     """`fold` for a row that should be read only once. It also notes the peak of each span."""
     for group in range(0, plan.groups, LANES):

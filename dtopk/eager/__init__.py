@@ -4,9 +4,33 @@ Everything here passes *candidates*: a pair of arrays `(bits, indices)` of shape
 They are plain tuples of unsigned bits and int64, which survive any trip between workers.
 """
 
-from dtopk.eager.candidates import (from_part, has_masked, pad, padding, shift, to_indices, to_result, to_values)
+from dtopk.eager.candidates import (
+    from_part,
+    has_masked,
+    pad,
+    padding,
+    shift,
+    to_indices,
+    to_result,
+    to_values,
+)
 from dtopk.eager.groups import check_groups, check_offsets, move_groups
 from dtopk.eager.merging import merge
 from dtopk.eager.selection import select, select_in_groups
 
-__all__ = ["check_groups", "check_offsets", "from_part", "has_masked", "merge", "move_groups", "pad", "padding", "select", "select_in_groups", "shift", "to_indices", "to_result", "to_values"]
+__all__ = [
+    "check_groups",
+    "check_offsets",
+    "from_part",
+    "has_masked",
+    "merge",
+    "move_groups",
+    "pad",
+    "padding",
+    "select",
+    "select_in_groups",
+    "shift",
+    "to_indices",
+    "to_result",
+    "to_values",
+]

@@ -41,8 +41,14 @@ class RaggedBackend(Protocol):
     """
 
     def select_within(
-        self, rows: Array, k: int, order: Order, sorted: bool,
-        starts: Array | None, lengths: Array | None, where: Array | None,
+        self,
+        rows: Array,
+        k: int,
+        order: Order,
+        sorted: bool,
+        starts: Array | None,
+        lengths: Array | None,
+        where: Array | None,
     ) -> Candidates:
         """The best of each row's range, which is clipped to it. Shape `(outer * inner, k)`.
 
@@ -51,13 +57,24 @@ class RaggedBackend(Protocol):
         """
 
     def select_segments(
-        self, rows: Array, k: int, order: Order, sorted: bool, offsets: Array,
+        self,
+        rows: Array,
+        k: int,
+        order: Order,
+        sorted: bool,
+        offsets: Array,
         labels: Array | None = None,
     ) -> Candidates:
         """The best between ascending `offsets`. Shape `(outer * inner, len(offsets) - 1, k)`."""
 
     def select_groups(
-        self, rows: Array, k: int, order: Order, sorted: bool, groups: Array, num_groups: int,
+        self,
+        rows: Array,
+        k: int,
+        order: Order,
+        sorted: bool,
+        groups: Array,
+        num_groups: int,
         labels: Array | None = None,
     ) -> Candidates:
         """The best of each group. Shape `(outer * inner, num_groups, k)`.

@@ -2,7 +2,16 @@
 
 import numpy as np
 
-from dtopk.arrays import (Array, Candidates, TopK, is_cupy, is_masked, namespace, on_device_of, with_fill_value)
+from dtopk.arrays import (
+    Array,
+    Candidates,
+    TopK,
+    is_cupy,
+    is_masked,
+    namespace,
+    on_device_of,
+    with_fill_value,
+)
 from dtopk.order import Order
 
 # Added to the index of a masked entry. Read as unsigned, indices then run real entries, masked

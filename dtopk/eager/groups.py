@@ -20,7 +20,7 @@ def check_offsets(offsets: Array, n: float) -> None:
     if len(falls := np.flatnonzero(offsets[1:] < offsets[:-1])):
         at = falls[0]
         raise ValueError(
-            f"offsets must ascend, but offsets[{at}] is {offsets[at]} and the next {offsets[at + 1]}"
+            f"offsets must ascend, but fall from {offsets[at]} to {offsets[at + 1]} at place {at}"
         )
     if offsets[0] < 0:
         raise ValueError(f"offsets must not be negative, but begin at {offsets[0]}")

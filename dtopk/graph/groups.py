@@ -124,7 +124,9 @@ def select_in_chunk(
             raise ValueError(f"a chunk of x is {n} long, but its chunk of groups {len(members)}")
         eager.check_groups(members, num_groups)
         span = _overlap(_span_of_groups(members), run)
-        grouping = Grouping(len(span), members.clip(-1, None) - span.start if span.start else members)
+        grouping = Grouping(
+            len(span), members.clip(-1, None) - span.start if span.start else members
+        )
     bits, indices = eager.select_in_groups(chunk, axis, query, grouping)
     return bits, eager.shift(indices, origin), span.start
 

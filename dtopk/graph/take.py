@@ -25,7 +25,9 @@ from dtopk.graph.transport import received, sendable
 Place: TypeAlias = tuple[tuple[int, ...], tuple[int, ...]]
 
 
-def lazy_take(x: Array, indices: Array, axes: tuple[int, ...], result_axis: int, fill: Array | None) -> Array:
+def lazy_take(
+    x: Array, indices: Array, axes: tuple[int, ...], result_axis: int, fill: Array | None
+) -> Array:
     """The entries of `x` at `indices`, whose axis `result_axis` holds positions along `axes`."""
     kept = [axis for axis in range(x.ndim) if axis not in axes]
     index_kept = [axis for axis in range(indices.ndim) if axis != result_axis]
@@ -110,8 +112,13 @@ def _place(edges: Sequence[Sequence[int]], along: tuple[int, ...]) -> Place:
 
 
 def _take_whole(
-    chunk: Array, indices: Array, order: tuple[int, ...], axis: int, fill: Array | None,
-    dtype: np.dtype[Any], on_gpu: bool,
+    chunk: Array,
+    indices: Array,
+    order: tuple[int, ...],
+    axis: int,
+    fill: Array | None,
+    dtype: np.dtype[Any],
+    on_gpu: bool,
 ) -> Array:
     values = take(chunk.transpose(order), np.moveaxis(indices, axis, -1), fill)
     return _deliver(values, axis, dtype, on_gpu)

@@ -16,8 +16,8 @@ from dtopk.query import Query, Within, clipped
 # Candidates and the chunk lengths behind them. A plain tuple with an array first is what lets
 # Dask and dask-cuda see its size and its device, and send it without pickling.
 Partial: TypeAlias = tuple[Array, Array, Lengths]
-# A chunk's pieces of `starts`, `lengths` and `where`, its true origin in the row, and the true shape
-# of the row without its first axis.
+# A chunk's pieces of `starts`, `lengths` and `where`, its true origin in the row, and the true
+# shape of the row without its first axis.
 ChunkLimits: TypeAlias = Sequence[Any]
 
 

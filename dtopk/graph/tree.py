@@ -21,7 +21,12 @@ from dtopk.query import Query, Within
 
 
 def select(
-    x: Array, axes: tuple[int, ...], result_axis: int, query: Query, split_every: int | None, within: Within | None = None
+    x: Array,
+    axes: tuple[int, ...],
+    result_axis: int,
+    query: Query,
+    split_every: int | None,
+    within: Within | None = None,
 ) -> TopK:
     """Lazy values and indices for `query` along `axes`, which become the axis `result_axis`."""
     if query.windows and not _are_contiguous([x.chunks[axis] for axis in axes]):
@@ -100,7 +105,9 @@ def _are_contiguous(row_chunks: Sequence[Sequence[float]]) -> bool:
     return all(size <= 1 for sizes in row_chunks[: max(split, default=0)] for size in sizes)
 
 
-def merge(parts: Sequence[tuple[Array, Array]], axis: int, offsets: Sequence[int], query: Query) -> TopK:
+def merge(
+    parts: Sequence[tuple[Array, Array]], axis: int, offsets: Sequence[int], query: Query
+) -> TopK:
     """Lazy values and indices of the best entries of `parts`, some of which are Dask arrays."""
     # Each part has its own length along `axis`. Along the other axes all must be chunked alike.
     labelled: list[Any] = []
