@@ -1,21 +1,33 @@
 """Importing this module adds `.dtopk.topk` to xarray's `DataArray` and `Dataset`."""
 
-import math
-from collections.abc import Hashable, Iterable, Mapping
-from typing import Any
+from collections.abc import Hashable, Iterable
+from typing import Any, TypeVar
 
-import numpy as np
 import xarray as xr
 
 from dtopk.api import topk
-from dtopk.arrays import Array, is_dask, is_on_gpu
-from dtopk.take import take_along_axis
+from dtopk.groups import group_topk
+from dtopk.labelled import dates
+from dtopk.labelled.selection import Selection
 
-__all__ = ["DataArrayAccessor", "DatasetAccessor"]
+__all__ = ["DataArrayAccessor", "DatasetAccessor", "encode_dates"]
+
+Result = TypeVar("Result", xr.DataArray, xr.Dataset)
 
 
 @xr.register_dataarray_accessor("dtopk")
 class DataArrayAccessor:
+    """What `.dtopk` of a `DataArray` is.
+
+    Args:
+        array: The array to rank.
+
+    Example:
+        >>> import xarray as xr, dtopk.xarray
+        >>> xr.DataArray([4, 9, 6], dims="day").dtopk.topk(1, "day").values
+        array([9])
+    """
+
     def __init__(self, array: xr.DataArray) -> None:
         self._array = array
 
@@ -24,6 +36,7 @@ class DataArrayAccessor:
         k: int,
         dim: Hashable | Iterable[Hashable],
         *,
+        groupby: Hashable | xr.DataArray | None = None,
         rank_dim: Hashable = "nth",
         largest: bool = True,
         sorted: bool = True,
@@ -33,20 +46,46 @@ class DataArrayAccessor:
         """The `k` best entries along `dim`, with the coordinates at which they were found.
 
         Args:
+            k: How many entries to keep.
             dim: One dimension or several. They become `rank_dim`, which runs from the best entry.
-                Their coordinates are NaN or NaT where the entry is missing.
+            groupby: Ranks each group by itself: a coordinate's name, a part of a date such as
+                "time.year", or a 1-D array along `dim`. The groups become a dimension before
+                `rank_dim`, and one with fewer than `k` entries ends in padding.
+            rank_dim: The name of the new dimension.
+            largest, sorted, nan, split_every: As in `dtopk.topk`.
 
-        The other arguments are those of `dtopk.topk`. Dask data stays lazy.
+        Returns:
+            The winners, whose coordinates along `dim` are NaN or NaT where a winner is missing.
+            Dask data stays lazy.
+
+        Raises:
+            ValueError: If a name is unknown or in use, or `k` is out of range.
+
+        Example:
+            >>> import xarray as xr, dtopk.xarray
+            >>> heat = xr.DataArray([20.0, 31.0, 25.0], {"day": [7, 8, 9]})
+            >>> heat.dtopk.topk(2, "day").day.values
+            array([8., 9.])
         """
-        array, by = self._array, object()  # a name that no coordinate has
         options = {"largest": largest, "sorted": sorted, "nan": nan, "split_every": split_every}
-        result = _select(array.to_dataset(name=by), k, dim, by, rank_dim, options)[by]
-        result.name = array.name
-        return result
+        dataset = self._array.to_dataset(name=_UNNAMED)
+        result = _select(dataset, k, dim, _UNNAMED, rank_dim, groupby, options)
+        return _array_of(result, self._array.name)
 
 
 @xr.register_dataset_accessor("dtopk")
 class DatasetAccessor:
+    """What `.dtopk` of a `Dataset` is.
+
+    Args:
+        dataset: The dataset, of which one variable is ranked.
+
+    Example:
+        >>> import xarray as xr, dtopk.xarray
+        >>> xr.Dataset({"heat": ("day", [4, 9, 6])}).dtopk.topk(1, "day", "heat").day.values
+        array([1])
+    """
+
     def __init__(self, dataset: xr.Dataset) -> None:
         self._dataset = dataset
 
@@ -56,6 +95,7 @@ class DatasetAccessor:
         dim: Hashable | Iterable[Hashable],
         by: Hashable,
         *,
+        groupby: Hashable | xr.DataArray | None = None,
         rank_dim: Hashable = "nth",
         largest: bool = True,
         sorted: bool = True,
@@ -64,95 +104,88 @@ class DatasetAccessor:
     ) -> xr.Dataset:
         """The `k` best entries of the variable `by`, and all else that lies along `dim` at those.
 
-        The other arguments are those of `DataArray.dtopk.topk`.
+        Args:
+            by: The variable to rank.
+            k, dim, groupby, rank_dim, largest, sorted, nan, split_every: As for a `DataArray`.
+
+        Returns:
+            The dataset at the winners. What does not lie along `dim` is kept as it is.
+
+        Raises:
+            ValueError: If a name is unknown or in use, or `k` is out of range.
+
+        Example:
+            >>> import xarray as xr, dtopk.xarray
+            >>> days = xr.Dataset({"heat": ("day", [20, 31, 25]), "wind": ("day", [3, 1, 6])})
+            >>> days.dtopk.topk(2, "day", by="heat").wind.values
+            array([1, 6])
         """
         if by not in self._dataset.variables:
             raise ValueError(
                 f"by={by!r} is not among the variables {list(self._dataset.variables)}"
             )
         options = {"largest": largest, "sorted": sorted, "nan": nan, "split_every": split_every}
-        return _select(self._dataset, k, dim, by, rank_dim, options)
+        return _select(self._dataset, k, dim, by, rank_dim, groupby, options)
+
+
+def encode_dates(result: Result) -> Result:
+    """Prepares a result for saving, where it has dates of a calendar such as `noleap`.
+
+    xarray cannot save such dates if one is missing, as it is beside a missing winner.
+
+    Args:
+        result: What `.dtopk.topk` gave. If it is lazy and may hold such dates, it is computed.
+
+    Returns:
+        A copy with those dates as numbers, with `units`, `calendar` and a fill value. xarray reads
+        the fill value back as the epoch, so go by the winner being missing, not by its date.
+
+    Example:
+        >>> import numpy as np, xarray as xr, dtopk.xarray
+        >>> days = xr.date_range("2000-01-01", periods=2, calendar="noleap")
+        >>> best = xr.DataArray([1.0, np.nan], {"time": days}).dtopk.topk(2, "time")
+        >>> dtopk.xarray.encode_dates(best).time.values
+        array([ 0., nan])
+    """
+    if isinstance(result, xr.DataArray):
+        return _array_of(encode_dates(result.to_dataset(name=_UNNAMED)), result.name)
+    if any(variable.dtype == object and variable.chunks for variable in result.variables.values()):
+        result = result.compute()  # all at once, or the data would be ranked twice
+    encoded = {}
+    for name, variable in result.variables.items():
+        if name not in result.xindexes and dates.holds_calendar_dates(variable):
+            encoded[name] = numbers = dates.as_numbers(variable)
+            dates.keep_readable(numbers.data, numbers.attrs, dates.least_of(numbers.data))
+        elif variable.dtype == object and variable.isnull().all():  # no date tells the calendar
+            encoded[name] = variable.astype(float)
+    coords = {name: encoded.pop(name) for name in result.coords if name in encoded}
+    return result.assign_coords(coords).assign(encoded)
+
+
+_UNNAMED = object()  # a name that no coordinate has
+
+
+def _array_of(dataset: xr.Dataset, name: Hashable) -> xr.DataArray:
+    array = dataset[_UNNAMED]
+    array.name = name
+    return array
 
 
 def _select(
-    dataset: xr.Dataset, k: int, dim: Any, by: Hashable, rank_dim: Hashable, options: dict[str, Any]
+    dataset: xr.Dataset,
+    k: int,
+    dim: Any,
+    by: Hashable,
+    rank_dim: Hashable,
+    groupby: Any,
+    options: dict[str, Any],
 ) -> xr.Dataset:
     ranked = dataset.variables[by]
-    row = _row(ranked, dim)
-    if rank_dim in dataset.variables or (rank_dim in dataset.dims and rank_dim not in row):
-        raise ValueError(f"rank_dim={rank_dim!r} is already in use; pass another name")
-    axes = ranked.get_axis_num(list(row))
-    values, indices = topk(ranked.data, k, axes[0] if len(axes) == 1 else axes, **options)
-    dims = _ranked_dims(ranked.dims, row, rank_dim)
-    winners = xr.Variable(dims, indices)
-
-    # A dimension without labels gets its positions, or nothing would say where a winner was.
-    dataset = dataset.assign_coords({d: dataset[d] for d in row if d not in dataset.variables})
-    found = {by: xr.Variable(dims, values, ranked.attrs)}
-    for name, variable in dataset.variables.items():
-        if name != by and row.keys() & set(variable.dims):
-            found[name] = _blank_missing(_take(variable, winners, row, rank_dim), found[by])
-    coords = {name: found.pop(name) for name in dataset.coords if name in found}
-    return dataset.drop_dims(row).assign_coords(coords).assign(found)
-
-
-def _row(ranked: xr.Variable, dim: Any) -> dict[Hashable, int]:
-    """The sizes of the dimensions to select along, in the variable's own order."""
-    names = [dim] if isinstance(dim, str) or not isinstance(dim, Iterable) else list(dim)
-    row = {name: size for name, size in ranked.sizes.items() if name in names}
-    if not names or len(row) != len(names):
-        raise ValueError(f"dim={dim!r} must name one or more of the dimensions {ranked.dims}")
-    return row
-
-
-def _ranked_dims(
-    dims: Iterable[Hashable], row: Mapping[Hashable, int], rank_dim: Hashable
-) -> list[Hashable]:
-    """As in `topk`, one dimension keeps its place, and several become the last."""
-    if len(row) == 1:
-        return [rank_dim if name in row else name for name in dims]
-    return [*(name for name in dims if name not in row), rank_dim]
-
-
-def _take(
-    variable: xr.Variable, winners: xr.Variable, row: Mapping[Hashable, int], rank_dim: Hashable
-) -> xr.Variable:
-    """`variable` at the `winners`. It may lack some of their dimensions, and have others."""
-    along = [name for name in row if name in variable.dims]
-    if len(along) < len(row):
-        winners = winners.copy(data=_project(winners.data, row, along))
-    own = _ranked_dims(variable.dims, row, rank_dim)
-    dims = own if set(winners.dims) <= set(own) else list(dict.fromkeys([*winners.dims, *own]))
-    batch = [name for name in dims if name != rank_dim]
-    variable = variable.to_base_variable()
-    if not isinstance(variable.dtype, np.dtype):  # pandas' own arrays have only one dimension
-        variable = variable.copy(data=np.asarray(variable.data))
-    data = variable.set_dims([*batch, *along]).data
-    indices = winners.set_dims([*batch, rank_dim]).data
-    taken = take_along_axis(data, indices, tuple(range(len(batch), data.ndim)))
-    return xr.Variable([*batch, rank_dim], taken, variable.attrs).transpose(*dims)
-
-
-def _project(indices: Array, row: Mapping[Hashable, int], along: list[Hashable]) -> Array:
-    """Turns positions that count through all of `row` into ones that count through `along`."""
-    projected, sizes = 0, list(row.values())
-    for number, (name, size) in enumerate(row.items()):
-        if name in along:
-            projected = projected * size + indices // math.prod(sizes[number + 1 :]) % size
-    return projected
-
-
-def _blank_missing(taken: xr.Variable, values: xr.Variable) -> xr.Variable:
-    if values.dtype.kind in "biu":
-        return taken
-    present = values.data == values.data  # xarray's `notnull` does not know bfloat16
-    if is_on_gpu(present) and not is_on_gpu(taken.data):  # as labels always are
-        present = _to_host(present)
-    blank = [np.array(np.nan, taken.dtype)] if taken.dtype.name == "bfloat16" else []
-    blanked: xr.Variable = taken.where(xr.Variable(values.dims, present), *blank)
-    blanked.attrs = taken.attrs
-    return blanked
-
-
-def _to_host(x: Array) -> Array:
-    return x.map_blocks(_to_host, meta=np.empty(0, x.dtype)) if is_dask(x) else x.get()
+    selection = Selection.of(dataset, by, ranked.sizes, dim, rank_dim, groupby)
+    axes = selection.axes
+    if groups := selection.groups:
+        (axis,), count = axes, groups.labels.size
+        result = group_topk(ranked.data, k, groups.numbers, axis, num_groups=count, **options)
+    else:
+        result = topk(ranked.data, k, axes[0] if len(axes) == 1 else axes, **options)
+    return selection.label(dataset, result)

@@ -1,12 +1,13 @@
 import dask
 import dask.array as da
 import ml_dtypes
+import netCDF4
 import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
 
-import dtopk.xarray  # noqa: F401
+import dtopk.xarray
 from tests import oracle
 
 
@@ -159,6 +160,14 @@ def test_a_result_survives_a_file(weather, tmp_path):
         ({"rank_dim": "lon"}, "rank_dim='lon'"),
         ({"rank_dim": "time"}, "rank_dim='time'"),
         ({"k": 41}, "k=41"),
+        ({"groupby": "time.moon"}, "groupby='time.moon' is neither"),
+        ({"groupby": "lat"}, "must lie along {'time': 40} alone"),
+        ({"groupby": "weekday", "dim": ["time", "lat"]}, "divide one dimension"),
+        (
+            {"groupby": xr.DataArray(np.ones(40), dims="time", name="lat")},
+            "'lat' is already in use",
+        ),
+        ({"groupby": xr.DataArray(np.ones(40), {"time": np.arange(40)})}, "other labels"),
     ],
 )
 def test_bad_arguments_are_named(weather, change, message):
@@ -173,3 +182,47 @@ def test_bins_and_bfloat16_come_along():
     best = binned.dtopk.topk(1, "b_bins", by="mean")
     assert best.b_bins.values.ravel().tolist() == [pd.Interval(1, 3), pd.Interval(-1, 1)]
     assert (best.half.dtype, best.half.values.tolist()) == (ml_dtypes.bfloat16, [[8.5], [6.5]])
+
+
+@pytest.mark.parametrize("chunks", [None, {"time": 7, "lon": 3}])
+@pytest.mark.parametrize("groupby", ["time.month", "weekday", "array"])
+def test_each_group_equals_its_own_sort(weather, groupby, chunks):
+    if groupby == "array":
+        groupby = (weather.visitors % 3).where(weather.visitors > 20).rename("third")
+    source = weather.chunk(chunks) if chunks else weather
+    result = source.dtopk.topk(7, "time", by="heat", groupby=groupby).compute()
+    groups = weather.groupby(groupby)
+    name, *_ = groups.mean().heat.dims
+    assert result.heat.dims == result.time.dims == (name, "nth", "lat", "lon")
+    assert result[name].values.tolist() == list(groups.groups)
+    for label, group in groups:
+        k, found = min(7, group.sizes["time"]), result.sel({name: label})
+        expected = by_isel(group, k, ["time"])
+        for variable in "heat", "time", "wind":
+            ours = found[variable].variable
+            xr.testing.assert_equal(
+                ours.isel(nth=slice(k)), expected[variable].variable.transpose(*ours.dims)
+            )
+            assert ours.isel(nth=slice(k, None)).isnull().all()
+
+
+def test_padding_among_integers_has_no_label(device):
+    counts = xr.DataArray(
+        device.put(np.array([4, 9, 6])), {"x": [1, 1, 2], "y": ("x", [7, 8, 9])}, "x"
+    )
+    best = counts.dtopk.topk(2, "x", groupby="x")
+    assert (best.dims, best.x.values.tolist()) == (("x", "nth"), [1, 2])
+    np.testing.assert_array_equal(best.y, [[8, 7], [9, np.nan]])
+
+
+@pytest.mark.parametrize("chunks", [None, 1])
+@pytest.mark.parametrize("heat", [[[1, np.nan]], [[np.nan, np.nan], [np.nan, 1]], [[np.nan] * 2]])
+def test_missing_dates_of_any_calendar_can_be_saved(heat, chunks, tmp_path):
+    days = xr.date_range("2000-02-28", periods=2, calendar="noleap")
+    array = xr.DataArray(heat, {"time": days}, ("x", "time"), "heat")
+    best = (array.chunk(chunks) if chunks else array).dtopk.topk(2, "time")
+    dtopk.xarray.encode_dates(best).to_netcdf(tmp_path / "best.nc")
+    saved, found = xr.load_dataarray(tmp_path / "best.nc"), best.notnull().values
+    assert saved.time.values[found].tolist() == best.time.values[found].tolist()
+    with netCDF4.Dataset(tmp_path / "best.nc") as file:
+        np.testing.assert_array_equal(np.ma.getmaskarray(file["time"][:]), ~found)

@@ -1,0 +1,1 @@
+"""Top-k along named dimensions, for xarray's accessors and for jobs alike."""
