@@ -21,7 +21,7 @@ LAYERS = [
     {"graph"},
     {"eager"},
     {"cpu", "gpu"},
-    {"query"},
+    {"query", "scoring"},
     {"order", "windows"},
     {"arrays", "checks", "config"},
     {"wrapped"},
