@@ -25,7 +25,7 @@ until [[ -e $dir/cluster.json ]]; do
 done
 
 # One `join` a node, which starts a worker for each of its GPUs.
-srun --ntasks-per-node=1 --cpu-bind=none dtopk cluster join "$dir" &
+srun --ntasks-per-node=1 --cpu-bind=none dtopk cluster join "$dir" 2> >(tee "$dir/joins" >&2) &
 workers=$!
 
 dtopk "$@" --cluster "$dir" &
@@ -34,4 +34,16 @@ while kill -0 "$job" 2>/dev/null; do
   kill -0 "$workers" 2>/dev/null || { echo "dtopk: srun has ended, and left no workers" >&2 && exit 1; }
   sleep 0.2
 done
-wait "$job"
+status=0
+wait "$job" || status=$?
+
+# Workers end in good order with their scheduler, but not while they start. So let each node first
+# say that it is up, or why not.
+for _ in {1..600}; do
+  spoken=$(grep -cE 'is up, with|^dtopk: ' "$dir/joins" || true)
+  if ((spoken >= ${SLURM_JOB_NUM_NODES:-1})) || ! kill -0 "$workers" 2>/dev/null; then break; fi
+  sleep 0.2
+done
+kill "$up" 2>/dev/null || true
+wait
+exit "$status"

@@ -24,7 +24,7 @@ done
 join=$(printf '%q ' exec "$(realpath -s "$(command -v dtopk)")" cluster join "$dir")
 workers=()
 for host in "${hosts[@]}"; do
-  ssh -n -o BatchMode=yes -- "$host" "$join" &
+  ssh -n -o BatchMode=yes -- "$host" "$join" 2> >(tee "$dir/join-${#workers[@]}" >&2) &
   workers+=($!)
 done
 
@@ -34,4 +34,20 @@ while kill -0 "$job" 2>/dev/null; do
   kill -0 "${workers[@]}" 2>/dev/null || { echo "dtopk: no host has workers left" >&2 && exit 1; }
   sleep 0.2
 done
-wait "$job"
+status=0
+wait "$job" || status=$?
+
+# Workers end in good order with their scheduler, but not while they start. So let each host first
+# say that it is up, or why not.
+for _ in {1..600}; do
+  for i in "${!workers[@]}"; do
+    if grep -q 'is up, with' "$dir/join-$i" || ! kill -0 "${workers[i]}" 2>/dev/null; then
+      unset 'workers[i]'
+    fi
+  done
+  ((${#workers[@]})) || break
+  sleep 0.2
+done
+kill "$up" 2>/dev/null || true
+wait
+exit "$status"

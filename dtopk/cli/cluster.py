@@ -2,8 +2,9 @@
 
 import logging
 from collections.abc import Callable
+from functools import reduce
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -11,57 +12,124 @@ from dtopk import config
 from dtopk.cli.common import device_option, print_table, say
 from dtopk.launch import devices
 
+if TYPE_CHECKING:
+    from dtopk.launch.workers import Workers
+
+Command = Callable[..., None]
+
 folder_argument = click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
 
 
-def workers_option(least: int) -> Callable[[Callable[..., None]], Callable[..., None]]:
+def _setting(name: str, *aliases: str, shown: str, **details: Any) -> Callable[[Command], Command]:
+    """An option whose default is in Dask's config, where the launch scripts can reach it too."""
     return click.option(
-        "--workers",
-        type=click.IntRange(min=least),
-        default=lambda: config.get("cluster.workers"),
-        metavar="N",
-        help="How many to start here. By default one for each GPU, or enough for all cores.",
+        f"--{name}",
+        *aliases,
+        default=lambda: config.get(f"cluster.{name}"),
+        show_default=shown,
+        **details,
     )
+
+
+def _worker_options(least: int) -> Callable[[Command], Command]:
+    options = (
+        device_option,
+        _setting(
+            "workers",
+            "count",
+            type=click.IntRange(min=least),
+            metavar="N",
+            help="How many to start here.",
+            shown="one for each GPU, or enough for all cores",
+        ),
+        _setting(
+            "threads",
+            type=click.IntRange(min=1),
+            metavar="N",
+            help="Threads of each worker.",
+            shown="its share of the cores, or 1 for a GPU",
+        ),
+        _setting(
+            "memory-limit",
+            metavar="SIZE",
+            help="Host memory of each worker, such as 16GiB; 0 sets no limit.",
+            shown="its share of the machine's",
+        ),
+        _setting(
+            "local-directory",
+            type=click.Path(file_okay=False),
+            metavar="DIR",
+            help="Where workers spill what their memory cannot hold.",
+            shown="the temporary folder",
+        ),
+    )
+    return lambda command: reduce(lambda done, option: option(done), reversed(options), command)
 
 
 @click.group()
 def cluster() -> None:
-    """Start, join, inspect and stop a cluster, which a folder DIR names."""
+    """Start, join, inspect and stop a cluster, which a folder DIR names.
+
+    \b
+    Example:
+      dtopk cluster up /shared/c --host "$(hostname)" &
+      dtopk cluster join /shared/c &    # on other hosts, once it is up
+      dtopk run scores.zarr -k 100 -o best.zarr --cluster /shared/c
+      dtopk cluster down /shared/c
+    """
 
 
 @cluster.command()
 @folder_argument
-@device_option
-@workers_option(least=0)
-@click.option(
-    "--host",
-    default=lambda: config.get("cluster.host"),
-    help="A name or address of this machine that other hosts reach. By default, loopback.",
+@_worker_options(least=0)
+@_setting("host", help="A name or address of this machine that others reach.", shown="127.0.0.1")
+@_setting(
+    "dashboard-port",
+    type=click.IntRange(0, 65535),
+    metavar="N",
+    help="The port of Dask's dashboard, on loopback.",
+    shown="a free one",
 )
-def up(folder: Path, device: str, workers: int | None, host: str) -> None:
-    """Run a scheduler and workers, until `down` or a signal."""
-    from dtopk.launch import serving
+def up(folder: Path, host: str, dashboard_port: int, **options: Any) -> None:
+    """Run a scheduler and workers, until `down` or a signal.
 
-    device, count = ("cpu", 0) if workers == 0 else _plan(device, workers)
-    serving.up(folder, host, device, count, _announce(device, count))
+    \b
+    Example:
+      dtopk cluster up /shared/c --host "$(hostname)" --memory-limit 16GiB
+    """
+    from dtopk.launch import serving
+    from dtopk.launch.workers import Workers
+
+    workers = Workers.plan(**options)
+    serving.up(folder, host, dashboard_port, workers, _announce(workers))
 
 
 @cluster.command()
 @folder_argument
-@device_option
-@workers_option(least=1)
-def join(folder: Path, device: str, workers: int | None) -> None:
-    """Run workers for a cluster that is up, until `down` or a signal."""
-    from dtopk.launch import serving
+@_worker_options(least=1)
+def join(folder: Path, **options: Any) -> None:
+    """Run workers for a cluster that is up, until `down` or a signal.
 
-    device, count = _plan(device, workers)
-    serving.join(folder, device, count, _announce(device, count))
+    \b
+    Example:
+      dtopk cluster join /shared/c --threads 8 --local-directory /scratch
+    """
+    from dtopk.launch import serving
+    from dtopk.launch.workers import Workers
+
+    workers = Workers.plan(**options)
+    serving.join(folder, workers, _announce(workers))
 
 
 @cluster.command()
 @click.argument("where", metavar="DIR|ADDRESS")
 def status(where: str) -> None:
-    """Show the workers, with their GPUs and memory."""
+    """Show the workers, with their GPUs and memory.
+
+    \b
+    Example:
+      dtopk cluster status /shared/c
+    """
     from dtopk.launch.clients import connect
 
     with connect(where) as client:
@@ -80,23 +148,22 @@ def status(where: str) -> None:
 @cluster.command()
 @folder_argument
 def down(folder: Path) -> None:
-    """Stop the scheduler and every worker."""
+    """Stop the scheduler and every worker.
+
+    \b
+    Example:
+      dtopk cluster down /shared/c
+    """
     from dtopk.launch import clients
 
     clients.down(folder)
     say(f"the cluster in {folder} is down")
 
 
-def _plan(device: str, workers: int | None) -> tuple[str, int]:
-    from dtopk.launch.workers import worker_count
-
-    device = devices.resolve(device)
-    return device, worker_count(device, workers)
-
-
-def _announce(device: str, count: int) -> Callable[[str], None]:
+def _announce(workers: "Workers") -> Callable[[str], None]:
     def ready(address: str) -> None:
-        say(f"scheduler {address} is up, with {_workers(count, device.upper())} here")
+        here = _workers(workers.count, workers.device.upper())
+        say(f"scheduler {address} is up, with {here} here")
         if not config.get("debug"):
             logging.disable(logging.INFO)  # from now on, trouble is only known from the log
 
@@ -110,8 +177,8 @@ def _workers(count: int, kind: str = "") -> str:
 def _describe(address: str, worker: dict[str, Any], gpu: dict[str, Any] | None) -> list[Any]:
     from dask.utils import format_bytes
 
-    def of(used: int, total: int) -> str:
-        return f"{format_bytes(used)} of {format_bytes(total)}"
+    def of(used: int, total: int | None) -> str:
+        return " of ".join(format_bytes(size) for size in ([used, total] if total else [used]))
 
     memory = of(worker["metrics"]["memory"], worker["memory_limit"])
     card = [gpu["name"], of(gpu["used"], gpu["memory"])] if gpu else ["none", "-"]

@@ -23,6 +23,22 @@ def connect(cluster: str | os.PathLike[str]) -> Client:
     Args:
         cluster: The folder given to `dtopk cluster up`, or the address of any Dask scheduler. Keys
             for a `tls://` address come from Dask's own config.
+
+    Returns:
+        A `distributed.Client`. Closing it, or leaving its `with` block, leaves the cluster up.
+
+    Raises:
+        FileNotFoundError: No cluster is up in the folder.
+        ConnectionError: The scheduler does not answer, or refuses this client.
+
+    Example:
+        >>> import dask.array as da, dtopk
+        >>> from distributed import LocalCluster
+        >>> local = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "protocol": "tcp"}
+        >>> with LocalCluster(n_workers=1, processes=False, **local) as cluster:
+        ...     with dtopk.connect(cluster.scheduler_address):
+        ...         dtopk.topk(da.arange(1000, chunks=100), 2).values.compute()
+        array([999, 998])
     """
     if isinstance(cluster, str) and _ADDRESS.fullmatch(cluster) and not Path(cluster).is_dir():
         security = Security()

@@ -1,6 +1,8 @@
 """Which GPUs a process can use, and what is missing where it can use none."""
 
+import os
 import sys
+from contextlib import suppress
 from importlib.util import find_spec
 from typing import Any
 
@@ -8,28 +10,41 @@ DEVICES = ("auto", "cpu", "gpu")
 _INSTALL = "pip install 'dtopk[cuda13]', or 'dtopk[cuda12]' with a CUDA 12 driver"
 
 
-def why_no_gpu() -> str | None:
-    """What keeps this process from working on a GPU. Asking creates no CUDA context."""
-    packages = {"cupy": "CuPy", "dask_cuda": "dask-cuda"}
+def why_no_gpu(for_workers: bool = False) -> str | None:
+    """What keeps this process, or its workers, off a GPU. Asking creates no CUDA context."""
+    packages = {"cupy": "CuPy"} | ({"dask_cuda": "dask-cuda"} if for_workers else {})
     if missing := [name for module, name in packages.items() if not find_spec(module)]:
         return f"{' and '.join(missing)} must be installed: {_INSTALL}"
     try:
-        gpu_count()
+        problems = [_why_too_old(ordinal) for ordinal in range(gpu_count())]
     except ImportError as error:
         return f"CuPy does not load ({error}): {_INSTALL}"
     except RuntimeError as error:
         return f"CUDA finds no GPU ({error}): check nvidia-smi, the driver and CUDA_VISIBLE_DEVICES"
-    return None
+    return None if for_workers and not all(problems) else problems[0]
 
 
 def resolve(device: str) -> str:
-    """Turns a choice of device into "cpu" or "gpu", for this machine."""
+    """Turns a choice of device into "cpu" or "gpu", for workers on this machine."""
     if device == "cpu":
         return device
-    problem = why_no_gpu()
+    problem = why_no_gpu(for_workers=True)
     if problem and device == "gpu":
         raise RuntimeError(f"--device gpu needs a usable GPU, but {problem}")
     return "cpu" if problem else "gpu"
+
+
+def gpus_for_workers() -> list[str]:
+    """The GPUs that can each have a worker, as CUDA_VISIBLE_DEVICES names them."""
+    if why_no_gpu(for_workers=True):
+        return []
+    # CUDA shows a process only one of the instances into which MIG has split a card.
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    names = [name.strip() for name in visible.split(",")] if visible else _mig_instances()
+    if instances := [name for name in names if name.startswith("MIG-")]:
+        return instances
+    names = names or [str(ordinal) for ordinal in range(gpu_count())]
+    return [name for ordinal, name in enumerate(names[: gpu_count()]) if not _why_too_old(ordinal)]
 
 
 def gpu_count() -> int:
@@ -53,3 +68,25 @@ def gpu_of_worker() -> dict[str, Any] | None:
 
     free, total = cupy.cuda.runtime.memGetInfo()
     return describe_gpu(0) | {"used": total - free}
+
+
+def _why_too_old(ordinal: int) -> str | None:
+    import cupy
+
+    card = cupy.cuda.runtime.getDeviceProperties(ordinal)
+    capability = 10 * card["major"] + card["minor"]
+    oldest = 75 if cupy.cuda.runtime.runtimeGetVersion() >= 13000 else 70
+    if capability >= oldest:
+        return None
+    remedy = "; 'dtopk[cuda12]' still compiles for it" if capability >= 70 else ""
+    return f"the {card['name'].decode()} is sm_{capability}, older than sm_{oldest}{remedy}"
+
+
+def _mig_instances() -> list[str]:
+    import pynvml  # which comes with dask-cuda
+
+    with suppress(pynvml.NVMLError):  # a container may have CUDA without NVML
+        from dask_cuda.utils import get_gpu_count_mig
+
+        return list(get_gpu_count_mig(return_uuids=True)[1])
+    return []

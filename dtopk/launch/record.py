@@ -8,6 +8,8 @@ from pathlib import Path
 
 from distributed import Security
 
+from dtopk.launch.keys import security_of
+
 FORMAT_VERSION = 1
 FILE_NAME = "cluster.json"
 
@@ -60,8 +62,4 @@ class Record:
 
     @property
     def security(self) -> Security:
-        """Mutual TLS, in which every party proves that it has the one key."""
-        keys: dict[str, str] = {}
-        for role in ("client", "scheduler", "worker"):
-            keys |= {f"tls_{role}_cert": self.certificate, f"tls_{role}_key": self.key}
-        return Security(require_encryption=True, tls_ca_file=self.certificate, **keys)
+        return security_of(self.certificate, self.key)

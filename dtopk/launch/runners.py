@@ -2,18 +2,21 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from dask.base import compute
 from dask.callbacks import Callback
 
-from dtopk.arrays import Array
+from dtopk import config
 from dtopk.launch import devices
 
 if TYPE_CHECKING:
     from distributed import Client
+
+    from dtopk.launch.workers import Workers
 
 Report: TypeAlias = Callable[[int, int], None]  # is told how many tasks are done, and of how many
 _POLL_SECONDS = 0.5
@@ -22,41 +25,63 @@ _POLL_SECONDS = 0.5
 @dataclass(frozen=True)
 class Runner:
     device: str
-    client: "Client | None"
+    client: "Callable[[], Client] | None"
     report: Report
+    memory_limit: Callable[[], int]  # how many bytes both a worker and this process can hold
 
-    def compute(self, *arrays: Array) -> Sequence[Array]:
+    def compute(self, *collections: Any) -> Sequence[Any]:
         if self.client:
-            return _compute_on(self.client, arrays, self.report)
-        if self.device == "cpu":
-            return _compute_in_threads(arrays, self.report)
-        with _own_gpu_cluster() as client:  # only now, when every check has passed
-            return _compute_on(client, arrays, self.report)
-
-    def memory_limit(self) -> int:
-        from distributed.system import MEMORY_LIMIT
-
-        if self.client:
-            workers = self.client.scheduler_info()["workers"].values()
-            return min(MEMORY_LIMIT, *(w["memory_limit"] or MEMORY_LIMIT for w in workers))
-        return MEMORY_LIMIT // (devices.gpu_count() if self.device == "gpu" else 1)
+            return _compute_on(self.client(), collections, self.report)
+        return _compute_in_threads(collections, self.report)
 
 
 @contextmanager
 def runner_for(cluster: str | None, device: str, report: Report) -> Iterator[Runner]:
-    if cluster is None:
-        yield Runner(devices.resolve(device), None, report)
-        return
-    from dtopk.launch.clients import connect, seconds
+    """Without `cluster`, one starts on this machine's GPUs, once there is something to compute."""
+    from distributed.system import MEMORY_LIMIT
 
-    with _closing(connect(cluster)) as client:
-        try:
-            client.wait_for_workers(1, timeout=seconds("start"))
-        except TimeoutError:
-            raise TimeoutError(
-                f"{cluster} has no workers; add some with `dtopk cluster join`"
-            ) from None
-        yield Runner(_device_of_workers(client, device), client, report)
+    from dtopk.launch.clients import connect
+    from dtopk.launch.workers import Workers
+
+    if cluster is None:
+        if devices.resolve(device) == "cpu":
+            yield Runner("cpu", None, report, lambda: MEMORY_LIMIT)
+            return
+        options = (
+            config.get(f"cluster.{n}") for n in ("threads", "memory-limit", "local-directory")
+        )
+        workers = Workers.plan("gpu", None, *options)
+        with ExitStack() as running:
+            start = cache(lambda: running.enter_context(_own_cluster(workers)))
+            yield Runner("gpu", start, report, lambda: workers.memory_limit or MEMORY_LIMIT)
+        return
+
+    def memory_limit() -> int:
+        limits = [worker["memory_limit"] for worker in client.scheduler_info()["workers"].values()]
+        return min([MEMORY_LIMIT, *filter(None, limits)])
+
+    with _closing(connect(cluster)) as client, _some_worker(client, cluster):
+        yield Runner(_device_of_workers(client, device), lambda: client, report, memory_limit)
+
+
+@contextmanager
+def _some_worker(client: "Client", cluster: str) -> Iterator[None]:
+    """An adaptive cluster starts a worker only for a task, and keeps it while it holds a result."""
+    from distributed import wait
+
+    from dtopk.launch.clients import seconds
+
+    first_tasks = [] if client.nthreads() else [client.submit(int, pure=False)]
+    try:
+        wait(first_tasks, timeout=seconds("start"))
+    except TimeoutError:
+        raise TimeoutError(
+            f"{cluster} has no workers; add some with `dtopk cluster join`, or wait longer by "
+            "raising dtopk.cluster.start-timeout in Dask's config"
+        ) from None
+    except CancelledError as error:
+        raise ConnectionError("the cluster went away before it had a worker") from error
+    yield
 
 
 @contextmanager
@@ -85,14 +110,13 @@ def _device_of_workers(client: "Client", device: str) -> str:
 
 
 @contextmanager
-def _own_gpu_cluster() -> Iterator["Client"]:
-    from dask_cuda import LocalCUDACluster
+def _own_cluster(workers: "Workers") -> Iterator["Client"]:
     from distributed import Client
 
-    from dtopk.launch.workers import local_cluster_options, main_script_hidden
+    from dtopk.launch.workers import main_script_hidden
 
     with main_script_hidden():
-        cluster = LocalCUDACluster(**local_cluster_options())
+        cluster = workers.local_gpu_cluster()
         try:
             with Client(cluster) as client:
                 yield client
@@ -101,21 +125,21 @@ def _own_gpu_cluster() -> Iterator["Client"]:
                 cluster.close()
 
 
-def _compute_in_threads(arrays: Sequence[Array], report: Report) -> Sequence[Array]:
+def _compute_in_threads(collections: Sequence[Any], report: Report) -> Sequence[Any]:
     def count(key: Any, result: Any, graph: Any, state: dict[str, Any], worker: Any) -> None:
         done = len(state["finished"])
         report(done, done + sum(len(state[stage]) for stage in ("waiting", "ready", "running")))
 
     with Callback(posttask=count):
-        return list(compute(*arrays, scheduler="threads"))
+        return list(compute(*collections, scheduler="threads"))
 
 
-def _compute_on(client: "Client", arrays: Sequence[Array], report: Report) -> Sequence[Array]:
+def _compute_on(client: "Client", collections: Sequence[Any], report: Report) -> Sequence[Any]:
     from distributed import KilledWorker, span, wait
     from distributed.comm.core import CommClosedError
 
     with span("dtopk") as span_id:
-        futures = client.compute(list(arrays))
+        futures = client.compute(list(collections))
     try:
         while not all(future.done() for future in futures):
             try:

@@ -7,33 +7,42 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, suppress
 from pathlib import Path
+from typing import Any, cast
 
-from distributed import Nanny, Scheduler, SchedulerPlugin, Security
+from distributed import Nanny, Scheduler, SchedulerPlugin
 
 from dtopk.launch import clients
+from dtopk.launch.keys import new_keys, security_of
 from dtopk.launch.record import Record
-from dtopk.launch.workers import HTTP_ON_LOOPBACK, main_script_hidden, make_workers
+from dtopk.launch.workers import Workers, main_script_hidden, on_loopback
 
 
-def up(folder: Path, host: str, device: str, count: int, ready: Callable[[str], None]) -> None:
-    """Runs a scheduler and `count` workers. `folder` names the cluster once they all run."""
+def up(
+    folder: Path, host: str, dashboard_port: int, workers: Workers, ready: Callable[[str], None]
+) -> None:
+    """Runs a scheduler and `workers`. `folder` names the cluster once they all run."""
     _claim(folder)
-    keys = Security.temporary()
-    tls = keys.get_tls_config_for_role("scheduler")
+    keys = new_keys()
 
     async def serve(cleanup: AsyncExitStack) -> None:
         scheduler = Scheduler(
-            host=host, port=0, protocol="tls", security=keys, dashboard_address=HTTP_ON_LOOPBACK
+            host=host,
+            port=0,
+            protocol="tls",
+            security=security_of(*keys),
+            dashboard_address=on_loopback(dashboard_port),
         )
+        if dashboard_port not in (0, cast(Any, scheduler.http_server).port):  # Dask took another
+            raise OSError(f"--dashboard-port {dashboard_port} is in use, or not allowed")
         try:
             await scheduler
         except (OSError, RuntimeError) as error:
             raise OSError(f"cannot listen on {host}: {error.__cause__ or error}") from error
         scheduler.add_plugin(_WorkersEndFirst(scheduler))
-        record = Record(scheduler.address, socket.gethostname(), tls["cert"], tls["key"])
+        record = Record(scheduler.address, socket.gethostname(), *keys)
         cleanup.callback(record.withdraw, folder)  # last of all, as `down` waits for it
         cleanup.push_async_callback(scheduler.close)
-        await _start(make_workers(record.address, keys, device, count), cleanup)
+        await _start(workers.nannies(record.address, record.security), cleanup)
         record.publish(folder)
         ready(record.address)
         await scheduler.finished()
@@ -41,12 +50,12 @@ def up(folder: Path, host: str, device: str, count: int, ready: Callable[[str], 
     _run_until_signal(serve)
 
 
-def join(folder: Path, device: str, count: int, ready: Callable[[str], None]) -> None:
-    """Runs `count` workers for the cluster in `folder`."""
+def join(folder: Path, workers: Workers, ready: Callable[[str], None]) -> None:
+    """Runs `workers` for the cluster in `folder`."""
     record = clients.live_record(folder)
 
     async def serve(cleanup: AsyncExitStack) -> None:
-        nannies = make_workers(record.address, record.security, device, count)
+        nannies = workers.nannies(record.address, record.security)
         await _start(nannies, cleanup)
         ready(record.address)
         await asyncio.gather(*(nanny.finished() for nanny in nannies))

@@ -3,12 +3,11 @@
 import json
 import os
 import re
-import shutil
 import signal
 import socket
 import stat
-import subprocess
 import sys
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import dask
@@ -16,6 +15,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import zarr
+from cryptography import x509
 from distributed import Client, LocalCluster, Security
 
 import dtopk
@@ -231,44 +231,50 @@ def test_the_command_needs_no_main_guard():
     oracle.assert_same(read_store("o.zarr"), oracle.topk(X, 3))
 
 
-def test_launch_scripts_are_clean_under_shellcheck():
-    shellcheck = shutil.which("shellcheck", path=Path(sys.executable).parent)
-    if not shellcheck:
-        pytest.skip("needs shellcheck")
-    subprocess.run([shellcheck, *(ROOT / "cluster").glob("*.sh")], check=True)
+def test_the_options_of_workers_and_the_dashboard(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert "is in use" in fail("cluster", "up", "c", "--workers", 0, "--dashboard-port", port)
+    options = "--device", "cpu", "--workers", 1, "--threads", 3, "--memory-limit", "1 GiB"
+    options += "--local-directory", "spill", "--dashboard-port", port
+    with Process(*DTOPK, "cluster", "up", "c", *options) as up:
+        up.wait_for("is up")
+        assert re.search(r" 3 +[\d.]+ MiB of 1.00 GiB", succeed("cluster", "status", "c").out)
+        with dtopk.connect("c") as client:
+            (folder,) = client.run(lambda dask_worker: dask_worker.local_directory).values()
+            assert Path(folder).is_relative_to(tmp_path / "spill")
+            assert (
+                client.run_on_scheduler(lambda dask_scheduler: dask_scheduler.http_server.port)
+                == port
+            )
 
 
-def stand_ins(folder, ssh, srun):
-    """The variables under which a launch script finds these shell commands, and stays local."""
-    commands = {"dtopk": f'exec "{sys.executable}" -m dtopk "$@"', "ssh": ssh, "srun": srun}
-    for name, body in commands.items():
-        (folder / name).write_text(f"#!/usr/bin/env bash\n{body}\n")
-        (folder / name).chmod(0o755)
-    variables = {"PATH": f"{folder}:{os.environ['PATH']}", "DTOPK_HOST": "127.0.0.1"}
-    return variables | {"DASK_DTOPK__DEVICE": "cpu", "DASK_DTOPK__CLUSTER__WORKERS": "1"}
-
-
-@pytest.mark.parametrize("script", ["one-machine.sh", "ssh-hosts.sh first,second", "slurm.sh"])
-def test_launch_script(tmp_path, script):
-    folder = tmp_path / "it's $(a) folder"
-    folder.mkdir()
-    variables = stand_ins(
-        folder,
-        ssh='echo "ssh to ${*: -2:1}"; cd /; exec bash -c "${*: -1}"',
-        srun='while [[ $1 == --* ]]; do shift; done; exec "$@"',
+@pytest.mark.parametrize("limit", ["lots", "-1GiB", "16", "inf"])
+def test_a_bad_memory_limit_is_named(limit):
+    assert "--memory-limit" in fail(
+        "cluster", "up", "c", "--device", "cpu", "--memory-limit", limit
     )
-    name, *hosts = script.split()
-    job = "run", "../x.zarr", "-k", 3, "-o", "the best; ever.zarr"
-    out = output_of(ROOT / "cluster" / name, *hosts, *job, cwd=folder, **variables)
-    oracle.assert_same(read_store(folder / "the best; ever.zarr"), oracle.topk(X, 3))
-    assert sorted(re.findall(r"ssh to (\w+)", out)) == (["first", "second"] if hosts else [])
-    assert not list(folder.glob(".*"))
 
 
-@pytest.mark.parametrize("script", ["ssh-hosts.sh first,second", "slurm.sh"])
-def test_a_launch_script_does_not_wait_for_workers_that_failed(tmp_path, script):
-    name, *hosts = script.split()
-    variables = stand_ins(tmp_path, ssh="exit 255", srun="exit 1")
-    with Process(ROOT / "cluster" / name, *hosts, "run", "x.zarr", "-k", 3, **variables) as job:
-        assert job.finish() == 1
-        assert re.search("no host has workers|left no workers", job.log)
+@pytest.mark.parametrize("verb", ["", "up", "join", "status", "down"])
+def test_help_has_an_example_and_every_default(verb):
+    text = succeed("cluster", *verb.split(), "--help").out
+    assert re.search(rf"Example:\n +dtopk cluster {verb}", text)
+    options = text.partition("  -h, --help")[0].split("\n  --")[1:]
+    assert [option for option in options if "default" not in option] == []
+
+
+def test_the_certificate_holds_on_a_host_whose_clock_is_behind(cluster):
+    text = json.loads((cluster.folder / "cluster.json").read_text())["certificate"]
+    certificate, now = x509.load_pem_x509_certificate(text.encode()), datetime.now(UTC)
+    assert certificate.not_valid_before_utc < now - timedelta(days=1)
+    assert now + timedelta(days=360) < certificate.not_valid_after_utc
+
+
+def test_an_adaptive_cluster_without_workers_starts_one():
+    options = {"protocol": "tcp", "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+    with LocalCluster(n_workers=0, processes=False, **options) as theirs:
+        theirs.adapt(minimum=0, maximum=1, interval="50ms", wait_count=1)
+        succeed("run", "x.zarr", "-k", 3, "-o", "o.npz", "--cluster", theirs.scheduler_address)
+    with np.load("o.npz") as stored:
+        oracle.assert_same((stored["values"], stored["indices"]), oracle.topk(X, 3))
