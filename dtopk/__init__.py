@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from dtopk.api import approx_topk, merge, topk
 from dtopk.arrays import TopK
+from dtopk.groups import group_topk
 from dtopk.take import take_along_axis
 
 if TYPE_CHECKING:
@@ -21,6 +22,7 @@ __all__ = [
     "TopK",
     "approx_topk",
     "connect",
+    "group_topk",
     "knn",
     "merge",
     "patch_dask",
