@@ -62,6 +62,45 @@ def padding_value(dtype, largest=True):
     return {"b": not largest, "m": "NaT", "M": "NaT"}.get(dtype.kind, np.nan)
 
 
+def topk_among(x, competes, k, axis=-1, largest=True, nan="last"):
+    """The best `k` of the entries that are true in `competes`, and then padding."""
+    (rows, result_axis), (competes, _) = as_rows(x, axis), as_rows(competes, axis)
+    ranked = ranking(rows, largest, nan)
+    values = np.full(
+        (*rows.shape[:-1], k), np.array(padding_value(x.dtype, largest)).astype(x.dtype)
+    )
+    values = np.ma.masked_array(values, False) if np.ma.isMA(x) else values
+    indices = np.full(values.shape, -1)
+    for row in np.ndindex(rows.shape[:-1]):
+        winners = ranked[row][competes[row][ranked[row]]][:k]
+        indices[row][: len(winners)], values[row][: len(winners)] = winners, rows[row][winners]
+    return np.moveaxis(values, -1, result_axis), np.moveaxis(indices, -1, result_axis)
+
+
+def within(shape, axis, starts=None, lengths=None, where=None):
+    """Which entries of an array of `shape` compete. Python's integers cannot overflow."""
+    places, _ = as_rows(np.arange(math.prod(shape)).reshape(shape), axis)
+    batch, competes = places.shape[:-1], np.zeros(math.prod(shape), bool)
+    for row in np.ndindex(batch):
+        start = 0 if starts is None else int(np.broadcast_to(starts, batch)[row])
+        stop = 2**70 if lengths is None else start + int(np.broadcast_to(lengths, batch)[row])
+        competes[places[row][max(start, 0) : max(stop, 0)]] = True
+    return competes.reshape(shape) & (True if where is None else where)
+
+
+def group_topk(x, k, groups, num_groups, axis=-1, stored=True, **order):
+    """One `topk_among` for each group, of the entries that are `stored`."""
+    axis %= x.ndim
+    along = np.expand_dims(groups, [a for a in range(x.ndim) if a != axis])
+    results = [
+        topk_among(x, np.broadcast_to((along == group) & stored, x.shape), k, axis, **order)
+        for group in range(max(num_groups, 1))
+    ]
+    values, indices = zip(*results, strict=True)
+    values = np.ma.stack(values, axis) if np.ma.isMA(x) else np.stack(values, axis, dtype=x.dtype)
+    return tuple(a.take(np.arange(num_groups), axis) for a in (values, np.stack(indices, axis)))
+
+
 def approx_topk(x, k, count, axis=-1, largest=True, nan="last", seed=0, start=0):
     """The best entry of each of `count` windows: the best `k` of them, or all if `k` is None."""
     rows, axis = as_rows(x, axis)

@@ -6,6 +6,8 @@ import ml_dtypes
 import numpy as np
 from hypothesis import strategies as st
 
+from tests import oracle
+
 INTEGERS = [np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)]
 FLOATS = [np.dtype(t) for t in (np.float16, ml_dtypes.bfloat16, np.float32, np.float64)]
 GPU_DTYPES = [*FLOATS, *INTEGERS, np.dtype(bool)]
@@ -43,6 +45,7 @@ def make(pattern, shape, dtype, seed=0):
 orders = st.fixed_dictionaries(
     {"largest": st.booleans(), "nan": st.sampled_from(["last", "largest", "total"])}
 )
+seeds = st.integers(0, 1000)
 small_shapes = st.lists(st.integers(0, 7), min_size=1, max_size=4).map(tuple)
 
 
@@ -58,7 +61,7 @@ def long_shapes(draw, longest=20_000):
 @st.composite
 def arrays(draw, shape, dtypes):
     pattern, dtype = draw(st.sampled_from(PATTERNS)), draw(st.sampled_from(dtypes))
-    return make(pattern, shape, dtype, draw(st.integers(0, 1000)))
+    return make(pattern, shape, dtype, draw(seeds))
 
 
 def axes(ndim):
@@ -95,3 +98,65 @@ def restrided(draw, x, put=np.asarray):
 
     view(store)[...] = x
     return view(put(store))
+
+
+@st.composite
+def broadcasting(draw, shape):
+    """A shape that broadcasts to `shape`, and is most often that."""
+    if draw(st.booleans()):
+        return tuple(shape)
+    return tuple(
+        draw(st.sampled_from([size, 1])) for size in shape[draw(st.integers(0, len(shape))) :]
+    )
+
+
+@st.composite
+def bounds(draw, batch, n):
+    """Starts or lengths for rows of length `n`: inside them, outside, and at their dtype's ends."""
+    dtype = np.dtype(draw(st.sampled_from(["i8", "i4", "i8", "i4", "u8", "u1", "i2"])))
+    rng, shape, limits = (
+        np.random.default_rng(draw(seeds)),
+        draw(broadcasting(batch)),
+        np.iinfo(dtype),
+    )
+    numbers = rng.integers(-2, n // draw(st.sampled_from([1, 4])) + 3, shape)
+    numbers = np.array(numbers.clip(limits.min, min(limits.max, n + 3)), dtype)
+    extremes = rng.choice(np.array([limits.min, limits.max, 0], dtype), shape)
+    return np.where(rng.random(shape) < draw(st.sampled_from([0, 0.3])), extremes, numbers)
+
+
+@st.composite
+def masks(draw, shape):
+    share = draw(st.sampled_from([0.5, 0.01, 0.99, 0, 1]))
+    return np.array(np.random.default_rng(draw(seeds)).random(draw(broadcasting(shape))) < share)
+
+
+@st.composite
+def limits(draw, shape, axis):
+    """One or more of `starts`, `lengths` and `where`."""
+    *batch, n = oracle.as_rows(np.empty(shape, bool), axis)[0].shape
+    kinds = {"lengths": bounds(batch, n), "where": masks(shape), "starts": bounds(batch, n)}
+    names = draw(st.lists(st.sampled_from(list(kinds)), min_size=1, unique=True))
+    return {name: draw(kinds[name]) for name in names}
+
+
+@st.composite
+def groupings(draw, n):
+    """The group of each of `n` positions, their number, and the arguments that say so."""
+    rng, count = np.random.default_rng(draw(seeds)), draw(st.integers(0, 9))
+    dtype = draw(st.sampled_from(["i8", "i4", "i2"]))
+    kind = draw(st.sampled_from(["shuffled", "offsets", "consecutive", "one holds most"]))
+    if kind == "offsets":
+        offsets = np.sort(rng.integers(0, n + 1, count + 1)).astype(dtype)
+        groups = np.full(n, -1)
+        for group in range(count):
+            groups[offsets[group] : offsets[group + 1]] = group
+        return groups, count, {"offsets": offsets}
+    groups = rng.integers(-2, count, n).astype(dtype)
+    if kind == "consecutive":
+        groups.sort()
+    elif kind == "one holds most":
+        groups[rng.random(n) < 0.98] = count // 2 if count else -1
+    if draw(st.booleans()):
+        return groups, int(groups.max(initial=-1)) + 1, {"groups": groups}
+    return groups, count, {"groups": groups, "num_groups": count}

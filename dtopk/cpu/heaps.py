@@ -76,9 +76,9 @@ def _is_worse(key: Key, position: int, other_key: Key, other_position: int) -> b
 @inlined
 def _sink(keys: Pointer, positions: Pointer, size: int, place: int, key: Key, at: int) -> None:
     """Puts an entry into a heap whose root is its worst, at the free `place` or below it."""
-    while (child := 2 * place + 1) < size:
-        last = min(child + 1, size - 1)
-        child += _is_worse(keys[last], positions[last], keys[child], positions[child])
+    while 2 * place + 1 < size:
+        left, right = 2 * place + 1, min(2 * place + 2, size - 1)
+        child = left + _is_worse(keys[right], positions[right], keys[left], positions[left])
         if _is_worse(key, at, keys[child], positions[child]):
             break
         keys[place], positions[place] = keys[child], positions[child]

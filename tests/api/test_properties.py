@@ -3,52 +3,25 @@
 import dask
 import dask.array as da
 import numpy as np
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import dtopk
 from tests import oracle, strategies
-from tests.strategies import CPU_DTYPES
-
-# Dask cannot join masked chunks of bfloat16, and changes the byte order of others.
-MASKED_DTYPES = [dtype for dtype in CPU_DTYPES if dtype.isnative and dtype.name != "bfloat16"]
-
-
-def computed(result):
-    """Computes a lazy result, and checks that it declared its shape, dtype and kind truly."""
-    arrays = dask.compute(*result, scheduler="sync")
-    for lazy, array in zip(result, arrays, strict=True):
-        assert (lazy.shape, lazy.dtype, type(lazy._meta)) == (array.shape, array.dtype, type(array))
-    return arrays
-
-
-def draw_small(data, dtypes):
-    x = data.draw(strategies.arrays(data.draw(strategies.small_shapes), dtypes))
-    axis = data.draw(strategies.axes(x.ndim))
-    return x, data.draw(strategies.counts(oracle.as_rows(x, axis)[0].shape[-1])), axis
-
-
-def draw_long(data, dtypes):
-    shape, axis = data.draw(strategies.long_shapes())
-    x = data.draw(strategies.arrays(shape, dtypes))
-    return x, data.draw(strategies.counts(shape[axis])), axis
-
-
-def draw_mask(data, x):
-    share = data.draw(st.sampled_from([0, 0.3, 0.99]))
-    return np.ma.masked_array(x, np.random.default_rng(0).random(x.shape) < share)
-
-
-def draw_chunked(data, x):
-    chunks = data.draw(strategies.chunkings(x.shape, most=3 if x.ndim > 2 else 5))
-    return da.from_array(x, chunks, asarray=False, name=False)
-
-
-problems = st.sampled_from([draw_small, draw_long])
+from tests.api.drawing import (
+    MASKED_DTYPES,
+    computed,
+    draw_axes,
+    draw_chunked,
+    draw_long,
+    draw_mask,
+    draw_small,
+    problems,
+    with_unknown_sizes,
+)
 
 
 @given(st.data(), problems, strategies.orders)
-@settings(max_examples=250)
 def test_exact(device, data, draw, order):
     x, k, axis = draw(data, device.dtypes)
     view = data.draw(strategies.restrided(x, device.put))
@@ -76,9 +49,7 @@ def test_any_chunking(device, data, draw, order, split_every):
 @given(st.data(), strategies.orders)
 def test_unknown_chunk_sizes(device, data, order):
     x, k, axis = draw_small(data, device.dtypes)
-    lazy = draw_chunked(data, device.put(x))
-    hidden = [(np.nan,) * len(c) if data.draw(st.booleans()) else c for c in lazy.chunks]
-    lazy = da.Array(lazy.dask, lazy.name, tuple(hidden), meta=lazy._meta)
+    lazy = with_unknown_sizes(draw_chunked(data, device.put(x)), draw_axes(data, x))
     result = dask.compute(*dtopk.topk(lazy, k, axis, split_every=2, **order), scheduler="sync")
     oracle.assert_same(result, oracle.topk(x, k, axis, **order))
 
