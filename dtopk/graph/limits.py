@@ -38,7 +38,7 @@ class Limits:
         """For those `blocks` of one block of rows that have to be read, a `tasks.ChunkLimits`."""
         axes, shape = self.axes, [self.x.shape[axis] for axis in self.axes]
         edges = [edges_along(tree, self.x, blocks[0], axis) for axis in axes if self.has_ranges]
-        found = {}
+        found: dict[Block, Any] = {}
         for block in blocks:
             along = [block[axis] for axis in axes if self.has_ranges]
             if self.reach:
@@ -58,5 +58,6 @@ def _reach(within: Within, n: float) -> tuple[int, int] | None:
     ranges = [array for array in within[:2] if array is not None]
     if not ranges or math.isnan(n) or any(is_dask(a) or is_cupy(a) for a in ranges):
         return None
-    begins, ends = clipped(*(a if a is None else widened(a) for a in within[:2]), int(n))
+    starts, lengths = (a if a is None else widened(a) for a in within[:2])
+    begins, ends = clipped(starts, lengths, int(n))
     return int(np.min(begins, initial=int(n))), int(np.max(ends, initial=0))

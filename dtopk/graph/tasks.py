@@ -50,10 +50,12 @@ def _within_chunk(
         return Within(where=where)
     # A sparse chunk's values stand for its device. With an axis, no step below yields a scalar.
     model = chunk.data if is_sparse(chunk) and is_on_gpu(chunk) else chunk
-    ranges = [a if a is None else beside(model, widened(a))[None] for a in (starts, lengths)]
+    starts, lengths = (
+        a if a is None else beside(model, widened(a))[None] for a in (starts, lengths)
+    )
     begins, ends = (
         count_before(namespace(model).array(bound, ndmin=1), origin, box, inner)
-        for bound in clipped(*ranges, MASKED - 1)
+        for bound in clipped(starts, lengths, MASKED - 1)
     )
     return Within(begins[0, ...], (ends - begins)[0, ...], where)
 

@@ -7,14 +7,16 @@ Each checks its arguments, and then selects now or builds a graph. Only `take_al
 from dtopk.native.groups import group_topk
 from dtopk.native.merging import as_parts, merge, starts_of
 from dtopk.native.operands import check_one_device
-from dtopk.native.selection import approx_topk, approximation, select, topk
-from dtopk.native.take import take_along_axis
+from dtopk.native.selection import approx_topk, approximation, check_within, select, topk
+from dtopk.native.take import check_take, take_along_axis
 
 __all__ = [
     "approx_topk",
     "approximation",
     "as_parts",
     "check_one_device",
+    "check_take",
+    "check_within",
     "group_topk",
     "merge",
     "select",

@@ -27,7 +27,7 @@ def topk(
     axes = checks.axes(axis, x.ndim)
     within = None
     if lengths is not None or starts is not None or where is not None:
-        within = _within(x, axes, starts, lengths, where)
+        within = check_within(x, axes, starts, lengths, where)
     padded = within is not None or is_sparse(x._meta if is_dask(x) else x)
     k = checks.count(k) if padded else checks.count(k, math.prod(x.shape[a] for a in axes))
     query = Query(order_for(x.dtype, largest, nan), k, checks.flag("sorted", sorted), padded=padded)
@@ -101,7 +101,7 @@ def select(
     return eager.to_result(candidates, result_axis, query.order, x)
 
 
-def _within(x: Array, axes: tuple[int, ...], starts: Any, lengths: Any, where: Any) -> Within:
+def check_within(x: Array, axes: tuple[int, ...], starts: Any, lengths: Any, where: Any) -> Within:
     def bounds(name: str, value: Any) -> Array:
         if value is not None:
             value = operands.integers(name, value, x)

@@ -14,12 +14,9 @@ from dtopk.native.operands import check_dense
 def take_along_axis(
     x: Array, indices: Array, axis: checks.Axis = -1, *, fill_value: Any = ...
 ) -> Array:
-    check_dense("x", x)
-    check_dense("indices", indices)
+    fill = check_take(x, indices, axis, fill_value)
     axes, result_axis = checks.axes(axis, x.ndim), checks.result_axis(axis, x.ndim)
     kept = [a for a in range(x.ndim) if a not in axes]
-    _check_indices(x, indices, axis, kept, result_axis)
-    fill = None if fill_value is ... else _fill_for(x, fill_value)
     if not axes:
         x, axes = x[..., None], (x.ndim,)
     if is_dask(x) or is_dask(indices):
@@ -29,6 +26,14 @@ def take_along_axis(
     with on_device_of(x):
         values = take(x.transpose((*kept, *axes)), np.moveaxis(indices, result_axis, -1), fill)
     return np.moveaxis(values, -1, result_axis)
+
+
+def check_take(x: Array, indices: Array, axis: checks.Axis, fill_value: Any) -> Array | None:
+    """Checks shapes and dtypes, and returns what index -1 fetches, if anything is given."""
+    check_dense("x", x)
+    check_dense("indices", indices)
+    _check_indices(x, indices, axis)
+    return None if fill_value is ... else _fill_for(x, fill_value)
 
 
 def _fill_for(x: Array, fill_value: Any) -> Array:
@@ -59,10 +64,10 @@ def _fill_for(x: Array, fill_value: Any) -> Array:
     return fill
 
 
-def _check_indices(
-    x: Array, indices: Array, axis: checks.Axis, kept: list[int], result_axis: int
-) -> None:
+def _check_indices(x: Array, indices: Array, axis: checks.Axis) -> None:
     """Raises the types of error that NumPy does."""
+    axes, result_axis = checks.axes(axis, x.ndim), checks.result_axis(axis, x.ndim)
+    kept = [a for a in range(x.ndim) if a not in axes]
     if indices.dtype.kind not in "iu":
         raise IndexError(f"indices must be integers, got indices of dtype {indices.dtype}")
     shapes = f"indices of shape {indices.shape}, for x of shape {x.shape} and axis={axis}"
