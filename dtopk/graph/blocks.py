@@ -1,15 +1,14 @@
-"""The blocks of an array, and the tasks at a job's two ends, which read and write them."""
+"""The blocks of an array, and the tasks at a job's two ends, which read and write them.
+
+Dask is imported only where a graph is built, since a small job builds none.
+"""
 
 import uuid
 from collections.abc import Callable, Sequence
 from itertools import product
 from typing import Any, TypeAlias
 
-import dask.array as da
 import numpy as np
-from dask.array.core import slices_from_chunks
-from dask.highlevelgraph import HighLevelGraph
-from dask.task_spec import Task, TaskRef
 
 from dtopk.arrays import Array
 
@@ -35,13 +34,14 @@ def without_spare_chunks(x: Array) -> Array:
     return x.blocks[*wanted] if any(isinstance(block, int) for block in wanted) else x
 
 
-def read_blocks(read: Callable[[Box], Array], chunks: Chunks, meta: Array) -> Array:
-    """A lazy array whose chunks are `read(box)`."""
+def read_blocks(readers: Sequence[Callable[[], Array]], chunks: Chunks, meta: Array) -> Array:
+    """A lazy array whose chunks, in C order, are what `readers` return."""
+    import dask.array as da
+    from dask.task_spec import Task
+
     name = f"read-{uuid.uuid4().hex}"  # not a hash, as a file may have changed under its name
-    graph = {
-        (name, *block): Task((name, *block), read, box)
-        for block, box in zip(blocks_of(chunks), slices_from_chunks(chunks), strict=True)
-    }
+    keys = [(name, *block) for block in blocks_of(chunks)]
+    graph = {key: Task(key, read) for key, read in zip(keys, readers, strict=True)}
     return da.Array(graph, name, chunks, meta=meta)
 
 
@@ -49,6 +49,10 @@ def write_blocks(
     write: Callable[..., None], arrays: Sequence[Array], blocks: Sequence[Block]
 ) -> Array:
     """A lazy array that calls `write(block, *chunks)` for each of `blocks`, and reads no others."""
+    import dask.array as da
+    from dask.highlevelgraph import HighLevelGraph
+    from dask.task_spec import Task, TaskRef
+
     name = f"write-{uuid.uuid4().hex}"
     tasks: dict[Any, Task] = {}
     for number, block in enumerate(blocks):

@@ -1,9 +1,10 @@
 """Cuts a stored array into boxes of a given size, along the storage's own boundaries."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from itertools import accumulate, pairwise, product
 
-from dtopk.graph.blocks import Chunks
+from dtopk.graph.blocks import Box, Chunks
 
 
 def box_shape(
@@ -25,7 +26,49 @@ def box_shape(
 
 
 def cut(shape: Sequence[int], box: Sequence[int]) -> Chunks:
+    return tuple(steps(length, step) for step, length in zip(box, shape, strict=True))
+
+
+def steps(length: int, step: int) -> tuple[int, ...]:
+    return tuple(min(step, length - start) for start in range(0, length, step)) or (0,)
+
+
+def pack(sizes: Iterable[int], limit: int) -> tuple[int, ...]:
+    """Joins neighbours, as long as they stay within `limit`."""
+    packed = [0]
+    for size in filter(None, sizes):
+        if packed[-1] and packed[-1] + size > limit:
+            packed.append(0)
+        packed[-1] += size
+    return tuple(packed)
+
+
+def boxes(chunks: Chunks) -> list[Box]:
+    """The box of each chunk, in C order."""
+    edges = (pairwise(accumulate(sizes, initial=0)) for sizes in chunks)
+    return list(product(*([slice(*edge) for edge in along] for along in edges)))
+
+
+def whole(shape: Sequence[int]) -> Box:
+    return tuple(slice(0, length) for length in shape)
+
+
+def extent(box: Box) -> tuple[int, ...]:
+    return tuple(part.stop - part.start for part in box)
+
+
+def within(outer: Box, inner: Box) -> Box:
+    """`inner`, which counts from the corner of `outer`, in the whole array."""
     return tuple(
-        tuple(min(step, length - start) for start in range(0, length, step)) or (0,)
-        for step, length in zip(box, shape, strict=True)
+        slice(o.start + i.start, o.start + i.stop) for o, i in zip(outer, inner, strict=True)
     )
+
+
+def overlap(part: slice, start: int, stop: int) -> tuple[slice, slice]:
+    """What `part` shares with a range, counted from the start of `part` and of the range."""
+    low, high = max(part.start, start), min(part.stop, stop)
+    return slice(low - part.start, high - part.start), slice(low - start, high - start)
+
+
+def replaced(box: Box, axis: int, part: slice) -> Box:
+    return (*box[:axis], part, *box[axis + 1 :])

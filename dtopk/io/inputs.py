@@ -1,95 +1,225 @@
-"""`read_array`: files as one lazy array, chunked for the device that will read it."""
+"""An input: all its shards as one array, which is read in boxes or as a lazy Dask array."""
 
+import math
 import os
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import TypeAlias
+from itertools import accumulate
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-import dask.array as da
 import numpy as np
-from dask.utils import parse_bytes
 
-from dtopk import config
+from dtopk import checks, config
 from dtopk.arrays import Array
-from dtopk.graph.blocks import read_blocks
-from dtopk.io.chunking import box_shape, cut
-from dtopk.io.formats import open_source
-from dtopk.io.sources import Source
+from dtopk.graph.blocks import Box, Chunks, read_blocks
+from dtopk.io import labels, listing, stamps
+from dtopk.io.catalog import Shard
+from dtopk.io.chunking import box_shape, boxes, pack
+from dtopk.io.formats import FORMATS, open_shard
+from dtopk.io.formats.sparse import Sparse
+from dtopk.io.joined import Joined
+from dtopk.io.joining import join
+from dtopk.io.labels import Labels
+from dtopk.io.places import each, is_url
 from dtopk.io.upload import read_to_gpu
+
+if TYPE_CHECKING:
+    import dask.array as da
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
+MOST_CHUNKS = 1 << 22  # planning more would take minutes, and gigabytes
+DECODED_BYTES = 32 << 20  # so that what a core has decoded is still in cache when it is ranked
+
 
 def read_array(
-    path: PathLike | Iterable[PathLike], key: str | None = None, *, device: str = "cpu"
-) -> da.Array:
-    """A lazy array over `.npy`, `.npz`, Zarr, HDF5 or netCDF-4. Only workers read its data.
+    path: PathLike | Iterable[PathLike],
+    key: str | None = None,
+    *,
+    device: str = "cpu",
+    format: str | None = None,
+    concat_axis: int = 0,
+    storage_options: Mapping[str, Any] | None = None,
+) -> "da.Array":
+    """A lazy array over files of any format that the command reads. Workers read its data.
 
     Args:
-        path: A file, a Zarr store or its fsspec URL, or a list of row shards of one array.
-        key: Which array to read, where a file holds several.
+        path: A file, a Zarr store or an fsspec URL. A list, a glob or a folder names the shards
+            of one array; the last two are taken in natural order, `part-2` before `part-10`.
+        key: Which array or column to read, where a file holds several.
         device: "gpu" reads the chunks into CuPy arrays. On a machine without a GPU the array
             declares NumPy chunks, and `topk` of it returns NumPy arrays from the workers' GPUs.
+        format: The format of vectors whose ending does not say it, such as "fvecs" or "u8bin".
+        concat_axis: The axis along which shards are joined.
+        storage_options: Passed to fsspec for a URL: credentials, an endpoint and the like.
+
+    Returns:
+        A Dask array in native byte order. Missing entries are NaN or NaT, or masked where the
+        dtype has neither. The chunks of a sparse matrix are SciPy's sparse arrays.
+
+    Raises:
+        OSError: A file is missing or cannot be reached.
+        ValueError: A file is damaged or holds nothing to rank, or shards do not fit together.
+        TypeError: `device` is "gpu" for dates or durations.
+
+    Example:
+        >>> import numpy as np, tempfile
+        >>> import dtopk
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     np.save(f"{folder}/part-10.npy", [[7, 2, 8]])
+        ...     np.save(f"{folder}/part-2.npy", [[1, 9, 5]])
+        ...     dtopk.topk(dtopk.read_array(folder), 2).indices.compute().tolist()
+        [[1, 2], [2, 0]]
     """
     if device not in ("cpu", "gpu"):
         raise ValueError(f"device must be 'cpu' or 'gpu', got device={device!r}")
     paths = [path] if isinstance(path, str | os.PathLike) else list(path)
-    x = lazy_array(open_shards(paths, key), device)
+    axis = checks.integer("concat_axis", concat_axis)
+    found = open_input(paths, key, format=format, concat_axis=axis, storage_options=storage_options)
+    x = found.lazy(device)
     if device == "gpu":
         with suppress(ImportError, RuntimeError):  # even an empty CuPy array needs a driver
-            import cupy
-
-            x = da.Array(x.dask, x.name, x.chunks, meta=cupy.empty((0,) * x.ndim, x.dtype))
+            meta = found.read_to_gpu((slice(0, 0),) * x.ndim)
+            x = type(x)(x.dask, x.name, x.chunks, meta=meta)
     array: da.Array = x
     return array
 
 
-def open_shards(paths: Sequence[PathLike], key: str | None) -> list[Source]:
+def open_input(
+    paths: Sequence[PathLike],
+    key: str | None = None,
+    *,
+    format: str | None = None,
+    concat_axis: int | None = None,
+    dims: Sequence[str] = (),
+    storage_options: Mapping[str, Any] | None = None,
+) -> "Input":
+    """Opens files, globs and folders as one array. With `dims`, shards are joined by labels."""
     if not paths:
         raise ValueError("there must be at least one file to read, got path=[]")
-    first, *_ = shards = [open_source(path, key) for path in paths]
-    for shard in shards[1:]:
-        if shape_of(shard)[1:] != shape_of(first)[1:]:
+    if format is not None and format not in FORMATS:
+        raise ValueError(f"format must be one of {', '.join(FORMATS)}, got format={format!r}")
+    named = [os.fspath(path) for path in paths]
+    is_remote = any(map(is_url, named))
+    listed = each(lambda path: listing.files_of(path, format, storage_options), named, is_remote)
+    files = [file for some in listed for file in some]
+    labelled = bool(dims) or len(files) > 1
+    opener = partial(open_shard, key=key, format=format, labelled=labelled, options=storage_options)
+    shards, axis, is_by_labels = join(each(opener, files, is_remote), concat_axis, dims)
+    if not is_by_labels:
+        listing.warn_of_disorder(named)
+    return Input(shards, axis)
+
+
+class Input:
+    """Any number of threads may read it at once."""
+
+    def __init__(self, shards: Sequence[Shard], axis: int) -> None:
+        self._shards, self.axis = shards, axis
+        self.shards = sources = [shard.source for shard in shards]
+        edges = list(accumulate((source.shape[axis] for source in sources), initial=0))
+        self._joined, first = Joined(sources, axis, edges), sources[0]
+        self.path, self.dtype, self.dims = first.path, first.dtype, labels.dims_of(shards)
+        self.shape = (*first.shape[:axis], edges[-1], *first.shape[axis + 1 :])
+        self.ndim = len(self.shape)
+        self.grain = max((source.grain for source in sources), key=math.prod)
+        self.nbytes = sum(source.nbytes for source in sources)
+        self.stored_bytes = sum(source.stored_bytes for source in sources)
+        self.is_compressed = any(source.compressed_bytes for source in sources)
+        self.is_remote = any(source.place.is_remote for source in sources)
+        self.is_sparse = isinstance(first, Sparse)
+
+    @property
+    def host_only(self) -> str | None:
+        """Why the CPU should rank it, if a GPU may be unable to."""
+        if self.dtype.kind in "mM":
+            return "it holds dates or durations"
+        if any(source.may_be_masked for source in self.shards):
+            return "its integers may be missing"
+        return "it is sparse" if self.is_sparse else None
+
+    def chunk_bytes(self, device: str) -> int:
+        size = config.chunk_bytes(device)
+        is_decoded = device == "cpu" and self.is_compressed and not self.is_sparse
+        return min(size, DECODED_BYTES) if is_decoded else size
+
+    def chunks(self, nbytes: int, axes: Collection[int] = ()) -> Chunks:
+        """Chunks of about `nbytes` along the storage's borders, which reach along `axes` first."""
+        entries = math.prod(self.shape)
+        size = max(1, nbytes * entries // self.nbytes if entries else nbytes)
+        # All shards are cut like the longest, so that their chunks line up.
+        model = max(self.shards, key=lambda source: source.shape[self.axis])
+        order = model.order or range(self.ndim)
+        stored = np.argsort(order).tolist()
+        box = box_shape(
+            model.stored_shape,
+            [self.grain[axis] for axis in stored],
+            size,
+            [order[axis] for axis in axes],
+        )
+        box = [box[axis] for axis in order]
+        count = math.prod(-(-n // step) or 1 for n, step in zip(model.shape, box, strict=True))
+        if count > MOST_CHUNKS:
             raise ValueError(
-                f"shards may differ only in their number of rows, but {first.path} has shape "
-                f"{shape_of(first)} and {shard.path} has {shape_of(shard)}"
+                f"cannot read {model.path}: its shape {model.shape} makes {count} chunks, "
+                f"and the limit is {MOST_CHUNKS}; dtopk.chunk-size sets their size"
             )
-        if shard.dtype != first.dtype:
-            raise ValueError(
-                f"shards must have one dtype, but {first.path} has {first.dtype} "
-                f"and {shard.path} has {shard.dtype}"
-            )
-        if shard.units and first.units and shard.units != first.units:
-            raise ValueError(
-                f"shards must have the same units, but {first.path} has {first.units!r} "
-                f"and {shard.path} has {shard.units!r}"
-            )
-    return shards
+        chunks = [model.cut(axis, step) for axis, step in enumerate(box)]
+        if not isinstance(model, Sparse):
+            chunks = [pack(sizes, step) for sizes, step in zip(chunks, box, strict=True)]
+        if len(self.shards) > 1:
+            step = box[self.axis]
+            pieces = (n for source in self.shards for n in source.cut(self.axis, step))
+            chunks[self.axis] = pack(pieces, max(step, size * step // math.prod(box)))
+        return tuple(chunks)
+
+    def read(self, box: Box) -> Array:
+        return self._joined.read(box)
+
+    def read_to_gpu(self, box: Box) -> Array:
+        return self.reader(box, "gpu")()
+
+    def reader(self, box: Box, device: str) -> Callable[[], Array]:
+        """What a task calls to read `box`."""
+        if device == "gpu" and self.dtype.kind in "mM":
+            raise TypeError(f"{self.path} has dtype {self.dtype}, which only the CPU takes")
+        near = self._joined.around(box)
+        return partial(read_to_gpu, near, box) if device == "gpu" else partial(near.read, box)
+
+    def lazy(self, device: str, axes: Collection[int] = (), chunks: Chunks | None = None) -> Array:
+        """It declares chunks on the host for either device, so that planning makes no CUDA call."""
+        chunks = chunks or self.chunks(self.chunk_bytes(device), axes)
+        meta = self.read((slice(0, 0),) * self.ndim)
+        return read_blocks([self.reader(box, device) for box in boxes(chunks)], chunks, meta)
+
+    def describe(self) -> list[dict[str, Any]]:
+        """For the record of a result store, as its files are now."""
+        return each(stamps.describe, self.shards, self.is_remote)
+
+    def matches(self, recorded: Sequence[dict[str, Any]]) -> bool:
+        """Whether what `describe` gave earlier, in this or an earlier release, still holds."""
+        return len(recorded) == len(self.shards) and all(
+            map(stamps.agree, recorded, self.describe())
+        )
+
+    def local_paths(self) -> list[Path]:
+        return [path for source in self.shards for path in stamps.local_paths(source)]
+
+    def labels(self) -> Labels:
+        """Has coordinates only if it was opened with `dims`."""
+        return labels.joined(self._shards, self.axis)
 
 
-def shape_of(source: Source) -> tuple[int, ...]:
-    return source.shape[::-1] if source.transposed else source.shape
+# Until the command uses `open_input`.
+def open_shards(paths: Sequence[PathLike], key: str | None) -> list[Any]:
+    return open_input(paths, key).shards
 
 
-def lazy_array(shards: Sequence[Source], device: str, axes: Collection[int] = ()) -> Array:
-    """The shards as one array, whose chunks reach as far as they can along `axes`.
+def shape_of(source: Any) -> tuple[int, ...]:
+    return tuple(source.shape)
 
-    It declares NumPy chunks on either device, so that building a job makes no CUDA call.
-    """
-    dtype, ndim = shards[0].dtype, len(shards[0].shape)
-    if device == "gpu" and dtype.kind in "mM":
-        raise TypeError(f"{shards[0].path} has dtype {dtype}, which only the CPU takes")
-    size = parse_bytes(config.get(f"chunk-size.{device}")) // dtype.itemsize
-    # Shards that are stored alike are cut like the longest, so that their chunks line up.
-    by_length = sorted(shards, key=lambda shard: shape_of(shard)[0])
-    longest = {(type(shard), shard.transposed): shard for shard in by_length}
-    parts = []
-    for shard in shards:
-        stored_axes = [ndim - 1 - axis if shard.transposed else axis for axis in axes]
-        model = longest[type(shard), shard.transposed]
-        chunks = cut(shard.shape, box_shape(model.shape, model.grain, size, stored_axes))
-        read = partial(read_to_gpu, shard) if device == "gpu" else shard.read
-        part = read_blocks(read, chunks, np.empty((0,) * ndim, dtype))
-        parts.append(part.T if shard.transposed else part)
-    return da.concatenate(parts)
+
+def lazy_array(shards: Sequence[Any], device: str, axes: Collection[int] = ()) -> Array:
+    return Input([Shard(source) for source in shards], 0).lazy(device, axes)

@@ -1,143 +1,130 @@
-"""Arrays in storage. A source is only a description: whichever worker reads it opens the file."""
+"""An array in one file. A source is only a description: the worker that reads opens the file."""
 
 import math
-import zipfile
+import uuid
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self, TypeVar
 
-import ml_dtypes
 import numpy as np
 
 from dtopk.arrays import Array
 from dtopk.graph.blocks import Box
+from dtopk.io.buffers import Buffers, shared_buffers
+from dtopk.io.chunking import extent, steps
+from dtopk.io.decoding import Decoding
+from dtopk.io.errors import blaming
+from dtopk.io.places import Place
 
-BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
-SHORTEST_READ = 64 << 10  # bytes; storage delivers shorter runs far below its full speed
+Item = TypeVar("Item")
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Source(ABC):
-    path: str  # absolute, or a URL
-    key: str | None
-    shape: tuple[int, ...]  # as stored: the last axis is the contiguous one
+    place: Place
+    key: str | None = None
+    stored_shape: tuple[int, ...]  # the last axis is the contiguous one
     stored: np.dtype[Any]
-    transposed: bool = False  # whether the user's array has the axes in reverse, as in Fortran
-    holds_bfloat16: bool = False
-    packing: dict[str, Any] = field(default_factory=dict)  # the attributes that xarray decodes by
-    units: str | None = None  # of the decoded numbers, where the file says
+    order: tuple[int, ...] | None = None  # the stored axis behind each of the user's, if another
+    decoding: Decoding = field(default_factory=Decoding)
     linked: tuple[str, ...] = ()  # other files that hold some of the data
+    indirect: tuple[str, ...] = ()  # yet others, which a store of version 1 does not stamp
+    compressed_bytes: int | None = None  # None unless it is compressed
+    buffers: Buffers = field(default_factory=shared_buffers, repr=False)
+    # Names what a process remembers of the file, which may have changed when it is next opened.
+    token: str = field(default_factory=lambda: uuid.uuid4().hex, repr=False)
 
     @property
     @abstractmethod
-    def grain(self) -> tuple[int, ...]:
+    def stored_grain(self) -> tuple[int, ...]:
         """The smallest box that is worth reading by itself."""
 
     @abstractmethod
     def fetch(self, box: Box) -> Array:
-        """The stored values in `box`."""
+        """The stored numbers in `box`, which is along the stored axes and not empty."""
+
+    def fetch_into(self, box: Box, out: Array) -> None:
+        out[...] = self.fetch(box)
 
     @property
+    def path(self) -> str:
+        return self.place.root
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._for_user(self.stored_shape)
+
+    @property
+    def grain(self) -> tuple[int, ...]:
+        return self._for_user(self.stored_grain)
+
+    @cached_property
     def dtype(self) -> np.dtype[Any]:
-        dtype: np.dtype[Any] = self._decode(np.zeros(1, self.stored)).dtype
+        dtype: np.dtype[Any] = self.decoding.apply(np.empty(0, self.stored)).dtype
         return dtype
 
-    def read(self, box: Box) -> Array:
-        try:
-            return self._decode(self.fetch(box))
-        except MemoryError:
-            raise
-        except Exception as error:  # each codec has its own errors, and none names the file
-            raise OSError(f"cannot read {self.path}: {error}") from error
-
-    def read_into(self, box: Box, out: Array) -> None:
-        out[...] = self.read(box)
-
-    def _decode(self, block: Array) -> Array:
-        block = np.require(block, block.dtype.newbyteorder("="), "A")
-        # NumPy's formats have no name for bfloat16, and save it as two bytes of no type.
-        if self.holds_bfloat16 or block.dtype == np.dtype("V2"):
-            return block.view(BFLOAT16)
-        if not self.packing:
-            return block
-        import xarray
-
-        variable = xarray.Variable([f"axis{a}" for a in range(block.ndim)], block, self.packing)
-        return xarray.decode_cf(xarray.Dataset({"block": variable}))["block"].to_numpy()
-
-
-@dataclass(frozen=True, kw_only=True)
-class Plain(Source):
-    """Values that lie one after another in a file, from `offset` on."""
-
-    offset: int
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.stored_shape) * self.dtype.itemsize
 
     @property
-    def grain(self) -> tuple[int, ...]:
-        grain, wanted = [], SHORTEST_READ // self.stored.itemsize
-        for size in reversed(self.shape):
-            grain.append(max(1, min(size, wanted)))
-            wanted //= grain[-1]
-        return tuple(reversed(grain))
+    def stored_bytes(self) -> int:
+        return self.compressed_bytes or math.prod(self.stored_shape) * self.stored.itemsize
 
-    def fetch(self, box: Box) -> Array:
-        if 0 in self.shape:
-            return np.empty(self.shape, self.stored)[box]
-        # The mapping, and so the memory that it has touched, goes away with the chunk.
-        return np.asarray(np.memmap(self.path, self.stored, "r", self.offset, self.shape))[box]
+    @property
+    def may_be_masked(self) -> bool:
+        return self.dtype.kind in "iu" and (bool(self.decoding.gaps) or self.decoding.wide)
 
-    def read_into(self, box: Box, out: Array) -> None:
-        first = int(np.ravel_multi_index([part.start for part in box], self.shape))
-        last = int(np.ravel_multi_index([part.stop - 1 for part in box], self.shape))
-        if last - first + 1 != out.size or self.packing or not self.stored.isnative:
-            return super().read_into(box, out)
-        # Unlike a copy from a mapping, this takes no page faults, on which threads would queue.
-        with Path(self.path).open("rb") as file:
-            file.seek(self.offset + first * self.stored.itemsize)
-            if file.readinto(out.reshape(-1).view(np.uint8)) < out.nbytes:
-                raise OSError(f"cannot read {self.path}: it has been truncated")
+    def holders(self) -> list[Place]:
+        """The files or folders that hold its data, besides the `linked` and `indirect` ones."""
+        return [self.place]
+
+    def local_holders(self) -> list[Path]:
+        return [path] if (path := self.place.on_disk()) else []
+
+    def cut(self, axis: int, step: int) -> tuple[int, ...]:
+        """The lengths of pieces of about `step` along `axis`."""
+        return steps(self.shape[axis], step)
+
+    def transposed(self, axes: Sequence[int]) -> Self:
+        order = tuple(self.order[axis] if self.order else axis for axis in axes)
+        return replace(self, order=None if order == tuple(sorted(order)) else order)
+
+    def read(self, box: Box) -> Array:
+        if 0 in extent(box):
+            return np.empty(extent(box), self.dtype)
+        with blaming(self.path, OSError):
+            block = self.decoding.apply(self.fetch(self._as_stored(box)))
+        return block.transpose(self.order) if self.order else block
+
+    def read_into(self, box: Box, out: Array) -> Array | None:
+        """Fills `out`. Where integers are missing it returns their mask."""
+        if self.order or not (self.decoding.changes_nothing and self.stored.isnative):
+            out[...] = block = self.read(box)
+            return np.ma.getmaskarray(block) if np.ma.isMaskedArray(block) else None
+        if out.size:
+            with blaming(self.path, OSError):
+                self.fetch_into(box, out.view(self.stored))
         return None
 
-    @property
-    def end(self) -> int:
-        return self.offset + math.prod(self.shape) * self.stored.itemsize
+    def _for_user(self, stored: tuple[Item, ...]) -> tuple[Item, ...]:
+        return tuple(stored[axis] for axis in self.order) if self.order else stored
+
+    def _as_stored(self, box: Box) -> Box:
+        return tuple(box[axis] for axis in np.argsort(self.order)) if self.order else box
 
 
-@dataclass(frozen=True, kw_only=True)
-class Deflated(Source):
-    """A compressed member of a `.npz`, which can only be read from its start."""
+# Until the command uses `open_input`.
+def __getattr__(name: str) -> Any:
+    from importlib import import_module
 
-    @property
-    def grain(self) -> tuple[int, ...]:
-        return self.shape
-
-    def fetch(self, box: Box) -> Array:
-        with zipfile.ZipFile(self.path) as archive, archive.open(f"{self.key}.npy") as member:
-            whole = np.lib.format.read_array(member, allow_pickle=False)
-        return (whole.T if self.transposed else whole)[box]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Chunked(Source):
-    chunks: tuple[int, ...]
-
-    @property
-    def grain(self) -> tuple[int, ...]:
-        return self.chunks
-
-
-class Zarr(Chunked):
-    def fetch(self, box: Box) -> Array:
-        import zarr
-
-        # An array opened elsewhere would read as all fill values on a host that cannot see it.
-        return zarr.open_array(self.path, path=self.key or "", mode="r")[box]
-
-
-class Hdf5(Chunked):
-    def fetch(self, box: Box) -> Array:
-        import h5py
-
-        with h5py.File(self.path, "r") as file:
-            return file[self.key][box]
+    if name == "BFLOAT16":
+        return np.dtype(import_module("ml_dtypes").bfloat16)
+    if name == "Zarr":
+        return import_module("dtopk.io.formats.zarr_storage").Chunks
+    if name == "SHORTEST_READ":
+        return 0
+    raise AttributeError(name)

@@ -4,41 +4,49 @@ One thread reading pageable memory feeds a GPU at a fraction of what its link ta
 each read a piece into pinned memory, and copy it on a stream of their own while the others read.
 """
 
+import math
 import threading
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache
 from typing import Any
 
 import numpy as np
-from dask.array.core import slices_from_chunks
-from dask.system import CPU_COUNT
 
 from dtopk import checks, config
 from dtopk.arrays import Array
-from dtopk.gpu.transfer import keep_bfloat16_between_processes
 from dtopk.graph.blocks import Box
-from dtopk.io.chunking import box_shape, cut
-from dtopk.io.sources import BFLOAT16, Source
+from dtopk.io.chunking import box_shape, boxes, cut, extent, within
+from dtopk.io.formats.sparse import Sparse
+from dtopk.io.joined import Joined
 
 PIECE_BYTES = 16 << 20
+# Decoding takes far longer than a copy's start, and a piece of one tile is decoded in place.
+DECODED_PIECE_BYTES = 2 << 20
 # Pinned memory stays in CuPy's pool for good, so a storage chunk larger than this goes without.
 MOST_PINNED_BYTES = 128 << 20
 
 
-def read_to_gpu(source: Source, box: Box) -> Array:
+def read_to_gpu(joined: Joined, box: Box) -> Array:
     import cupy
 
-    dtype, shape = source.dtype, tuple(part.stop - part.start for part in box)
-    if dtype == BFLOAT16:
+    first, dtype, shape = joined.sources[0], joined.dtype, extent(box)
+    if isinstance(first, Sparse):
+        return _sparse(joined, box)
+    if first.order:  # a GPU transposes for nothing
+        axes = np.argsort(first.order).tolist()
+        stored = read_to_gpu(joined.transposed(axes), tuple(box[axis] for axis in axes))
+        return stored.transpose(first.order)
+    if dtype.name == "bfloat16":
+        from dtopk.gpu.transfer import keep_bfloat16_between_processes
+
         keep_bfloat16_between_processes()
     bits = cupy.empty(shape, f"u{dtype.itemsize}")
     if bits.size:
         # The pool may have handed out memory that work queued on this stream still reads.
         cupy.cuda.get_current_stream().synchronize()
-        pieces = cut(shape, box_shape(shape, source.grain, PIECE_BYTES // dtype.itemsize))
         copies = [
-            _readers().submit(_copy, source, _within(box, piece), dtype, bits[piece])
-            for piece in slices_from_chunks(pieces)
+            _readers().submit(_copy, joined, within(box, piece), bits[piece])
+            for piece in _pieces(joined, shape)
         ]
         wait(copies)  # even after a failure, as the others still write into `bits`
         for copy in copies:
@@ -46,14 +54,24 @@ def read_to_gpu(source: Source, box: Box) -> Array:
     return bits.view(dtype)
 
 
-def _copy(source: Source, box: Box, dtype: np.dtype[Any], target: Array) -> None:
+def _pieces(joined: Joined, shape: tuple[int, ...]) -> list[Box]:
+    model = max(joined.sources, key=lambda source: math.prod(source.grain))
+    size = min(PIECE_BYTES, DECODED_PIECE_BYTES) if model.compressed_bytes else PIECE_BYTES
+    piece = box_shape(shape, model.grain, size // joined.dtype.itemsize)
+    return boxes(cut(shape, piece))
+
+
+def _copy(joined: Joined, box: Box, target: Array) -> None:
     import cupy
     import cupyx
 
     with target.device, _stream(threading.get_ident(), target.device.id) as stream:
         empty = cupyx.empty_pinned if target.nbytes <= MOST_PINNED_BYTES else np.empty
         staged = empty(target.shape, target.dtype)
-        source.read_into(box, staged.view(dtype))
+        if joined.read_into(box, staged.view(joined.dtype)) is not None:
+            raise TypeError(
+                f"{joined.sources[0].path} has missing integers, which only the CPU takes"
+            )
         if target.flags.c_contiguous:
             target.set(staged, stream)
         else:
@@ -63,15 +81,20 @@ def _copy(source: Source, box: Box, dtype: np.dtype[Any], target: Array) -> None
         stream.synchronize()
 
 
-def _within(box: Box, piece: Box) -> Box:
-    return tuple(
-        slice(outer.start + inner.start, outer.start + inner.stop)
-        for outer, inner in zip(box, piece, strict=True)
-    )
+def _sparse(joined: Joined, box: Box) -> Array:
+    import cupyx.scipy.sparse
+
+    if joined.dtype.kind != "f":
+        path = joined.sources[0].path
+        raise TypeError(f"{path} is sparse with dtype {joined.dtype}, which only the CPU takes")
+    block = joined.read(box)
+    return getattr(cupyx.scipy.sparse, f"{block.format}_matrix")(block)
 
 
 @cache
 def _readers() -> ThreadPoolExecutor:
+    from dask.system import CPU_COUNT
+
     threads = checks.integer("dtopk.reader-threads", config.get("reader-threads"), minimum=1)
     return ThreadPoolExecutor(min(threads, CPU_COUNT), "dtopk-reader")
 

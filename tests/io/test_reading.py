@@ -18,10 +18,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dtopk
-from dtopk.io import sources, upload
+from dtopk.io import plain, upload
 from dtopk.io.chunking import box_shape, cut
-from dtopk.io.formats import open_source
-from dtopk.io.inputs import lazy_array, open_shards
+from dtopk.io.formats import open_shard
+from dtopk.io.inputs import open_input
 from tests import commands, oracle
 from tests.strategies import make
 
@@ -29,7 +29,7 @@ from tests.strategies import make
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sources, "SHORTEST_READ", 64)
+    monkeypatch.setattr(plain, "SHORTEST_READ", 64)
     monkeypatch.setattr(upload, "PIECE_BYTES", 1000)
     with dask.config.set({"dtopk.chunk-size": {"cpu": 4000, "gpu": 4000}}):
         yield
@@ -91,7 +91,7 @@ def test_reading_into_a_buffer(box):
     x = make("normal", (9, 11), "f8")
     np.save("x.npy", x)
     out = np.empty_like(x[box], order="C")
-    open_source("x.npy", None).read_into(box, out)
+    open_shard("x.npy").source.read_into(box, out)
     np.testing.assert_array_equal(out, x[box])
 
 
@@ -236,8 +236,8 @@ def test_neither_the_client_nor_the_graph_holds_a_large_file():
 def test_no_chunk_outlives_the_task_that_reads_it(order, axis):
     np.save("a.npy", np.zeros((40, 100), "f4", order))
     np.save("b.npy", np.zeros((23, 100), "f4", order))
-    shards = open_shards(["a.npy", "b.npy"], None)
-    result = dtopk.topk(lazy_array(shards, "cpu", [0, 1] if axis is None else [axis]), 1, axis)
+    shards = open_input(["a.npy", "b.npy"])
+    result = dtopk.topk(shards.lazy("cpu", [0, 1] if axis is None else [axis]), 1, axis)
     sizes = []
     with Callback(posttask=lambda key, output, *_: sizes.append(getattr(output, "size", 0))):
         dask.compute(*result)

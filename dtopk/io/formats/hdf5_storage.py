@@ -1,0 +1,212 @@
+"""Where the numbers of an HDF5 dataset lie, and the quickest way to them.
+
+h5py reads and decompresses under one lock, so it is left only what nothing else can read.
+"""
+
+import math
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from dtopk.arrays import Array
+from dtopk.graph.blocks import Block, Box
+from dtopk.io.chunking import extent
+from dtopk.io.errors import check_length, needing
+from dtopk.io.places import Place
+from dtopk.io.plain import Plain
+from dtopk.io.sources import Source
+from dtopk.io.tiles import Codec, Stored, Tiled
+
+SMALLEST_TILE = 32 << 10  # bytes; h5py's loop over smaller ones is faster than Python's
+_CODECS = {1: "zlib", 2: "shuffle", 3: "fletcher32", 307: "bz2", 32001: "blosc", 32015: "zstd"}
+_BUILT_IN = {1, 2, 3, 4, 5, 6, 32000}
+_INDEXES_KEPT = 16
+
+
+@contextmanager
+def opened(place: Place) -> Iterator[Any]:
+    with ExitStack() as stack:
+        target = stack.enter_context(place.open()) if place.is_remote else str(place)
+        try:
+            file = h5py.File(target, "r")
+        except OSError as error:
+            if error.errno or not str(error).startswith("Unable to"):  # as HDF5's own errors do
+                raise
+            raise ValueError(f"it is truncated or damaged ({error})") from error
+        yield stack.enter_context(file)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Dataset(Source):
+    """Read by h5py. In netCDF it may be shorter than its dimension, and end in fill values."""
+
+    tile: tuple[int, ...]
+    needs_plugin: bool
+
+    @property
+    def stored_grain(self) -> tuple[int, ...]:
+        return self.tile
+
+    def fetch(self, box: Box) -> Array:
+        if self.needs_plugin:
+            _load_plugins()
+        with opened(self.place) as file:
+            data = file[self.key]
+            if (block := data[box]).shape == extent(box):
+                return block
+            padded = np.full(extent(box), data.fillvalue, self.stored)
+            padded[tuple(map(slice, block.shape))] = block
+            return padded
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Chunks(Tiled):
+    """Found by h5py, once in each process, and read without it."""
+
+    filters: tuple[Codec, ...]  # in the order in which they were applied
+
+    def locate(self, tiles: Sequence[Block]) -> list[Stored | None]:
+        with _indexing:
+            index = _indexes[self.token] = _indexes.pop(self.token, None) or (self._index(),)
+            if len(_indexes) > _INDEXES_KEPT:
+                del _indexes[next(iter(_indexes))]
+        return [self._stored(*index[0][tile].tolist()) for tile in tiles]
+
+    def _stored(self, start: int, size: int, skipped: int) -> Stored | None:
+        applied = [codec for bit, codec in enumerate(self.filters) if not skipped >> bit & 1]
+        return Stored(self.place, start, size, applied[::-1]) if size else None
+
+    def _index(self) -> Array:
+        grid = [-(-length // n) for length, n in zip(self.stored_shape, self.tile, strict=True)]
+        index = np.zeros((*grid, 3), np.int64)
+
+        def note(chunk: Any) -> None:
+            tile = tuple(at // n for at, n in zip(chunk.chunk_offset, self.tile, strict=True))
+            index[tile] = chunk.byte_offset, chunk.size, chunk.filter_mask
+
+        with opened(self.place) as file:
+            file[self.key].id.chunk_iter(note)
+        return index
+
+
+_indexes: dict[str, tuple[Array]] = {}
+_indexing = threading.Lock()
+
+
+def source_of(place: Place, key: str, data: Any, shape: tuple[int, ...] | None = None) -> Source:
+    """`shape` may reach past the end of `data`."""
+    own = data.shape or ()
+    common = {"key": key.strip("/"), "stored_shape": shape or own, "stored": data.dtype}
+    is_whole = shape in (None, own)
+    is_plain = data.dtype.kind in "iuf" and data.id.get_type() == h5py.h5t.py_create(data.dtype)
+    holder = place if place.is_remote else Place.of(data.file.filename)
+    if is_plain and is_whole and data.id.get_storage_size() and (offset := data.id.get_offset()):
+        via = () if holder == place else (str(place),)
+        return Plain(place=holder, offset=offset, indirect=via, **common)
+
+    settings = data.id.get_create_plist()
+    filters = [settings.get_filter(number)[0] for number in range(settings.get_nfilters())]
+    common |= {"place": place, "tile": data.chunks or (1,) * len(own)}
+    common |= {"compressed_bytes": data.id.get_storage_size() if filters else None}
+    needs_plugin, parts = not _BUILT_IN.issuperset(filters), list(_parts(place, data, ()))
+    linked = {str(holder), *(str(path) for path, depth, _ in parts if depth == 0)} - {str(place)}
+    indirect = {str(path) for path, *_ in parts} - linked - {str(place)}
+    common |= {"linked": tuple(sorted(linked)), "indirect": tuple(sorted(indirect))}
+    is_large = math.prod(common["tile"]) * data.dtype.itemsize >= SMALLEST_TILE
+    if (
+        is_plain
+        and data.chunks
+        and (is_large or needs_plugin)
+        and _CODECS.keys() >= set(filters)
+        and holder == place
+        and not data.file.userblock_size  # from which HDF5's releases count chunks differently
+    ):
+        codecs = [
+            {"id": _CODECS[code]} | ({"elementsize": data.dtype.itemsize} if code == 2 else {})
+            for code in filters
+        ]
+        return Chunks(fill=data.fillvalue, filters=tuple(codecs), **common)
+    if needs_plugin := needs_plugin or any(plugin for *_, plugin in parts):
+        _load_plugins(filters)
+    return Dataset(needs_plugin=needs_plugin, **common)
+
+
+def _load_plugins(filters: Sequence[int] = ()) -> None:
+    try:
+        with needing("hdf5-plugins", "its compression"):
+            import hdf5plugin  # noqa: F401
+    except ImportError:
+        if not all(map(h5py.h5z.filter_avail, filters)):  # HDF5_PLUGIN_PATH may have them
+            raise
+    if unknown := [code for code in filters if not h5py.h5z.filter_avail(code)]:
+        raise ValueError(
+            f"it is compressed by HDF5 filter {unknown[0]}, for which no plugin is here"
+        )
+
+
+def _parts(place: Place, data: Any, above: tuple[Any, ...]) -> Iterator[tuple[Path, int, bool]]:
+    """The files behind a virtual or external dataset, how deep each is, and if it needs a plugin.
+
+    HDF5 would read a part that is missing, or too short, as fill values and without a word.
+    """
+    if not (data.is_virtual or data.external):
+        return
+    if (identity := (data.file.filename, data.name)) in above:
+        raise ValueError(f"its virtual dataset {data.name} is a part of itself")
+    left = data.nbytes
+    for name, offset, size in data.external or ():
+        path = _existing(place, name, Path(name))
+        check_length(path.stat().st_size, offset + min(size, left))
+        left -= min(size, left)
+        yield path, 1, False
+    folder = Path(data.file.filename).resolve().parent
+    for part in data.virtual_sources() if data.is_virtual else ():
+        with ExitStack() as stack:
+            file, name = data.file, part.file_name
+            if name != ".":
+                path = _existing(place, name, folder / name, folder / Path(name).name)
+                file = stack.enter_context(opened(Place(str(path))))
+                yield path, len(above), False
+            inner = file.get(part.dset_name)
+            if not isinstance(inner, h5py.Dataset) or not _reaches(inner, part):
+                raise ValueError(
+                    f"it takes some of its data from {part.dset_name} in {name}, "
+                    "which is missing or too small"
+                )
+            settings = inner.id.get_create_plist()
+            filters = {settings.get_filter(n)[0] for n in range(settings.get_nfilters())}
+            if not place.is_remote:
+                yield Path(inner.file.filename).resolve(), 1, not filters <= _BUILT_IN
+            yield from _parts(place, inner, (*above, identity))
+
+
+def _reaches(inner: Any, part: Any) -> bool:
+    wanted = part.src_space
+    try:
+        if wanted.get_select_type() == h5py.h5s.SEL_ALL:
+            return bool(inner.size >= part.vspace.get_select_npoints())
+        if any(h5py.h5s.UNLIMITED in sizes for sizes in _counts(wanted)):
+            return True
+        _, last = wanted.get_select_bounds() or ((), ())
+    except (RuntimeError, ValueError):  # a selection without an end has no bounds
+        return True
+    return all(at < length for at, length in zip(last, inner.shape, strict=False))
+
+
+def _counts(space: Any) -> Sequence[tuple[int, ...]]:
+    return space.get_regular_hyperslab()[2:] if space.is_regular_hyperslab() else ()
+
+
+def _existing(place: Place, name: str, *candidates: Path) -> Path:
+    if place.is_remote:
+        raise ValueError(f"it takes some of its data from {name}, which HDF5 finds only on a disk")
+    for path in candidates:
+        if path.exists():
+            return path.resolve()
+    raise FileNotFoundError(f"it takes some of its data from {name}, which is missing")

@@ -1,0 +1,156 @@
+"""Zarr 2 and 3: an array, or one in a group as xarray or AnnData save it."""
+
+import base64
+import json
+import struct
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import zarr
+
+from dtopk.arrays import TopK
+from dtopk.io.catalog import (
+    Coordinate,
+    Entry,
+    Request,
+    Shard,
+    base_name,
+    choose,
+    coordinates_of,
+    refuse_key,
+)
+from dtopk.io.decoding import Decoding, text
+from dtopk.io.errors import as_damage
+from dtopk.io.formats import anndata
+from dtopk.io.formats.sparse import Compressed
+from dtopk.io.formats.zarr_storage import source_of, store_of
+from dtopk.io.places import Place, retrying
+
+_DAMAGE = json.JSONDecodeError, KeyError, TypeError, AttributeError
+
+
+def open_shard(place: Place, request: Request) -> Shard:
+    if (root := _node(place)) is None:
+        raise FileNotFoundError("there is no Zarr array or group there")
+    if isinstance(root, zarr.Array):
+        refuse_key(request.key)
+        folder, _, name = place.root.rstrip("/").rpartition("/")
+        is_result, group = name in TopK._fields, None
+        if is_result or (request.labelled and _dims(root)):
+            with suppress(PermissionError):
+                group = _node(replace(place, root=folder))
+        if is_result and group is not None:
+            _refuse_unfinished(group)
+        return _dense(place, None, name.removesuffix(".zarr"), root, group, request.labelled)
+
+    _refuse_unfinished(root)
+    key = _key(root, request.key or anndata.default_key(root.attrs, root))
+    node, folder = _existing(place, key), key.strip("/").rpartition("/")[0]
+    if layout := anndata.sparse_layout(node.attrs):
+        paths = [f"{key.strip('/')}/{name}" for name in Compressed.PARTS]
+        parts = (source_of(place, path, _existing(place, path)) for path in paths)
+        shard = Shard(Compressed.of(place, key, *layout, *parts))
+    else:
+        group = root[folder] if folder and request.labelled else root
+        shard = _dense(place, key, base_name(key), node, group, request.labelled)
+    if not (frames := anndata.frames(key, root.attrs)):
+        return shard
+    coords = _names(root, frames) if request.labelled else {}
+    return replace(shard, dims=tuple(frames), coords=coords)
+
+
+def _node(place: Place, key: str = "") -> Any:
+    try:
+        with as_damage("its metadata", *_DAMAGE):
+            return retrying(zarr.open, store_of(place), path=key, mode="r")
+    except FileNotFoundError:
+        return None
+
+
+def _existing(place: Place, key: str) -> Any:
+    """As it is now, which a group's consolidated metadata need not say."""
+    if (node := _node(place, key)) is None:
+        raise FileNotFoundError(f"its array {key!r} is missing")
+    return node
+
+
+def _key(root: Any, key: str | None) -> str:
+    # Asking by name spares a listing, which is slow or impossible on remote stores.
+    if key and _is_array(retrying(root.get, key)):
+        return key
+    found = {name: node for name, node in _members(root, None).items() if _is_array(node)}
+    parts = {f"{path}/{name}" for path in found for name in Compressed.PARTS}
+    return choose(key, {path: _entry(node) for path, node in found.items() if path not in parts})
+
+
+def _members(group: Any, depth: int | None) -> dict[str, Any]:
+    with as_damage("its metadata", *_DAMAGE):
+        return dict(retrying(group.members, max_depth=depth))
+
+
+def _is_array(node: Any) -> bool:
+    if isinstance(node, zarr.Group):
+        return anndata.sparse_layout(node.attrs) is not None
+    return node is not None
+
+
+def _dense(place: Place, key: str | None, name: str, data: Any, group: Any, label: bool) -> Shard:
+    entry, coords = _entry(data), {}
+    if entry.attrs.get("dtype") == "bfloat16" and data.dtype == np.uint16:
+        decoding = Decoding(bfloat16=True)
+    else:
+        decoding = Decoding.of(entry.attrs, data.dtype, netcdf=False)
+    file_attrs = dict(group.attrs) if isinstance(group, zarr.Group) else {}
+    if label and entry.dims and isinstance(group, zarr.Group):
+        # A web server may list nothing, and still have what the array itself names.
+        named = [*entry.dims, *text(entry.attrs, "coordinates").split()]
+        nodes = _members(group, 0) or {n: retrying(group.get, n) for n in named}
+        entries = {n: _entry(node) for n, node in nodes.items() if isinstance(node, zarr.Array)}
+        coords = coordinates_of(name, entries | {name: entry}, file_attrs)
+    source = replace(source_of(place, key, data), decoding=decoding)
+    return Shard(source, entry.dims, entry.attrs, coords, file_attrs, name)
+
+
+def _entry(node: Any) -> Entry:
+    if isinstance(node, zarr.Group):
+        return Entry((1, 1), np.dtype(float))
+    attrs = dict(node.attrs)
+    # xarray keeps `_FillValue` in the metadata of Zarr 2, and in base64 in Zarr 3.
+    if attrs.pop("_ARRAY_DIMENSIONS", None) is not None and node.fill_value is not None:
+        attrs["_FillValue"] = node.fill_value
+    elif isinstance(fill := attrs.get("_FillValue"), str) and node.dtype.kind in "iuf":
+        try:
+            attrs["_FillValue"] = int(fill) if fill.lstrip("-").isdigit() else float(fill)
+        except ValueError:
+            (attrs["_FillValue"],) = struct.unpack("<d", base64.b64decode(fill))
+    return Entry(node.shape, node.dtype, _dims(node), attrs, partial(_load, node))
+
+
+def _load(data: Any) -> Any:
+    block = np.asarray(retrying(data.__getitem__, ...))
+    return np.array(block.tolist(), str) if block.dtype.kind in "OT" else block
+
+
+def _dims(data: Any) -> tuple[str, ...] | None:
+    names = getattr(data.metadata, "dimension_names", None) or data.attrs.get("_ARRAY_DIMENSIONS")
+    return tuple(names) if names and all(names) and len(names) == data.ndim else None
+
+
+def _names(root: Any, frames: Mapping[str, str]) -> dict[str, Coordinate]:
+    found = {}
+    for dim, path in frames.items():
+        index = root.get(f"{path}/{text(root[path].attrs, '_index')}")
+        names = index.get("values") if isinstance(index, zarr.Group) else index
+        if names is not None:
+            found[dim] = Coordinate((dim,), _load(names), {})
+    return found
+
+
+def _refuse_unfinished(group: Any) -> None:
+    record = group.attrs.get("dtopk")
+    if isinstance(record, dict) and not record.get("complete"):
+        raise ValueError("the job that writes it has not finished")

@@ -1,0 +1,167 @@
+"""The coordinates of shards, decoded by xarray: comparing them, and joining them."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dtopk.arrays import Array
+from dtopk.io.catalog import Shard, base_name
+from dtopk.io.decoding import text
+from dtopk.io.errors import blaming
+
+_ROUNDING = 1e-6  # of the largest label, which is a few steps of float32
+_SHARE_OF_SPACING = 0.01  # by which labels may differ at most, however large they are
+_ENCODING = {
+    "_FillValue",
+    "_Unsigned",
+    "add_offset",
+    "coordinates",
+    "missing_value",
+    "scale_factor",
+}
+_CALENDARS = {  # that go by another name, or that agree since 1582
+    "365_day": "noleap",
+    "366_day": "all_leap",
+    "gregorian": "standard",
+    "proleptic_gregorian": "standard",
+}
+_RANGE = {"valid_max", "valid_min", "valid_range"}
+
+
+class Labels(NamedTuple):
+    name: str
+    dims: tuple[str, ...]
+    attrs: dict[str, Any]
+    coords: Any  # an xarray Dataset of only coordinates, with the attributes of the file
+
+
+def dims_of(shards: Sequence[Shard]) -> tuple[str, ...]:
+    named = next((shard.dims for shard in shards if shard.dims), None)
+    return named or tuple(f"dim_{axis}" for axis in range(len(shards[0].source.shape)))
+
+
+def dims_along(name: str, shard: Shard) -> list[str]:
+    """The dimensions of a coordinate, without one that runs through the letters of its labels."""
+    return [dim for dim in shard.coords[name].dims if dim in (shard.dims or ())]
+
+
+def joined(shards: Sequence[Shard], axis: int) -> Labels:
+    import xarray
+
+    first, dims = shards[0], dims_of(shards)
+    dim, coords = dims[axis], {}
+    for name in first.coords:
+        holders = [shard for shard in shards if name in shard.coords]
+        if dim not in (along := dims_along(name, first)) and (
+            along or not any(difference(name, first, other) for other in holders)
+        ):
+            coords[name] = _decoded(name, first)
+        elif len(holders) == len(shards):  # a scalar that varies, too, labels each shard's part
+            parts = [
+                part if along else part.set_dims({dim: shard.source.shape[axis]})
+                for part, shard in zip(comparable(name, shards), shards, strict=True)
+            ]
+            coords[name] = _concatenated(parts, dim)
+    dataset = xarray.Dataset(coords=coords, attrs=_without(first.file_attrs, {"coordinates"}))
+    source = first.source
+    decoded = _ENCODING | source.decoding.packing.keys() | {"dtype"}
+    is_packed = not {"scale_factor", "add_offset", "_Unsigned"}.isdisjoint(first.attrs)
+    attrs = _without(first.attrs, decoded | _RANGE if is_packed else decoded)
+    return Labels(first.name or base_name(source.key or "value"), dims, attrs, dataset)
+
+
+def comparable(name: str, shards: Sequence[Shard]) -> list[Any]:
+    """A coordinate of each shard as an xarray Variable, all with one kind of label."""
+    found = [_decoded(name, shard) for shard in shards]
+    kinds = [_kind(variable) for variable in found]
+    for shard, kind in zip(shards, kinds, strict=True):
+        if kind != kinds[0]:
+            raise ValueError(
+                f"cannot join {shards[0].source.path} and {shard.source.path}: "
+                f"their {name} is {kinds[0]} in one and {kind} in the other"
+            )
+    if {variable.dtype.kind for variable in found} >= {"M", "O"}:  # some dates are beyond NumPy's
+        return [_decoded(name, shard, use_cftime=True) for shard in shards]
+    return found
+
+
+def difference(name: str, first: Shard, second: Shard) -> str | None:
+    """How a coordinate differs by more than rounding, if it does."""
+    ours, theirs = first.coords[name], second.coords[name]
+    if (
+        ours.dims == theirs.dims
+        and (ours.data.dtype, ours.data.shape) == (theirs.data.dtype, theirs.data.shape)
+        and ours.data.tobytes() == theirs.data.tobytes()
+        and all(
+            text(ours.attrs, word) == text(theirs.attrs, word)
+            for word in ("units", "calendar", "scale_factor", "add_offset")
+        )
+    ):
+        return None  # as nearly always, which spares loading xarray
+    one, other = comparable(name, [first, second])
+    if dict(one.sizes) != dict(other.sizes):
+        return f"sizes {dict(one.sizes)} against {dict(other.sizes)}"
+    left, right = one.values.ravel(), other.transpose(*one.dims).values.ravel()
+    if (unequal := np.flatnonzero(~_are_close(left, right))).size:
+        at = unequal[0]
+        return f"{shown(left[at])} against {shown(right[at])} at position {at}"
+    return None
+
+
+def shown(label: Any) -> str:
+    if isinstance(label, np.datetime64):
+        return str(np.datetime_as_string(label, "auto"))
+    return str(label).removesuffix(" 00:00:00")
+
+
+def _are_close(left: Array, right: Array) -> Array:
+    same = (left == right) | ((left != left) & (right != right))
+    if left.dtype.kind in "mM":
+        return same | (abs(left - right) < np.timedelta64(1, "ms"))
+    if "f" not in (left.dtype.kind, right.dtype.kind):
+        return same
+    finite = np.unique(left[np.isfinite(left)]).astype(float)
+    tolerance = _ROUNDING * abs(finite).max(initial=0)
+    if left.size == finite.size:  # a grid of several dimensions has labels that nearly repeat
+        tolerance = min(tolerance, _SHARE_OF_SPACING * np.diff(finite).min(initial=np.inf))
+    return same | np.isclose(left, right, rtol=0, atol=tolerance)
+
+
+def _decoded(name: str, shard: Shard, use_cftime: bool | None = None) -> Any:
+    import xarray
+    from xarray.coders import CFDatetimeCoder
+
+    stored = xarray.Dataset({"labels": tuple(shard.coords[name])})
+    # xarray warns where it falls back on cftime's dates, which is no fault of the file.
+    with blaming(shard.source.path), warnings.catch_warnings(action="ignore"):
+        try:
+            dataset = xarray.decode_cf(stored, decode_times=CFDatetimeCoder(use_cftime)).load()
+        except (ValueError, OverflowError):  # as for "months since", which has no fixed length
+            dataset = xarray.decode_cf(stored, decode_times=False).load()
+    return dataset.variables["labels"]
+
+
+def _kind(variable: Any) -> str:
+    if calendar := variable.encoding.get("calendar", "standard" * (variable.dtype.kind == "M")):
+        return f"dates of the calendar {_CALENDARS.get(calendar.lower(), calendar.lower())}"
+    if variable.dtype.kind in "OSU":
+        return "dates of the calendar standard" if "units" in variable.encoding else "text"
+    units = text(variable.attrs, "units")
+    return f"in {units}" if " since " in units else "numbers"
+
+
+def _concatenated(parts: Sequence[Any], dim: str) -> Any:
+    import xarray
+
+    variable = xarray.Variable.concat([part.transpose(*parts[0].dims) for part in parts], dim)
+    variable.attrs, variable.encoding = parts[0].attrs, parts[0].encoding
+    if any(part.encoding != parts[0].encoding for part in parts):
+        # The first file's type may not hold the labels of the others.
+        variable.encoding = {n: v for n, v in parts[0].encoding.items() if n == "calendar"}
+    return variable
+
+
+def _without(attrs: Mapping[str, Any], names: set[str]) -> dict[str, Any]:
+    return {name: value for name, value in attrs.items() if name not in names}
