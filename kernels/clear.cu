@@ -1,4 +1,4 @@
-// Clears the tallies for `radix_select.cu`, where no other kernel comes before it.
+// Clears the counters in the workspace, where no other kernel can do that on the side.
 #include "team.cuh"
 
 KERNEL(clear, 1) { clear_tallies(params); }

@@ -9,16 +9,17 @@ __device__ inline Key best_in_span(const Row& row, Position first) {
   const KernelParams& params = row.params;
   const Bits* element = row.address(first);
   Key best = 0;
-  const auto take_next = [&] {
-    best = larger(best, raw_key(params, Key(*element) << kSpareBits));
+  const auto take_next = [&](Position index) {
+    const Key raw = raw_key(params, Key(*element) << kSpareBits);
+    if (row.allows(index)) best = larger(best, raw);
     element += params.stride;
   };
-  if (first + kSpan <= params.n) {
+  if (first + kSpan <= row.n) {
 #pragma unroll 32
-    for (int i = 0; i < kSpan; ++i) take_next();
+    for (int i = 0; i < kSpan; ++i) take_next(first + i);
   } else {
 #pragma unroll 4
-    for (Position i = first; i < params.n; ++i) take_next();
+    for (Position i = first; i < row.n; ++i) take_next(i);
   }
   return settle(params, best);
 }

@@ -5,7 +5,7 @@
 __device__ inline void keep_window(const Row& row, Position window, Entry best) {
   const KernelParams& params = row.params;
   // An empty window gets an entry of its own past the row's end, which is written as padding.
-  if (best == 0) best = make_entry(params, 0, row.end + window);
+  if (best == 0) best = row.padding(window);
   if (params.aggregate) {
     params[params.candidates][row.number * params.windows + window] = best;
   } else {

@@ -41,6 +41,10 @@ __device__ inline auto list_of(const Entry* list, Position count) {
   return entries(count, [list](Position i) { return list[i]; });
 }
 
+__device__ inline auto entries_of(const Row& row) {
+  return entries(row.n, [&row](Position i) { return row.entry_at(i); });
+}
+
 // The elements in the row's vectors `vector(0)` to `vector(count - 1)`.
 template <class Get> struct VectorSource {
   const Row& row;
@@ -62,7 +66,7 @@ template <class Get> struct VectorSource {
 #pragma unroll
       for (int j = 0; j < kVector; ++j) {
         const Entry entry = make_entry(row.params, key_of(row.params, loaded, j), first + j);
-        batch[j] = row.holds(first + j) ? entry : 0;
+        batch[j] = row.competes(first + j) ? entry : 0;
       }
       visit(batch);
     }

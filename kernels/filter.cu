@@ -76,7 +76,7 @@ KERNEL(filter, BLOCKS) {
     while (__any_sync(kAllLanes, hits != 0)) {
       const int hit = bit_width(hits) - 1;
       const Position slot = my_slot + hit / kVector * kWarp * kVector + hit % kVector;
-      const Entry entry = hits && row.holds(slot) ? row.entry_at(slot - row.begin) : 0;
+      const Entry entry = hits && slot - row.begin < row.n ? row.entry_at(slot - row.begin) : 0;
       if (hits) hits ^= Hits(1) << hit;
       certain.offer(entry, entry > bracket.high);
       candidates.offer(entry, bracket.holds(entry));

@@ -33,6 +33,12 @@ struct alignas(VECTOR_BYTES) Vector {
     }
   }
 
+  __device__ void set(int i, Bits bits) {
+    const int shift = i % kPerWord * 8 * sizeof(Bits);
+    Key& word = words[i / kPerWord];
+    word = (word & ~(Key(Bits(~Bits(0))) << shift)) | Key(bits) << shift;
+  }
+
   // Element `i` in the top bits of a word, above whatever its neighbours leave there.
   __device__ Key on_top(int i) const {
     return words[i / kPerWord] << (kSpareBits - i % kPerWord * 8 * sizeof(Bits));
@@ -88,4 +94,6 @@ __device__ inline Entry make_entry(const KernelParams& params, Key key, Position
 __device__ inline Key key_in(const KernelParams& params, Entry entry) { return entry >> int(params.slot_bits); }
 __device__ inline Position slot_in(const KernelParams& params, Entry entry) { return ~entry & slot_mask(params); }
 
-__device__ inline Range all_entries(const KernelParams& params) { return {1, make_entry(params, params.ceiling, 0)}; }
+__device__ inline Range all_entries(const KernelParams& params) {
+  return {1, make_entry(params, params.ceiling, 0)};
+}

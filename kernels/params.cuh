@@ -1,7 +1,8 @@
 // The types that a kernel is compiled for, and the one argument that every kernel takes.
 //
-// The host defines KEY_BYTES, ENTRY_BYTES, POSITION_BYTES, VECTOR_BYTES, THREADS and STRIDED.
-// Everything else about a dtype, a direction or a NaN rule is a run-time constant in the KernelParams.
+// The host defines KEY_BYTES, ENTRY_BYTES, POSITION_BYTES, VECTOR_BYTES, THREADS, and the switches
+// that `dtopk/gpu/recipe.py` explains. All else about a dtype, a direction or a NaN rule is a
+// run-time constant in the KernelParams.
 #pragma once
 
 template <int Bytes> struct Unsigned;
@@ -22,6 +23,12 @@ using Key = Unsigned<(KEY_BYTES < 4 ? 4 : KEY_BYTES)>::Type;  // its rank, in a 
 using Position = Unsigned<POSITION_BYTES>::Type;              // a place or a count in one row
 using Entry = Unsigned<ENTRY_BYTES>::Type;                    // a key and its place: see keys.cuh
 
+// Whether a row may have fewer than k competitors.
+constexpr bool kMayFallShort = RAGGED || SEGMENTED;
+
+struct Extent;
+struct Piece;
+
 // A part of the workspace, by its offset in bytes.
 template <class T> struct Region { u64 offset; };
 
@@ -41,13 +48,18 @@ struct KernelParams {
   const unsigned char* where;
   const void *segments, *labels;
 
-  u64 rows, inner, n, k;
+  u64 rows, outer, inner, n, k;
   i64 outer_stride, inner_stride, stride;
   u64 sorted, index_bytes, slot_bits;
   u64 negative_flip, scale, offset, floor, ceiling, worst, padding;
 
+  u64 starts_bytes, lengths_bytes;
+  i64 where_outer_stride, where_inner_stride, where_stride;
+  u64 segment_count, bound_bytes, label_bytes;
+  u64 short_length, piece_length, most_pieces, most_partials;
+
   u64 blocks_per_row, capacity, spans;
-  u64 groups, group_size, low_rank, high_rank, tally_words;
+  u64 groups, group_size, low_rank, high_rank, sigmas, tally_words, cleared_words;
   u64 run;
   u64 windows, seed, first_lap, lead, laps, parts, aggregate;
 
@@ -55,7 +67,10 @@ struct KernelParams {
   Region<Entry> samples;
   Region<Position> tallies;
   Region<Range> brackets;
-  Region<Entry> partials, candidates, doubtful, winners, merged;
+  Region<Entry> partials, candidates, doubtful, winners, merged, staged;
+  Region<Extent> groups_found;
+  Region<Position> members;
+  Region<Piece> pieces;
 
   template <class T> __device__ T* operator[](Region<T> region) const {
     return reinterpret_cast<T*>(workspace + region.offset);

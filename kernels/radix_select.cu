@@ -85,7 +85,10 @@ KERNEL(radix_select, BLOCKS) {
   if (rest.kept == params.k) return;
 
   if (rest.count > params.capacity || rest.kept > params.k || rest.kept + rest.count < params.k) {
-    const auto whole_row = entries(params.n, [&](Position i) { return row.entry_at(i); });
+    // With padding after it, even a short row has a k-th entry.
+    const auto whole_row = entries(row.n + (kMayFallShort ? params.k : 0), [&](Position i) {
+      return kMayFallShort && i >= row.n ? row.padding(i - row.n) : row.entry_at(i);
+    });
     rest = narrow_down(row, whole_row, all_entries(params), 0);
   } else if (rest.count > FEW) {
     rest = narrow_down(row, list_of(rest.list, rest.count), rest.range, rest.kept);

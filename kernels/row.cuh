@@ -1,5 +1,6 @@
-// One row of the input, and its place in the output.
+// One row of the input, or the part of it that competes, and its place in the output.
 #pragma once
+#include "extent.cuh"
 #include "keys.cuh"
 
 // Left alone, the compiler keeps a base and an offset, and adds them up again for every load.
@@ -11,80 +12,129 @@ __device__ inline const Bits* as_one_address(const Bits* address) {
   return address;
 }
 
-// Elements are numbered by *slot*, from the last vector boundary at or before the row's start.
-// A row that starts unaligned is then still read by aligned loads.
+// The mask's bytes for one vector.
+struct alignas(kVector) Flags { unsigned char of[kVector]; };
+
+// An *index* counts elements from `data`. A *slot* counts them from the last vector boundary at or
+// before that, so that a row that starts unaligned is still read by aligned loads.
+//
+// With SHUFFLED the competitors lie anywhere in the row, and only `entry_at` finds them.
 struct Row {
   const KernelParams& params;
   const u64 number;
+  const Position start, n;  // the extent
+  const Position origin;    // the position of index 0
   const Bits* const data;
+  const unsigned char* const mask;
   const Position begin, end;  // the slots that hold elements
 
   __device__ Row(const KernelParams& params, u64 number)
+      : Row(params, number, extent_of(params, number)) {}
+
+  __device__ Row(const KernelParams& params, u64 number, Extent extent)
       : params(params),
         number(number),
-        data(as_one_address(params.input + start_of(params, number))),
+        start(extent.start),
+        n(extent.n),
+        origin(SHUFFLED ? 0 : start),
+        data(as_one_address(params.input + origin * stride() +
+                            offset_of(params, number, params.outer_stride, params.inner_stride))),
+        mask(!MASKED ? nullptr
+                     : params.where + origin * params.where_stride +
+                           offset_of(params, number, params.where_outer_stride,
+                                     params.where_inner_stride)),
         begin(STRIDED ? 0 : reinterpret_cast<u64>(data) / sizeof(Bits) % kVector),
-        end(begin + params.n) {}
-
-  __device__ static i64 start_of(const KernelParams& params, i64 number) {
-    if (params.inner == params.rows) return number * params.inner_stride;  // spares a 64-bit division
-    const i64 inner = params.inner;
-    return number / inner * params.outer_stride + number % inner * params.inner_stride;
-  }
+        end(SHUFFLED ? params.n : begin + n) {}
 
   __device__ Position vectors() const { return ceil_div<Position>(end, kVector); }
-  __device__ bool holds(Position slot) const { return slot - begin < Position(params.n); }
   __device__ i64 stride() const { return STRIDED ? params.stride : 1; }
   __device__ const Bits* address(Position index) const { return data + index * stride(); }
   __device__ Bits at(Position index) const { return *address(index); }
 
-  __device__ Entry entry_at(Position index) const {
-    return make_entry(params, key_of(params, at(index)), begin + index);
+  __device__ bool allows(Position index) const {
+    return !MASKED || mask[index * params.where_stride];
+  }
+  __device__ bool competes(Position slot) const { return slot - begin < n && allows(slot - begin); }
+
+  // The entry of element `i` of the extent, or none if the mask hides it.
+  __device__ Entry entry_at(Position i) const {
+    const Position index = SHUFFLED ? params[params.members][start + i] : i;
+    const Entry entry = make_entry(params, key_of(params, at(index)), begin + index);
+    return allows(index) ? entry : 0;
   }
 
-  // Slots outside the row read as the worst value.
+  // Entries that rank after all others, and are written as padding.
+  __device__ Entry padding(Position i) const { return make_entry(params, 0, end + i); }
+
+  // What does not compete reads as the worst value.
   __device__ Vector load(Position vector) const {
-    if (is_whole(vector, 1)) return aligned()[vector];
+    if (is_whole(vector, 1)) return unhidden(aligned()[vector], flags_of(vector, mask_is_aligned()));
     Vector loaded = {};
     // At the ends of a contiguous row this is rare, and small code matters more than fast code.
 #pragma unroll(STRIDED ? kVector : 1)
     for (Position slot = vector * kVector, i = 0; i < kVector; ++slot, ++i) {
-      loaded.push(holds(slot) ? at(slot - begin) : Bits(params.worst));
+      loaded.push(competes(slot) ? at(slot - begin) : Bits(params.worst));
     }
     return loaded;
   }
 
   // A warp loads `Loads * kWarp` vectors, all in flight at once, and lane after lane within each.
   template <int Loads> __device__ void load_tile(Position first, Vector (&tile)[Loads]) const {
-    if (is_whole(first, Loads * kWarp)) {
-      const Vector* mine = aligned() + first + lane_id();
-#pragma unroll
-      for (int i = 0; i < Loads; ++i) tile[i] = mine[i * kWarp];
-    } else {
+    if (!is_whole(first, Loads * kWarp)) {
 #pragma unroll
       for (int i = 0; i < Loads; ++i) {
         const Position vector = first + i * kWarp + lane_id();
         tile[i] = vector < vectors() ? load(vector) : Vector::of(params.worst);
       }
+    } else if (!MASKED || mask_is_aligned()) {
+      load_whole_tile<true>(first + lane_id(), tile);
+    } else {
+      load_whole_tile<false>(first + lane_id(), tile);
     }
+  }
+
+  // Has the L2 cache fetch `count` vectors, on cards where one instruction can ask for them all.
+  __device__ void prefetch(Position first, u32 count) const {
+#if __CUDA_ARCH__ >= 900
+    if (!is_whole(first, count)) return;
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(aligned() + first),
+                 "r"(count * VECTOR_BYTES));
+#endif
   }
 
   // Writes the result of rank `rank`. An index past the row's end is padding.
   __device__ void write(Position rank, Key key, Position index) const {
     const u64 place = number * params.k + rank;
-    const bool real = index < Position(params.n);
+    const bool real = index < end - begin;
     // Most values follow from their keys. NaNs that tie have lost their bits, and are read again.
     const bool clamped = sizeof(Bits) > 1 && (key == Key(params.floor) || key == Key(params.ceiling));
     params.values[place] = !real ? Bits(params.padding) : clamped ? at(index) : bits_of(params, key);
+    i64 found = real ? i64(origin + index) : -1;
+    if (SEGMENTED && real && params.label_bytes) {
+      found = integer_at(params.labels, params.label_bytes, found);
+    }
     if (params.index_bytes == 8) {
-      static_cast<i64*>(params.indices)[place] = real ? i64(index) : -1;
+      static_cast<i64*>(params.indices)[place] = found;
     } else {
-      static_cast<int*>(params.indices)[place] = real ? int(index) : -1;
+      static_cast<int*>(params.indices)[place] = found;
     }
   }
 
   __device__ void write(Position rank, Entry entry) const {
-    write(rank, key_in(params, entry), slot_in(params, entry) - begin);
+    if constexpr (STAGED) {
+      params[params.staged][number * params.k + rank] = entry;
+    } else {
+      write(rank, key_in(params, entry), slot_in(params, entry) - begin);
+    }
+  }
+
+  // The whole block fills the result with padding from rank `first` on.
+  __device__ void pad(Position first) const {
+    if constexpr (!kMayFallShort) return;
+#pragma unroll 1
+    for (Position rank = first + threadIdx.x; rank < params.k; rank += THREADS) {
+      write(rank, padding(0));
+    }
   }
 
   // Takes a winner whose rank is not known yet: to the sort, or straight to an unsorted result.
@@ -101,5 +151,41 @@ struct Row {
 
   __device__ bool is_whole(Position first, Position count) const {
     return !STRIDED && first * kVector >= begin && (first + count) * kVector <= end;
+  }
+
+  __device__ bool mask_is_aligned() const {
+    return params.where_stride == 1 && (reinterpret_cast<u64>(mask) - begin) % kVector == 0;
+  }
+
+  __device__ Flags flags_of(Position vector, bool is_aligned) const {
+    Flags flags = {};
+    if constexpr (MASKED) {
+      if (is_aligned) return reinterpret_cast<const Flags*>(mask - begin)[vector];
+      const unsigned char* first = mask + (vector * kVector - begin) * params.where_stride;
+#pragma unroll
+      for (int i = 0; i < kVector; ++i) flags.of[i] = first[i * params.where_stride];
+    }
+    return flags;
+  }
+
+  __device__ Vector unhidden(Vector vector, Flags flags) const {
+#pragma unroll
+    for (int i = 0; MASKED && i < kVector; ++i) {
+      if (!flags.of[i]) vector.set(i, params.worst);
+    }
+    return vector;
+  }
+
+  template <bool MaskIsAligned, int Loads>
+  __device__ void load_whole_tile(Position mine, Vector (&tile)[Loads]) const {
+    const Vector* const vectors = aligned() + mine;
+    Flags flags[Loads];
+#pragma unroll
+    for (int i = 0; i < Loads; ++i) {
+      tile[i] = vectors[i * kWarp];
+      flags[i] = flags_of(mine + i * kWarp, MaskIsAligned);
+    }
+#pragma unroll
+    for (int i = 0; i < Loads; ++i) tile[i] = unhidden(tile[i], flags[i]);
   }
 };

@@ -18,7 +18,10 @@ KERNEL(sample, 1) {
   const int log_draws = bit_width(draws - 1);
   const u64 first = stratum * params.n >> log_draws;
   const u64 length = ((stratum + 1) * params.n >> log_draws) - first;
-  Entry best = row.entry_at(first + __umul64hi(splitmix(~row.number, draw), length));
+  const u64 index = first + __umul64hi(splitmix(~row.number, draw), length);
+  // A draw that does not compete must still differ from the others, for the sort.
+  Entry best = index < row.n ? row.entry_at(index) : 0;
+  if (kMayFallShort && !best) best = row.padding(params.k + draw);
 
   for (u32 distance = 1; distance < smaller<u32>(group_size, kWarp); distance *= 2) {
     best = larger(best, shuffle_xor(best, distance));

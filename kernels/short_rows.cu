@@ -21,7 +21,7 @@ __device__ inline int first_lane(bool condition) {
 
 // Loads this lane's quad of each span. What lies past the row's end reads as the worst value.
 __device__ inline void load_quads(const Row& row, int lane, Quad (&quads)[SPANS]) {
-  const int n = row.params.n;
+  const int n = row.n;
   const Bits worst = row.params.worst;
   const bool aligned =
       !STRIDED && n % kQuad == 0 && reinterpret_cast<u64>(row.data) % alignof(Quad) == 0;
@@ -41,11 +41,12 @@ __device__ inline void load_quads(const Row& row, int lane, Quad (&quads)[SPANS]
   }
 }
 
-// The index of the element number `nth` among those with key 0.
+// The index of the competitor number `nth` among those with key 0, or else one past the row's end.
 __device__ inline int nth_of_the_worst(const Row& row, int nth) {
-  for (int index = 0;; ++index) {
-    if (key_of(row.params, row.at(index)) == 0 && nth-- == 0) return index;
+  for (int index = 0; index < row.n && row.params.floor == 0; ++index) {
+    if (row.allows(index) && key_of(row.params, row.at(index)) == 0 && nth-- == 0) return index;
   }
+  return row.n;
 }
 
 KERNEL(short_rows, 1) {
@@ -62,7 +63,11 @@ KERNEL(short_rows, 1) {
   for (int w = 0; w < SPANS; ++w) {
     Keys keys;
 #pragma unroll
-    for (int i = 0; i < kQuad; ++i) keys.of[i] = key_of(params, quads[w].of[i]);
+    for (int i = 0; i < kQuad; ++i) {
+      const int index = (w * LANES + lane) * kQuad + i;
+      const bool competes = !kMayFallShort || (index < row.n && row.allows(index));
+      keys.of[i] = competes ? key_of(params, quads[w].of[i]) : 0;
+    }
     my_keys[w * THREADS] = keys;
     const Key best = group_max<LANES>(best_of(keys));
     if (lane == w) my_span_best = best;
@@ -90,6 +95,7 @@ KERNEL(short_rows, 1) {
     const int rank = first + lane;
     if (rank >= k || number >= params.rows) continue;
     // An element with key 0 looks like one that was struck out, so the rounds cannot place it.
-    row.write(rank, my_key, my_key ? my_index : nth_of_the_worst(row, rank - above_zero));
+    if (!my_key) my_index = nth_of_the_worst(row, rank - above_zero);
+    row.write(rank, my_key, my_index);
   }
 }

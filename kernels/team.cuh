@@ -18,8 +18,21 @@ __device__ inline Tally* tally_of(const KernelParams& params, u64 row) {
 
 // The first kernel of a call does this on the side, since the workspace may hold anything.
 __device__ inline void clear_tallies(const KernelParams& params) {
-  const u64 words = params.rows * params.tally_words, step = u64(gridDim.x) * THREADS;
+  const u64 words = params.cleared_words, step = u64(gridDim.x) * THREADS;
   for (u64 word = thread_in_grid(); word < words; word += step) params[params.tallies][word] = 0;
+}
+
+// True in the last of `blocks` blocks to call it, which then sees all that the others wrote before.
+__device__ inline bool is_last_of(Position blocks, Position* departures) {
+  __shared__ bool last;
+  __syncthreads();
+  if (threadIdx.x == 0) {
+    __threadfence();
+    last = atomicAdd(departures, Position(1)) == blocks - 1;
+    __threadfence();
+  }
+  __syncthreads();
+  return last;
 }
 
 // A team of more than one block needs a cooperative launch, which runs them all at once.
@@ -44,18 +57,7 @@ struct Team {
     for (int i = 0; i < N; ++i) mine[i] = __ldcg(&sums[i * THREADS + threadIdx.x]);
   }
 
-  // True in the last block to call it, which then sees all that the others wrote before.
-  __device__ bool leave() const {
-    __shared__ bool last;
-    __syncthreads();
-    if (threadIdx.x == 0) {
-      __threadfence();
-      last = atomicAdd(&tally->departures, Position(1)) == size - 1;
-      __threadfence();
-    }
-    __syncthreads();
-    return last;
-  }
+  __device__ bool leave() const { return is_last_of(size, &tally->departures); }
 
  private:
   __device__ void wait_for_all() const {

@@ -30,9 +30,29 @@ __device__ inline int lane_id() { return threadIdx.x % kWarp; }
 __device__ inline int warp_id() { return kWarps == 1 ? 0 : threadIdx.x / kWarp; }
 __device__ inline u64 thread_in_grid() { return u64(blockIdx.x) * THREADS + threadIdx.x; }
 
+// For a launch that `starts_early`, and for the one before it.
+__device__ inline void wait_for_earlier_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+__device__ inline void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 extern __shared__ uint4 dynamic_shared_memory[];
 template <class T> __device__ T* dynamic_shared() {
   return reinterpret_cast<T*>(dynamic_shared_memory);
+}
+
+template <class T> __device__ T shuffle(T x, int lane) {
+  if constexpr (sizeof(T) == 16) {
+    return T(shuffle(u64(x >> 64), lane)) << 64 | shuffle(u64(x), lane);
+  } else {
+    return __shfl_sync(kAllLanes, x, lane);
+  }
 }
 
 template <class T> __device__ T shuffle_xor(T x, int distance) {
@@ -62,6 +82,13 @@ template <class T> __device__ T warp_inclusive_sum(T x) {
   return x;
 }
 
+template <class T> __device__ T warp_sum(T x) {
+#if __CUDA_ARCH__ >= 800
+  if (sizeof(T) == 4) return __reduce_add_sync(kAllLanes, u32(x));
+#endif
+  return shuffle(warp_inclusive_sum(x), kWarp - 1);
+}
+
 // The sum over all lower threads. The block must pass a barrier between two calls.
 template <class T> __device__ T block_exclusive_sum(T x) {
   const T inclusive = warp_inclusive_sum(x);
@@ -69,6 +96,5 @@ template <class T> __device__ T block_exclusive_sum(T x) {
   __shared__ T totals[kWarps];
   if (lane_id() == kWarp - 1) totals[warp_id()] = inclusive;
   __syncthreads();
-  const T lower_warps = warp_inclusive_sum(lane_id() < warp_id() ? totals[lane_id()] : T(0));
-  return __shfl_sync(kAllLanes, lower_warps, kWarp - 1) + inclusive - x;
+  return warp_sum(lane_id() < warp_id() ? totals[lane_id()] : T(0)) + inclusive - x;
 }

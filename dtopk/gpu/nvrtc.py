@@ -12,7 +12,7 @@ DIRECTORY = _PACKAGED if _PACKAGED.is_dir() else Path(__file__).parents[2] / "ke
 
 def source_of(kernel: Kernel) -> str:
     # CuPy's disk cache knows the text that it is given, but not the files that this includes.
-    macros = "".join(f"#define {name} {value}\n" for name, value in kernel.macros)
+    macros = "".join(f"#define {name} {value:d}\n" for name, value in kernel.macros)
     return f'// {_digest()}\n{macros}#include "{kernel.name}.cu"\n'
 
 

@@ -4,13 +4,15 @@ import struct
 from typing import NamedTuple
 
 _POINTERS = struct.Struct("9Q")
+_WORD = (1 << 64) - 1
 
 
 class KernelParams(NamedTuple):
     """All but the pointers that come first, which are the arguments of `Program.run`."""
 
     # The rows, with strides in elements.
-    rows: int
+    rows: int  # of the result
+    outer: int
     inner: int
     n: int
     k: int  # the length of a row of the result
@@ -31,6 +33,22 @@ class KernelParams(NamedTuple):
     worst: int
     padding: int
 
+    # Which entries compete. A width is 0 where there is no such array.
+    starts_bytes: int = 0
+    lengths_bytes: int = 0
+    where_outer_stride: int = 0
+    where_inner_stride: int = 0
+    where_stride: int = 0
+
+    # The segments that each row of the input is cut into, each of which is a row of the result.
+    segment_count: int = 1
+    bound_bytes: int = 0  # the width of an offset, or of a group's number
+    label_bytes: int = 0
+    short_length: int = 0  # a warp takes a segment up to this long
+    piece_length: int = 0  # and a block so much of a longer one
+    most_pieces: int = 0
+    most_partials: int = 0  # pieces that are not a whole segment
+
     blocks_per_row: int = 1
     capacity: int = 0  # of the kernel's list of entries
     spans: int = 0  # that pruning cuts a row into
@@ -40,9 +58,11 @@ class KernelParams(NamedTuple):
     group_size: int = 0
     low_rank: int = 0
     high_rank: int = 0
+    sigmas: int = 0  # the margin, where the kernel finds the rank itself
     tally_words: int = 0  # the counters that a row's blocks share
+    cleared_words: int = 0  # all the counters that must start from zero
 
-    run: int = 0  # the length of the sorted runs of winners
+    run: int = 0  # the length of the sorted runs of winners, or a warp's share of the segments
 
     # Approximate top-k.
     windows: int = 0
@@ -63,9 +83,13 @@ class KernelParams(NamedTuple):
     doubtful: int = 0
     winners: int = 0
     merged: int = 0
+    staged: int = 0
+    groups_found: int = 0
+    members: int = 0
+    pieces: int = 0
 
     def pack(self) -> bytes:
-        return struct.pack(f"{len(self)}Q", *(field % (1 << 64) for field in self))
+        return struct.pack(f"{len(self)}Q", *[field & _WORD for field in self])
 
 
 pack_pointers = _POINTERS.pack

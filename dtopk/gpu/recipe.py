@@ -8,6 +8,10 @@ from dtopk.order import Order
 from dtopk.windows import Windows
 
 ALIGNMENT = 16  # that the workspace needs
+WARP = 32
+MOST_THREADS = 1024
+MOST_DRAWS = 1 << 19
+_FIELD_NUMBERS = {name: number for number, name in enumerate(KernelParams._fields)}
 
 
 class Limits(NamedTuple):
@@ -16,6 +20,15 @@ class Limits(NamedTuple):
     starts_bytes: int = 0  # of signed integers, one for each row, contiguous
     lengths_bytes: int = 0
     where_strides: tuple[int, int, int] | None = None  # of bools in the shape of the rows
+
+
+class Segments(NamedTuple):
+    """Cuts every row alike into `count` parts, each of which gets its own row of the result."""
+
+    count: int
+    bound_bytes: int  # the width of the `count + 1` offsets, or of the group of each position
+    shuffled: bool  # whether they are given by groups
+    label_bytes: int = 0  # of the integers that the result holds in place of positions
 
 
 class Problem(NamedTuple):
@@ -27,7 +40,8 @@ class Problem(NamedTuple):
     index_bytes: int = 8
     windows: Windows | None = None
     start: int = 0
-    limits: Limits | None = None  # with these, k may exceed n
+    limits: Limits | None = None  # with either of these, k may exceed n
+    segments: Segments | None = None
 
 
 class Kernel(NamedTuple):
@@ -58,35 +72,61 @@ class RecipeBuilder:
     def __init__(self, problem: Problem, device: Device, tuning: Tuning) -> None:
         self.device, self.tuning = device, tuning
         order, (outer, inner, n) = problem.order, problem.shape
-        self.rows, self.n, self.key_bytes = outer * inner, n, order.unsigned.itemsize
+        limits, segments = problem.limits or Limits(), problem.segments
+        self.rows = outer * inner * (segments.count if segments else 1)
+        self.n, self.key_bytes = n, order.unsigned.itemsize
         self.vector = tuning.vector_bytes // self.key_bytes
-        outer_stride, inner_stride, stride = (s // self.key_bytes for s in problem.strides)
+        strides = [stride // self.key_bytes for stride in problem.strides]
+        where_strides = list(limits.where_strides or (0, 0, 0))
         if inner == 1:
-            inner, inner_stride = outer, outer_stride
-        self.strided = stride != 1 and n > 1
+            outer, inner, strides[1], where_strides[1] = 1, outer, strides[0], where_strides[0]
+        shuffled = bool(segments and segments.shuffled)
+        self.strided = (strides[2] != 1 and n > 1) or shuffled
+        self.switches = {
+            "STRIDED": self.strided,  # a row cannot be read in vectors
+            "RAGGED": problem.limits is not None,
+            "MASKED": limits.where_strides is not None,
+            "SEGMENTED": segments is not None,
+            "SHUFFLED": shuffled,
+            "STAGED": False,  # the winners go to the workspace, as entries
+        }
 
-        # Slots start up to a vector before the row, and each empty window takes one after it.
         windows = problem.windows.count if problem.windows else 0
-        slot_bits = (n + self.vector + windows).bit_length()
-        self.position_bytes = 4 if slot_bits < 32 else 8
-        self.entry_bytes = next(b for b in (4, 8, 16) if 8 * (b - self.key_bytes) >= slot_bits)
         self.k = problem.k or windows
-        self.params = KernelParams(
-            *(self.rows, inner, n, self.k, outer_stride, inner_stride, stride),
-            *(problem.sorted, problem.index_bytes, slot_bits),
-            *_order_fields(order),
+        self.may_fall_short = problem.limits is not None or segments is not None
+        # Slots start up to a vector before the row. Padding takes slots after it: one for each
+        # empty window, or else for each rank and each draw that a short row may leave unfilled.
+        padding = self.k + min(n // 16, MOST_DRAWS) + 256 if self.may_fall_short else windows
+        self.slot_bits = (n + self.vector + padding).bit_length()
+        self.position_bytes = 4 if self.slot_bits < 32 and not tuning.wide_positions else 8
+        self.entry_bytes = next(b for b in (4, 8, 16) if 8 * (b - self.key_bytes) >= self.slot_bits)
+        self._fields = list(
+            KernelParams(
+                *(self.rows, outer, inner, n, self.k, *strides),
+                *(problem.sorted, problem.index_bytes, self.slot_bits, *_order_fields(order)),
+                *(limits.starts_bytes, limits.lengths_bytes, *where_strides),
+                *((segments.count, segments.bound_bytes, segments.label_bytes) if segments else ()),
+            )
         )
         self._launches: list[Launch] = []
         self._workspace_bytes = 0
 
+    @property
+    def params(self) -> KernelParams:
+        return KernelParams._make(self._fields)
+
     def set(self, **fields: int) -> None:
         """Sets fields of the params for all later launches."""
-        self.params = self.params._replace(**fields)
+        for name, value in fields.items():
+            self._fields[_FIELD_NUMBERS[name]] = value
 
     def reserve(self, **bytes_per_row: int) -> None:
-        for region, size in bytes_per_row.items():
+        self.reserve_once(**{region: self.rows * size for region, size in bytes_per_row.items()})
+
+    def reserve_once(self, **sizes: int) -> None:
+        for region, size in sizes.items():
             self.set(**{region: self._workspace_bytes})
-            self._workspace_bytes += round_up(self.rows * size, 256)
+            self._workspace_bytes += round_up(size, 256)
 
     def blocks_for(self, resident_threads: int, threads: int) -> int:
         """The blocks that make `resident_threads` on a multiprocessor, within any card's limit."""
@@ -110,9 +150,9 @@ class RecipeBuilder:
             "POSITION_BYTES": self.position_bytes,
             "VECTOR_BYTES": self.tuning.vector_bytes,
             "THREADS": threads,
-            "STRIDED": self.strided,
+            **self.switches,
         }
-        kernel = Kernel(name, tuple((macro, int(value)) for macro, value in macros.items()))
+        kernel = Kernel(name, tuple(macros.items()))
         self._launches.append(
             Launch(kernel, blocks, threads, shared_bytes, cooperative, starts_early, self.params)
         )

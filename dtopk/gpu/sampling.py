@@ -3,6 +3,10 @@
 import math
 from typing import NamedTuple
 
+# These repeat constants of `kernels/sieve.cuh`.
+RUN = 8
+SAMPLED_WINNERS = 192
+
 
 class Bracket(NamedTuple):
     low_rank: int  # this group's best is very likely no winner; 0 if no group's is
@@ -34,3 +38,12 @@ def bracket(n: int, k: int, groups: int, group_size: int, sigmas: float) -> Brac
     expected = n * (share_above(high_rank + between) - share_above(high_rank))
     capacity = math.ceil(expected * margin(between, +1) / between)
     return Bracket(low_rank if low_rank <= groups else 0, high_rank, min(capacity, n))
+
+
+def most_candidates(n: int, k: int, capacity: int, sigmas: int) -> float:
+    """Very likely, no more entries of a row than this reach the bound of `kernels/sieve.cuh`."""
+    if n <= capacity:
+        return n
+    draws = 1 << int(min(SAMPLED_WINNERS * n / k, n / 8, capacity)).bit_length() - 1
+    rank = max(int((math.sqrt(draws * k / n) + sigmas / 2) ** 2) + 1, 2 * RUN)
+    return (math.sqrt(rank) + sigmas / 2) ** 2 * n / draws

@@ -14,14 +14,31 @@ class Tuning(NamedTuple):
     """Measured on an H200. `benchmarks/tune.py` reports what this should hold on another card."""
 
     vector_bytes: int = 16  # the width of a load
+    wide_positions: bool = False  # whether short rows too count in 64 bits, as very long ones do
 
     # A tournament in a few lanes takes rows up to this n and k.
     short_n: int = 1024
     short_k: int = 32
     short_threads: int = 64
 
-    # A block takes a row up to this k. Where a team of this many blocks could take it instead,
-    # it does so only if it need not go through more entries than this.
+    # The sieve takes contiguous rows from this k on, up to so long that a few blocks read one.
+    sieve_k: int = 384
+    sieve_threads: int = 128  # at least
+    sieve_residents: int = 1024
+    sieve_elements: int = 16  # in flight in each thread
+    sieve_ahead: int = 2  # tiles that each warp has the cache fetch early
+    sieve_sigmas: tuple[int, ...] = (5, 4, 3)  # margins: the first that the list has room for
+    whole_row_bytes: int = 131072  # one block reads this much sooner than a second launch starts
+
+    # A warp takes a segment up to this long, and a few in turn. A block takes a piece of others.
+    segment_n: int = 2048
+    segments_per_warp: int = 8
+    segment_threads: int = 64
+    piece_threads: int = 256  # at least
+    piece_n: int = 131072  # at most
+
+    # Otherwise a block takes a row up to this k. Where a team of this many blocks could take it
+    # instead, it does so only if it need not go through more entries than this.
     block_k: int = 2048
     worthwhile_team: int = 4
     block_entries: int = 28672

@@ -23,6 +23,7 @@ FLAGS = "-std=c++17 -O1 -shared -fPIC -fvisibility=hidden -fno-strict-aliasing -
 # A misaligned load or an overlong shift works on a CPU, and would not on a GPU.
 TRAPS = "-fsanitize=alignment,shift-exponent -fsanitize-undefined-trap-on-error"
 GUARD = 256
+FURTHER_INPUTS = "starts", "lengths", "where", "segments", "labels"
 
 
 class Guarded:
@@ -40,18 +41,17 @@ class Emulator:
     def __init__(self, build_directory):
         self.build_directory = build_directory
 
-    def run(self, recipe, rows):
-        """Returns the bits, the indices and the workspace."""
+    def run(self, recipe, rows, **others):
+        """Returns the bits, the indices and the workspace. `others` are the further inputs."""
         params = recipe.launches[0].params
-        shape = (*rows.shape[:2], params.k)
+        shape = (1, params.rows, params.k)
         buffers = [
             Guarded(shape, rows.dtype),
             Guarded(shape, f"i{params.index_bytes}"),
             Guarded((recipe.workspace_bytes,), np.uint8),
         ]
-        pointers = pack_pointers(
-            rows.ctypes.data, *(b.array.ctypes.data for b in buffers), *[0] * 5
-        )
+        arrays = rows, *(buffer.array for buffer in buffers), *map(others.get, FURTHER_INPUTS)
+        pointers = pack_pointers(*(0 if x is None else x.ctypes.data for x in arrays))
         for launch in recipe.launches:
             self._library(launch.kernel).launch(
                 pointers + launch.params.pack(),

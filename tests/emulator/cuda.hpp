@@ -3,6 +3,7 @@
 #include <setjmp.h>
 #include <ucontext.h>
 
+#include <cmath>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -12,6 +13,7 @@
 
 #define __device__
 #define __global__
+#define __noinline__
 #define __grid_constant__
 #define __launch_bounds__(...)
 #define __shared__ thread_local  // blocks that run at the same time have a host thread each
@@ -36,6 +38,7 @@ struct Block {
   Fibre fibres[THREADS];
   Warp warps[THREADS / 32];
   Barrier barrier;
+  unsigned voted_at[2];  // the barrier, counted from 1, at which some thread last voted yes
   jmp_buf scheduler;
   unsigned long progress;
 };
@@ -129,6 +132,13 @@ inline void launch(void (*kernel)(const void*), const void* job, unsigned blocks
 }  // namespace emulator
 
 inline void __syncthreads() { emulator::wait(emulator::block->barrier, THREADS); }
+inline bool __syncthreads_or(bool condition) {
+  const unsigned turn = emulator::block->barrier.generation + 1;
+  unsigned& voted_at = emulator::block->voted_at[turn % 2];
+  if (condition) voted_at = turn;
+  __syncthreads();
+  return voted_at == turn;
+}
 inline void __syncwarp() { emulator::exchange(0); }
 inline void __threadfence() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 inline void __nanosleep(unsigned) { std::this_thread::yield(); }
@@ -149,15 +159,29 @@ inline unsigned __ballot_sync(unsigned, bool condition) {
   for (int lane = 0; lane < 32; ++lane) lanes |= votes[lane] << lane;
   return lanes;
 }
+inline unsigned __match_any_sync(unsigned, unsigned long long x) {
+  const auto* offered = emulator::exchange(x);
+  unsigned lanes = 0;
+  for (int lane = 0; lane < 32; ++lane) lanes |= unsigned(offered[lane] == x) << lane;
+  return lanes;
+}
 inline bool __any_sync(unsigned mask, bool condition) { return __ballot_sync(mask, condition); }
 
 template <class T> T atomicAdd(T* at, T x) { return __atomic_fetch_add(at, x, __ATOMIC_SEQ_CST); }
+// These two serve only shared memory, whose fibres never run at once.
+template <class T> void atomicMax(T* at, T x) { *at = *at < x ? x : *at; }
+template <class T> T atomicCAS(T* at, T expected, T x) {
+  const T found = *at;
+  if (found == expected) *at = x;
+  return found;
+}
 template <class T> T __ldcg(const T* at) { return __atomic_load_n(at, __ATOMIC_SEQ_CST); }
 
 inline int __clz(unsigned x) { return x ? __builtin_clz(x) : 32; }
 inline int __clzll(unsigned long long x) { return x ? __builtin_clzll(x) : 64; }
 inline int __ffs(unsigned x) { return __builtin_ffs(x); }
 inline int __popc(unsigned x) { return __builtin_popcount(x); }
+inline unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a * b >> 32; }
 inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b) {
   return static_cast<unsigned __int128>(a) * b >> 64;
 }

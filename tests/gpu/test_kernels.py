@@ -3,24 +3,24 @@
 A small imaginary device and a changed tuning table bring small inputs to every path.
 """
 
-import shutil
-from itertools import cycle, product
+from itertools import cycle, islice, product
 
 import numpy as np
 import pytest
 
 from dtopk.gpu import strategy
-from dtopk.gpu.program import Program, describe
+from dtopk.gpu.program import describe
 from dtopk.gpu.recipe import Problem
 from dtopk.gpu.tuning import TUNING, Device
 from dtopk.order import NAN_RULES, order_for
 from dtopk.windows import Windows
 from tests import oracle
-from tests.emulator import Emulator
 from tests.strategies import GPU_DTYPES, PATTERNS, make
 
 SMALL_DEVICE = Device(4, threads_per_multiprocessor=1024, shared_bytes=65536, capability=75)
-UNSAMPLED = {"block_k": 0, "radix_threads": 128}
+SIEVE = {"sieve_k": 0, "sieve_threads": 64}
+IN_PARTS = SIEVE | {"whole_row_bytes": 0}
+UNSAMPLED = {"sieve_k": 10**9, "block_k": 0, "radix_threads": 128}
 SAMPLED = UNSAMPLED | {"unsampled_n": 0, "unsampled_elements": 0, "filter_threads": 64}
 TEAM = SAMPLED | {"few_entries": 16}
 SORT = "radix_select sort_runs"
@@ -31,44 +31,28 @@ CASES = {
     "short rows": (19, 64, 7, {}, "short_rows"),
     "short unaligned rows": (5, 999, 32, {}, "short_rows"),
     "whole row sorted": (3, 100, 100, {}, "prune"),
-    "no windows": (13, 700, 300, {}, "prune"),
+    "no spans": (13, 700, 300, {}, "prune"),
     "fused": (13, 4099, 40, {}, "prune"),
     "fused, large k": (12, 12001, 300, {}, "prune"),
     "split": (2, 9001, 9, {"fused_row_bytes": 0, "fused_rows": 1}, "row_maxima prune"),
-    "split, long windows": (1, 150001, 1, {}, "row_maxima prune"),
+    "split, long spans": (1, 150001, 1, {}, "row_maxima prune"),
+    "sieve, whole row held": (5, 500, 400, SIEVE, "sieve"),
+    "sieve": (5, 3001, 200, SIEVE, "sieve"),
+    "sieve in parts": (2, 20011, 500, IN_PARTS, "sift_parts sieve"),
     "unsampled": (5, 1500, 700, UNSAMPLED, f"clear {SORT}"),
     "unsampled team": (1, 6001, 700, UNSAMPLED, f"clear {SORT}"),
     "sampled": (2, 6001, 30, SAMPLED, f"sample filter {SORT}"),
     "large groups": (1, 300_001, 5, SAMPLED, f"sample filter {SORT}"),
     "bracketed": (2, 6001, 900, TEAM, f"sample filter {SORT}"),
-    "everything": (1, 6001, 6001, TEAM | {"sort_run_bytes": 8192}, None),
-    "merged runs": (2, 700, 333, UNSAMPLED | {"sort_run_bytes": 256}, None),
+    "everything": (
+        1,
+        6001,
+        6001,
+        TEAM | {"sort_run_bytes": 8192},
+        f"sample filter {SORT} merge_runs",
+    ),
+    "merged runs": (2, 700, 333, UNSAMPLED | {"sort_run_bytes": 256}, f"clear {SORT} merge_runs"),
 }
-
-
-@pytest.fixture(scope="module", params=["emulator", pytest.param("gpu", marks=pytest.mark.gpu)])
-def run(request, tmp_path_factory):
-    """A function from a recipe and rows, a view of a contiguous array, to the results."""
-    if request.param == "gpu":
-        return run_on_gpu
-    if not shutil.which("g++"):
-        pytest.skip("the emulator needs g++")
-    cache = getattr(request.config, "cache", None)
-    return Emulator(cache.mkdir("emulator") if cache else tmp_path_factory.mktemp("emulator")).run
-
-
-def run_on_gpu(recipe, rows):
-    import cupy
-
-    store = rows.base
-    memory = cupy.asarray(store.reshape(-1).view(np.uint8)).data
-    x = memory + (rows.ctypes.data - store.ctypes.data)
-    params = recipe.launches[0].params
-    shape = (*rows.shape[:2], params.k)
-    bits, indices = cupy.full(shape, 85, rows.dtype), cupy.full(shape, 85, f"i{params.index_bytes}")
-    workspace = cupy.full(recipe.workspace_bytes, 0xA5, np.uint8)
-    Program(recipe, 0)(x.ptr, bits.data.ptr, indices.data.ptr, workspace.data.ptr)
-    return bits.get(), indices.get(), workspace.get()
 
 
 def solve(run, x, k, order, changes=(), transposed=False, **options):
@@ -82,7 +66,7 @@ def solve(run, x, k, order, changes=(), transposed=False, **options):
 
 
 def kernels_of(recipe):
-    return " ".join(launch.kernel.name for launch in recipe.launches)
+    return " ".join(dict.fromkeys(launch.kernel.name for launch in recipe.launches))
 
 
 def variety(width, shape):
@@ -105,7 +89,7 @@ def test_strategy(run, case, width):
         expected = oracle.topk(x, k, **order)
         if turn % 3:
             *result, recipe, _ = solve(run, x, k, order, changes, index_bytes=8 if turn % 2 else 4)
-            assert kernels in (None, kernels_of(recipe))
+            assert kernels_of(recipe) == kernels
             oracle.assert_same(result, expected)
         else:
             result = solve(run, x, k, order, changes, sorted=False)[:2]
@@ -127,6 +111,29 @@ def test_strided_rows(run, rows, n, k, changes, kernels, width):
         *result, recipe, _ = solve(run, x, k, order, changes, transposed=True)
         assert kernels_of(recipe) == kernels
         oracle.assert_same(result, oracle.topk(x, k, **order))
+
+
+@pytest.mark.parametrize("case", ["fused", "sieve in parts", "bracketed", "merged runs"])
+def test_positions_of_64_bits(run, case):
+    rows, n, k, changes, kernels = CASES[case]
+    for x, order in islice(variety(4, (rows, n)), 4):
+        *result, recipe, _ = solve(run, x, k, order, changes | {"wide_positions": True})
+        assert kernels_of(recipe) == kernels
+        assert ("POSITION_BYTES", 8) in recipe.launches[0].kernel.macros
+        oracle.assert_same(result, oracle.topk(x, k, **order))
+
+
+@pytest.mark.parametrize("case", ["sieve", "sieve in parts"])
+def test_the_sieve_survives_data_that_misleads_it(run, case):
+    rows, n, k, changes, _ = CASES[case]
+    rng = np.random.default_rng(0)
+    runs_of_equals = rng.standard_normal((rows, n // 8 + 1)).repeat(8, 1)[:, :n]
+    hot_spot = rng.random((rows, n)) + (abs(np.arange(n) - n // 3) < k // 2)
+    every_scale = 2.0 ** rng.integers(-120, 120, (rows, n)) + rng.integers(0, 3, (rows, n)) * 2**-20
+    for x, sigmas in product([runs_of_equals, hot_spot, every_scale], [1, 3]):
+        x = x.astype(np.float32)
+        result = solve(run, x, k, {}, changes | {"sieve_sigmas": (sigmas,)})[:2]
+        oracle.assert_same(result, oracle.topk(x, k))
 
 
 def bracket_held(recipe, workspace):

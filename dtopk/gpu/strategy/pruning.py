@@ -1,0 +1,99 @@
+"""A small k: the best k spans of a row hold all its winners."""
+
+import math
+
+from dtopk.gpu.recipe import (
+    MOST_THREADS,
+    WARP,
+    RecipeBuilder,
+    ceil_div,
+    clamp,
+    power_above,
+    power_below,
+    round_up,
+)
+from dtopk.gpu.strategy.radix import radix_shared_bytes
+
+SECTOR_BYTES = 32
+QUAD = 4  # as in `kernels/short_rows.cu`
+
+
+def tournament(builder: RecipeBuilder) -> None:
+    quads = ceil_div(builder.n, QUAD)
+    lanes = power_above(math.isqrt(quads - 1) + 1)
+    spans = power_above(ceil_div(quads, lanes))
+    threads = builder.tuning.short_threads
+    blocks = ceil_div(builder.rows * lanes, threads)
+    shared_bytes = threads * spans * QUAD * max(builder.key_bytes, 4)
+    builder.launch("short_rows", blocks, threads, shared_bytes, LANES=lanes, SPANS=spans)
+
+
+def try_block_per_row(builder: RecipeBuilder) -> bool:
+    """Adds span pruning in a block for each row, unless that would be too much for a block."""
+    tuning, rows, n, k = builder.tuning, builder.rows, builder.n, builder.k
+    if k > tuning.block_k:
+        return False
+    row_bytes = n * builder.key_bytes
+    multiprocessors = builder.device.multiprocessors
+    many_rows = rows >= tuning.fused_rows * multiprocessors
+    fused = not builder.strided and (many_rows or row_bytes <= tuning.fused_row_bytes)
+    span = _span_vectors(builder, fused)
+    length = span * builder.vector
+    spans = ceil_div(n + builder.vector - 1, length) if span else 0
+    fused = fused and 0 < spans * builder.key_bytes <= tuning.fused_maxima_bytes + builder.key_bytes
+    entries = spans + k * length if span else n
+    # Teams are no help on strided rows, which they would read one element to a sector.
+    team_is_free = rows * tuning.worthwhile_team <= multiprocessors and not builder.strided
+    if entries + 4 * k > tuning.block_entries and (team_is_free or not span):
+        return False
+
+    # With few rows only latency counts. With many, small blocks spend less time at barriers.
+    threads = max(row_bytes // 64 if fused else 0, entries // 8, k)
+    if rows > multiprocessors:
+        work = row_bytes // tuning.fused_bytes_per_thread if fused else entries // 16
+        to_fill = multiprocessors * tuning.prune_residents // rows
+        enough = max(work, to_fill, k // tuning.winners_per_thread)
+        threads = min(threads, enough, tuning.prune_threads)
+    threads = clamp(power_below(threads), WARP, MOST_THREADS)
+    capacity = round_up(k + k // 4 + 16, WARP)
+    shared_bytes = 2 * capacity * builder.entry_bytes + fused * spans * builder.key_bytes
+    if shared_bytes + radix_shared_bytes(builder, threads) > builder.device.shared_bytes:
+        return False
+
+    builder.set(spans=spans, capacity=capacity)
+    if span and not fused:
+        _span_maxima(builder, span)
+    builder.launch(
+        *("prune", rows, threads, shared_bytes),
+        SPAN=span,
+        FUSED=fused,
+        LOADS=max(tuning.fused_loads, span // WARP) if fused else 0,
+        BLOCKS=builder.blocks_for(tuning.prune_residents, threads),
+    )
+    return True
+
+
+def _span_vectors(builder: RecipeBuilder, fused: bool) -> int:
+    """The length of a span, in vectors, or 0 if no length would leave out much of the row."""
+    tuning, n, k = builder.tuning, builder.n, builder.k
+    length = power_below(math.sqrt(2 * n / k) * tuning.span_scale)
+    if fused:
+        length = max(length, power_above(n * builder.key_bytes // tuning.fused_maxima_bytes))
+    length = min(max(length, builder.vector), power_below(n / (3 * k)))
+    # A contiguous span must fit in the loads that one warp has in flight.
+    return min(length // builder.vector, n if builder.strided else 8 * WARP)
+
+
+def _span_maxima(builder: RecipeBuilder, span: int) -> None:
+    threads, spans = builder.tuning.maxima_threads, builder.params.spans
+    builder.set(spans=round_up(spans, SECTOR_BYTES // builder.key_bytes))
+    builder.reserve(maxima=builder.params.spans * builder.key_bytes)
+    if builder.strided:
+        across = min(power_above(builder.rows), WARP)
+        blocks = ceil_div(builder.rows, across) * ceil_div(spans * across, threads)
+        builder.launch("column_maxima", blocks, threads, SPAN=span, ACROSS=across)
+    else:
+        loads = max(builder.tuning.maxima_loads, span // WARP)
+        per_row = ceil_div(spans * span, threads * loads)
+        builder.set(blocks_per_row=per_row)
+        builder.launch("row_maxima", builder.rows * per_row, threads, SPAN=span, LOADS=loads)

@@ -1,0 +1,162 @@
+"""Any k in any row: a sampled filter where that pays, the radix select, and a merge sort."""
+
+import math
+
+from dtopk.gpu import sampling
+from dtopk.gpu.recipe import (
+    MOST_DRAWS,
+    MOST_THREADS,
+    WARP,
+    RecipeBuilder,
+    ceil_div,
+    clamp,
+    power_above,
+    power_below,
+)
+
+SAMPLE_THREADS = 256
+# These repeat constants of the kernels, and size the memory that goes with them.
+BINS_PER_THREAD = 4
+OUTBOX_BYTES = 1024
+TALLY_WORDS = 6
+MOST_HITS = 64
+
+
+def select(builder: RecipeBuilder, may_sample: bool = True) -> None:
+    tuning, n = builder.tuning, builder.n
+    if builder.may_fall_short:
+        builder.set(sorted=True)  # or padding would stand among the winners
+    is_large = n > tuning.unsampled_n and builder.rows * n > tuning.unsampled_elements
+    if may_sample and is_large and builder.k <= n:
+        _sample(builder)
+        _filter(builder)
+    else:
+        reserve_for_radix_select(builder)
+        clear(builder)
+    radix_select(builder)
+
+
+def clear(builder: RecipeBuilder) -> None:
+    builder.launch("clear", ceil_div(builder.params.cleared_words, 1024), 256)
+
+
+def _sample(builder: RecipeBuilder) -> None:
+    tuning, rows, n, k = builder.tuning, builder.rows, builder.n, builder.k
+    # This balances the cost of the draws against that of the candidates that they save.
+    worthwhile = max(3 * math.sqrt(n) + 2 * math.cbrt(k * n), tuning.free_draws / rows)
+    # A few hundred winners among the draws are enough.
+    draws = power_below(max(min(worthwhile, 256 * n / k, n / 16), SAMPLE_THREADS))
+    draws = min(draws, SAMPLE_THREADS * tuning.sample_groups, MOST_DRAWS)
+    # The filter sorts the groups, so they are as few as leaves most winners one to themselves.
+    groups = clamp(power_above(8 * draws * k // n), 128, min(draws, tuning.sample_groups))
+    groups = max(groups, draws // SAMPLE_THREADS)
+    bracket = sampling.bracket(n, k, groups, draws // groups, tuning.sigmas)
+    builder.set(groups=groups, group_size=draws // groups, **bracket._asdict())
+    reserve_for_radix_select(builder)
+    entry = builder.entry_bytes
+    builder.reserve(samples=groups * entry, brackets=2 * entry, candidates=bracket.capacity * entry)
+    builder.launch("sample", rows * draws // SAMPLE_THREADS, SAMPLE_THREADS)
+
+
+def _filter(builder: RecipeBuilder) -> None:
+    tuning, rows, n, groups = builder.tuning, builder.rows, builder.n, builder.params.groups
+    # Few groups mean a small k: hits are rare, and a block is cheap to start.
+    light = groups <= tuning.filter_threads
+    threads = _threads_with_outboxes(builder, clamp(groups, tuning.filter_threads, MOST_THREADS))
+    loads = min(tuning.filter_loads // (1 if light else 2), MOST_HITS // builder.vector)
+    resident = builder.blocks_for(tuning.filter_residents, threads)
+    at_once = resident * builder.device.multiprocessors
+    # One wave if the rows share it out evenly enough, and otherwise so many that it hardly matters.
+    per_row = at_once // rows if at_once % rows <= at_once // 8 else ceil_div(6 * at_once, rows)
+    if light:
+        per_row = max(per_row, n * builder.key_bytes // tuning.filter_block_bytes)
+    per_row = clamp(per_row, 1, ceil_div(n, threads * loads * builder.vector))
+    builder.set(blocks_per_row=per_row)
+    shared_bytes = max(_outbox_bytes(threads), 2 * groups * builder.entry_bytes)
+    builder.launch("filter", rows * per_row, threads, shared_bytes, LOADS=loads, BLOCKS=resident)
+
+
+def _radix_shape(builder: RecipeBuilder) -> tuple[int, int]:
+    """The blocks in a row's team, and their threads."""
+    multiprocessors = builder.device.multiprocessors
+    # A sample can mislead, and then the team has the whole row to go through.
+    most = builder.params.windows or max(builder.n, builder.k)
+    if builder.rows > multiprocessors:
+        threads = power_above(most // 16)
+    else:
+        # Barriers are quicker in smaller blocks, so these grow only once every thread has work.
+        per_block = (builder.params.capacity or most) * builder.rows // multiprocessors
+        threads = min(power_above(most // 4), max(builder.tuning.team_threads, per_block // 4))
+    threads = clamp(power_below(threads), WARP, builder.tuning.radix_threads)
+    threads = _threads_with_outboxes(builder, threads)
+    if most <= builder.tuning.few_entries:
+        return 1, threads
+    return clamp(multiprocessors // builder.rows, 1, ceil_div(most, 2 * threads)), threads
+
+
+def reserve_for_radix_select(builder: RecipeBuilder) -> None:
+    """Comes first, since the kernels before it clear its tallies and keep some winners."""
+    team, threads = _radix_shape(builder)
+    bins = BINS_PER_THREAD * threads
+    passes = ceil_div(8 * builder.key_bytes + builder.slot_bits, bins.bit_length() - 1)
+    words = TALLY_WORDS + (passes * bins if team > 1 else 0)
+    builder.set(tally_words=words, cleared_words=builder.rows * words)
+    builder.reserve(
+        tallies=words * builder.position_bytes,
+        doubtful=_few_entries(builder) * builder.entry_bytes,
+    )
+    if builder.params.sorted:
+        builder.reserve(winners=builder.k * builder.entry_bytes)
+
+
+def radix_select(builder: RecipeBuilder) -> None:
+    team, threads = _radix_shape(builder)
+    builder.set(blocks_per_row=team)
+    builder.launch(
+        *("radix_select", builder.rows * team, threads, _outbox_bytes(threads), team > 1),
+        FEW=_few_entries(builder),
+        BLOCKS=builder.blocks_for(MOST_THREADS, threads),
+    )
+    if builder.params.sorted:
+        _sort_winners(builder)
+
+
+def _sort_winners(builder: RecipeBuilder) -> None:
+    k, entry = builder.k, builder.entry_bytes
+    run = min(builder.tuning.sort_run_bytes // entry, power_above(k))
+    per_row = ceil_div(k, run)
+    blocks = builder.rows * per_row
+    threads = clamp(
+        run if blocks <= builder.device.multiprocessors else run // 4, WARP, MOST_THREADS
+    )
+    builder.set(blocks_per_row=per_row, run=run, capacity=run)
+    builder.launch("sort_runs", blocks, threads, 2 * run * entry)
+    if 2 * run < k:
+        builder.reserve(merged=k * entry)
+    while (params := builder.params).run < k:
+        builder.launch("merge_runs", blocks, threads, run * entry)
+        builder.set(run=2 * params.run, winners=params.merged, merged=params.winners)
+
+
+def radix_shared_bytes(builder: RecipeBuilder, threads: int) -> int:
+    """Static shared memory: the histogram, and less than 2 KiB for the block's reductions."""
+    return BINS_PER_THREAD * threads * builder.position_bytes + 2048
+
+
+def _few_entries(builder: RecipeBuilder) -> int:
+    """Room for the entries in doubt, which is less where it would outweigh the result."""
+    most = builder.tuning.few_entries
+    return most if builder.rows <= builder.device.multiprocessors else min(most, 1024)
+
+
+def _outbox_bytes(threads: int) -> int:
+    return 2 * OUTBOX_BYTES * threads // WARP
+
+
+def _threads_with_outboxes(builder: RecipeBuilder, threads: int) -> int:
+    """`threads`, or as many as the device has shared memory for."""
+    while (
+        _outbox_bytes(threads) + radix_shared_bytes(builder, threads) > builder.device.shared_bytes
+    ):
+        threads //= 2
+    return threads

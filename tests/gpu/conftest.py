@@ -1,0 +1,36 @@
+import shutil
+
+import numpy as np
+import pytest
+
+from dtopk.gpu.program import Program
+from tests.emulator import Emulator
+
+
+@pytest.fixture(scope="session", params=["emulator", pytest.param("gpu", marks=pytest.mark.gpu)])
+def run(request, tmp_path_factory):
+    """A function from a recipe and rows, a view of a contiguous array, to the results."""
+    if request.param == "gpu":
+        return run_on_gpu
+    if not shutil.which("g++"):
+        pytest.skip("the emulator needs g++")
+    cache = getattr(request.config, "cache", None)
+    return Emulator(cache.mkdir("emulator") if cache else tmp_path_factory.mktemp("emulator")).run
+
+
+def run_on_gpu(recipe, rows, **others):
+    import cupy
+
+    def uploaded(view):
+        store = view if view.base is None else view.base
+        memory = cupy.asarray(store.reshape(-1).view(np.uint8)).data
+        return memory + (view.ctypes.data - store.ctypes.data)
+
+    x, others = uploaded(rows), {name: uploaded(array) for name, array in others.items()}
+    params = recipe.launches[0].params
+    shape, index_dtype = (1, params.rows, params.k), f"i{params.index_bytes}"
+    bits, indices = cupy.full(shape, 85, rows.dtype), cupy.full(shape, 85, index_dtype)
+    workspace = cupy.full(recipe.workspace_bytes, 0xA5, np.uint8)
+    pointers = {name: memory.ptr for name, memory in others.items()}
+    Program(recipe, 0)(x.ptr, bits.data.ptr, indices.data.ptr, workspace.data.ptr, **pointers)
+    return bits.get(), indices.get(), workspace.get()
