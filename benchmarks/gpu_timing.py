@@ -42,3 +42,17 @@ def microseconds(run, repeats=9):
         end.record()
     events[-1][1].synchronize()
     return 1000 * statistics.median(cupy.cuda.get_elapsed_time(*pair) for pair in events)
+
+
+def replayed(run):
+    """`run`, which launches on PyTorch's current stream, as a CUDA graph."""
+    import torch
+
+    run()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        graph.capture_begin()
+        with cupy.cuda.Stream.from_external(torch.cuda.current_stream()):
+            run()
+        graph.capture_end()
+    return graph.replay

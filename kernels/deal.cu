@@ -1,10 +1,11 @@
-// Approximate top-k: the best entry of each window, dealt as `dtopk/windows.py` describes.
+// Approximate top-k: the best entry of each window.
 //
 // A thread owns a few windows and visits each once a lap. Neighbouring lanes own neighbouring
 // windows, or with ACROSS_ROWS the same windows of neighbouring rows, so that loads coalesce.
 // Where that gives too few threads the laps are split into parts, which `join_parts.cu` joins.
 #include "deal.cuh"
 #include "team.cuh"
+#include "windows.cuh"
 
 constexpr int kOwned = 4;
 constexpr int kRows = ACROSS_ROWS ? kWarp : 1;  // in a warp
@@ -12,7 +13,6 @@ constexpr int kSpread = kWarp / kRows;           // between a thread's windows
 constexpr int kLapsAhead = 4;
 constexpr Position kNoLap = ~Position(0);
 
-// Laps are counted from the one in which the row starts.
 struct Dealer {
   const Row& row;
   const Position count, lead;  // windows a lap; places of lap 0 before the row's start
@@ -20,15 +20,9 @@ struct Dealer {
   Key best[kOwned] = {};
   Position best_lap[kOwned] = {kNoLap, kNoLap, kNoLap, kNoLap};
 
-  __device__ Position shift_of(Position lap) const {
-    const u64 lap_of_whole_row = row.params.first_lap + lap;
-    return lap_of_whole_row ? Position(splitmix(row.params.seed, lap_of_whole_row) >> 32) % count : 0;
-  }
-
-  // Where in a lap my window `i` lies. Of the two differences, the one that wrapped is larger.
+  // Where in a lap my window `i` lies.
   __device__ Position place(int i, Position shift) const {
-    const Position window = smaller(first_window + i * kSpread, count - 1);
-    return smaller(window - shift, window - shift + count);
+    return place_in_lap(smaller(first_window + i * kSpread, count - 1), shift, count);
   }
 
   // Visits `laps` laps, from `top` downwards, so that the later of two equal visits wins the tie.
@@ -60,7 +54,7 @@ struct Dealer {
   __device__ void visit_laps(Position first, Position end) {
     const Position whole_end = Position(row.params.n + lead) / count;
     for (Position left = end - first; left > 0; left -= smaller<Position>(left, kWarp)) {
-      const Position top = first + left - 1, my_shift = shift_of(top - lane_id());
+      const Position top = first + left - 1, my_shift = shift_of(row.params, top - lane_id());
       const int laps = smaller<Position>(left, kWarp);
       for (int done = 0; done < laps; done += kLapsAhead) {
         const Position from = top - done;
@@ -75,7 +69,8 @@ struct Dealer {
 
   __device__ Entry entry(int i) const {
     if (best_lap[i] == kNoLap) return 0;
-    const Position index = best_lap[i] * count - lead + place(i, shift_of(best_lap[i]));
+    const Position shift = shift_of(row.params, best_lap[i]);
+    const Position index = best_lap[i] * count - lead + place(i, shift);
     return make_entry(row.params, best[i], row.begin + index);
   }
 };

@@ -59,7 +59,7 @@ struct KernelParams {
   u64 short_length, piece_length, most_pieces, most_partials;
 
   u64 blocks_per_row, capacity, spans;
-  u64 groups, group_size, low_rank, high_rank, sigmas, tally_words, cleared_words;
+  u64 groups, group_size, low_rank, high_rank, sigmas, least_listed, tally_words, cleared_words;
   u64 run;
   u64 windows, seed, first_lap, lead, laps, parts, aggregate;
 
@@ -67,7 +67,7 @@ struct KernelParams {
   Region<Entry> samples;
   Region<Position> tallies;
   Region<Range> brackets;
-  Region<Entry> partials, candidates, doubtful, winners, merged, staged;
+  Region<Entry> partials, candidates, doubtful, winners, merged;
   Region<Extent> groups_found;
   Region<Position> members;
   Region<Piece> pieces;

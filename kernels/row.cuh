@@ -121,11 +121,7 @@ struct Row {
   }
 
   __device__ void write(Position rank, Entry entry) const {
-    if constexpr (STAGED) {
-      params[params.staged][number * params.k + rank] = entry;
-    } else {
-      write(rank, key_in(params, entry), slot_in(params, entry) - begin);
-    }
+    write(rank, key_in(params, entry), slot_in(params, entry) - begin);
   }
 
   // The whole block fills the result with padding from rank `first` on.

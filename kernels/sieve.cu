@@ -1,6 +1,8 @@
 // A block selects and sorts one row's winners, for a k of some hundreds or thousands.
 // With PARTS, the blocks of `sift_parts.cu` have shared the read between them.
+// With THINNED, the winners are those of approximate top-k.
 #include "sieve.cuh"
+#include "thin.cuh"
 
 // Counts the hits of all the parts, and lists them if they fit.
 __device__ u32 collect_parts(const Row& row) {
@@ -35,5 +37,6 @@ KERNEL(sieve, BLOCKS) {
   const Row row(params, blockIdx.x);
   u32 count = PARTS ? collect_parts(row) : 0;
   if (!PARTS || !is_enough(params, count)) count = list_candidates(row);
+  if (THINNED && thin_out(row, count) < params.k) count = list_windows(row);
   write_best(row, count);
 }

@@ -23,7 +23,7 @@ struct Sample {
   u32 draws, rank;  // the entry of this rank among the draws is the bound
 
   __device__ Sample(const Row& row) {
-    const float n = row.n, k = row.params.k;
+    const float n = row.n, k = row.params.least_listed;
     const u32 most = smaller(smaller(kSampledWinners * n / k, n / 8), float(kCapacity));
     draws = 1u << (bit_width(most) - 1);
     // The square root of a count of rare events is nearly normal, with deviation 1/2.
@@ -149,7 +149,7 @@ __device__ inline u32 list_reaching(const Row& row, Entry bound) {
 }
 
 __device__ inline bool is_enough(const KernelParams& params, u32 count) {
-  return params.k <= count && count <= kCapacity;
+  return params.least_listed <= count && count <= kCapacity;
 }
 
 // Fills the list with the row's winners, among others. Returns how many places that takes.
@@ -174,11 +174,11 @@ __device__ inline u32 list_candidates(const Row& row) {
     const u32 count = list_reaching(row, bound);
     if (is_enough(params, count) || (bound == 1 && count <= kCapacity)) return count;
     // Neighbours that are alike make a sample worth less. The count tells by how much it erred.
-    const float aim = sqrtf(float(params.k) * kCapacity);
+    const float aim = sqrtf(float(params.least_listed) * kCapacity);
     sample.rank = smaller(sample.rank * aim / (count + 1) + 1, float(sample.draws));
     __syncthreads();
   }
-  return gather_best(params, entries_of(row), params.k, list, kCapacity);
+  return gather_best(params, entries_of(row), params.least_listed, list, kCapacity);
 }
 
 __device__ inline void write_best(const Row& row, u32 count) {

@@ -38,3 +38,41 @@ class Peers:
             )
 
         return run, values
+
+
+class ServingPeers:
+    """FlashInfer's top-k and CUB's batched one, unsorted, with ties to the lower index.
+
+    Each method returns a function that runs on the current stream, and the indices that it fills.
+    """
+
+    def __init__(self, directory):
+        self._library = ctypes.CDLL(str(Path(directory, "serving_peer.so").resolve()))
+        self._states = torch.zeros(1 << 20, dtype=torch.uint8, device="cuda")
+
+    def flashinfer(self, x, k, lengths=None):
+        values, indices = x.new_empty((len(x), k)), x.new_empty((len(x), k), dtype=torch.int32)
+        if lengths is None:
+            function = self._library[f"flashinfer_{str(x.dtype).removeprefix('torch.')}"]
+            arrays, options = (x, values, indices), (False, True)
+        else:
+            function = self._library.flashinfer_ragged_float32
+            arrays, options = (x, indices, torch.zeros_like(lengths), lengths), (True,)
+        numbers = (*x.shape, k, *options)
+        return lambda: _call(function, *arrays, *numbers, self._states), indices
+
+    def cub(self, x, k, lengths=None):
+        values, indices = x.new_empty((len(x), k)), x.new_empty((len(x), k), dtype=torch.int32)
+        if lengths is None:
+            lengths = torch.full((len(x),), x.shape[1], dtype=torch.int32, device="cuda")
+        size = c_size_t()
+        arguments = byref(size), x, values, indices, lengths, *x.shape, k
+        _call(self._library.cub_batched_float32, None, *arguments)
+        workspace = x.new_empty(size.value + 1, dtype=torch.uint8)
+        return lambda: _call(self._library.cub_batched_float32, workspace, *arguments), indices
+
+
+def _call(function, *arguments):
+    stream = c_void_p(torch.cuda.current_stream().cuda_stream)
+    status = function(*(address(a) if torch.is_tensor(a) else a for a in arguments), stream)
+    assert status == 0, f"CUDA error {status}"

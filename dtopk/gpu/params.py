@@ -59,6 +59,7 @@ class KernelParams(NamedTuple):
     low_rank: int = 0
     high_rank: int = 0
     sigmas: int = 0  # the margin, where the kernel finds the rank itself
+    least_listed: int = 0  # of the row's best entries, that the sieve must find
     tally_words: int = 0  # the counters that a row's blocks share
     cleared_words: int = 0  # all the counters that must start from zero
 
@@ -83,7 +84,6 @@ class KernelParams(NamedTuple):
     doubtful: int = 0
     winners: int = 0
     merged: int = 0
-    staged: int = 0
     groups_found: int = 0
     members: int = 0
     pieces: int = 0

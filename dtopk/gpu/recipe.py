@@ -88,7 +88,6 @@ class RecipeBuilder:
             "MASKED": limits.where_strides is not None,
             "SEGMENTED": segments is not None,
             "SHUFFLED": shuffled,
-            "STAGED": False,  # the winners go to the workspace, as entries
         }
 
         windows = problem.windows.count if problem.windows else 0

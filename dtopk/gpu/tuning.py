@@ -73,6 +73,8 @@ class Tuning(NamedTuple):
     few_entries: int = 4096  # one block selects among this many without its team
     sort_run_bytes: int = 16384
 
+    # An aggregated approximation thins out the sieve's list in rows of up to so many laps.
+    thinned_laps: int = 32
     deal_threads: int = 256
     deal_residents: int = 1024
 

@@ -168,13 +168,9 @@ inline unsigned __match_any_sync(unsigned, unsigned long long x) {
 inline bool __any_sync(unsigned mask, bool condition) { return __ballot_sync(mask, condition); }
 
 template <class T> T atomicAdd(T* at, T x) { return __atomic_fetch_add(at, x, __ATOMIC_SEQ_CST); }
-// These two serve only shared memory, whose fibres never run at once.
+// This serves only shared memory, whose fibres never run at once.
 template <class T> void atomicMax(T* at, T x) { *at = *at < x ? x : *at; }
-template <class T> T atomicCAS(T* at, T expected, T x) {
-  const T found = *at;
-  if (found == expected) *at = x;
-  return found;
-}
+template <class T> T atomicExch(T* at, T x) { return __atomic_exchange_n(at, x, __ATOMIC_SEQ_CST); }
 template <class T> T __ldcg(const T* at) { return __atomic_load_n(at, __ATOMIC_SEQ_CST); }
 
 inline int __clz(unsigned x) { return x ? __builtin_clz(x) : 32; }

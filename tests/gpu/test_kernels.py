@@ -23,6 +23,7 @@ IN_PARTS = SIEVE | {"whole_row_bytes": 0}
 UNSAMPLED = {"sieve_k": 10**9, "block_k": 0, "radix_threads": 128}
 SAMPLED = UNSAMPLED | {"unsampled_n": 0, "unsampled_elements": 0, "filter_threads": 64}
 TEAM = SAMPLED | {"few_entries": 16}
+DEALT = {"few_entries": 150, "thinned_laps": 0}
 SORT = "radix_select sort_runs"
 
 # name: (rows, n, k, changes to the tuning, the kernels that this must launch)
@@ -172,8 +173,23 @@ def test_a_misleading_sample_falls_back_to_the_whole_row(run, changes):
 def test_windows(run, rows, n, count, start, transposed, width):
     for (x, order), k in zip(variety(width, (rows, n)), cycle([None, 100]), strict=False):
         options = {"windows": Windows(count, seed=2**63 + 5), "start": start}
-        result = solve(run, x, k, order, {"few_entries": 150}, transposed, **options)[:2]
+        result = solve(run, x, k, order, DEALT, transposed, **options)[:2]
         expected = oracle.approx_topk(x, k, count, seed=2**63 + 5, start=start, **order)
+        oracle.assert_same(result, expected)
+
+
+@pytest.mark.parametrize(
+    ("rows", "n", "count", "start", "width", "changes"),
+    [(5, 3001, 1300, 0, 4, SIEVE), (5, 400, 300, 777, 8, SIEVE), (2, 20011, 9000, 5, 2, IN_PARTS)],
+)
+def test_thinned_ranking(run, rows, n, count, start, width, changes):
+    windows = Windows(count, seed=2**63 + 5)
+    # Its best entries fill the first windows, so that thinning leaves too few.
+    crowded = -np.tile(windows.of(start + np.arange(n)), (rows, 1)).astype(f"f{width}")
+    for x, order in [*variety(width, (rows, n)), (crowded, {})]:
+        *result, recipe, _ = solve(run, x, 200, order, changes, windows=windows, start=start)
+        assert kernels_of(recipe).endswith("sieve")
+        expected = oracle.approx_topk(x, 200, count, seed=windows.seed, start=start, **order)
         oracle.assert_same(result, expected)
 
 

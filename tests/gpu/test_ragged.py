@@ -160,7 +160,7 @@ def test_segments(run, k, width, kernels, shuffled):
             np.concatenate, zip(*(best_among(row, competes, k, order) for row in x), strict=True)
         )
         if "labels" in arrays:
-            indices = np.where(indices < 0, -1, labels[indices])
+            indices = np.where(indices < 0, indices, labels[indices])
         assert_same(result, (values, indices), options["sorted"])
 
 

@@ -5,12 +5,13 @@ import struct
 
 import numpy as np
 import pytest
-from hypothesis import assume, given, settings
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from dtopk.gpu import nvrtc, strategy
+from dtopk.gpu import nvrtc, recipe, sampling, strategy
 from dtopk.gpu.params import KernelParams
-from dtopk.gpu.recipe import Problem
+from dtopk.gpu.recipe import Limits, Problem, Segments
+from dtopk.gpu.strategy import approximate, pruning, radix, segments, sieving
 from dtopk.gpu.tuning import Device
 from dtopk.order import order_for
 from dtopk.windows import Windows
@@ -23,24 +24,39 @@ CARDS = {
     "sm_100": Device(148, 2048, 227 * 1024, 100),
     "sm_120": Device(170, 1536, 99 * 1024, 120),
 }
-# Between them these launch every kernel: (batch, n, k, strided, windows).
+# Between them these launch every kernel: (batch, n, k, strided), and the problem's other fields.
 PROBLEMS = [
-    (10**6, 200, 8, False, None),
-    (10**5, 4000, 8, False, None),
-    (2, 10**5, 50, False, None),
-    (5000, 3000, 10, True, None),
-    (1, 10**5, 10**4, False, None),
-    (1, 2**33, 10**7, False, None),
-    (1, 2**24, 100, False, 4096),
+    ((10**6, 200, 8, False), {}),
+    ((10**5, 4000, 8, False), {"limits": Limits(4, 8, (0, 4000, 1))}),
+    ((2, 10**5, 50, False), {}),
+    ((5000, 3000, 10, True), {}),
+    ((1, 10**5, 10**4, False), {}),
+    ((1, 2**33, 10**7, False), {}),
+    ((1, 2**24, 100, False), {"windows": Windows(4096, 0)}),
+    ((1, 2**18, 400, False), {"windows": Windows(2**14, 0)}),
+    ((1, 10**6, 3, False), {"segments": Segments(1000, 4, True)}),
+    ((1, 10**6, 100, False), {"segments": Segments(1000, 4, True)}),
 ]
 
 
-def recipe_for(card, dtype, batch, n, k, strided, windows):
+def recipe_for(card, dtype, batch, n, k, strided, **fields):
     order = order_for(np.dtype(dtype))
     size = order.dtype.itemsize
     strides = (0, size, batch * size) if strided else (0, n * size, size)
-    problem = Problem((1, batch, n), strides, order, k, windows=windows and Windows(windows, 0))
-    return strategy.choose(problem, CARDS[card])
+    return strategy.choose(Problem((1, batch, n), strides, order, k, **fields), CARDS[card])
+
+
+def launches_of(card, dtype):
+    recipes = [recipe_for(card, dtype, *sizes, **fields) for sizes, fields in PROBLEMS]
+    return {launch.kernel: launch for each in recipes for launch in each.launches}
+
+
+def compiled(source, card, target):
+    core = pytest.importorskip("cuda.core", reason="needs NVRTC, from the dev extra")
+    options = core.ProgramOptions(
+        arch=card, std="c++17", device_int128=True, include_path=str(nvrtc.DIRECTORY)
+    )
+    return bytes(core.Program(source, "c++", options).compile(target).code)
 
 
 def static_shared_bytes(cubin, name):
@@ -59,18 +75,10 @@ def static_shared_bytes(cubin, name):
     [("sm_75", "f8"), ("sm_80", "f2"), ("sm_86", "i1"), ("sm_90", "f4"), ("sm_120", "f8")],
 )
 def test_every_kernel_compiles_and_fits_shared_memory(card, dtype):
-    core = pytest.importorskip("cuda.core", reason="needs NVRTC, from the dev extra")
-    launches = {
-        launch.kernel: launch
-        for problem in PROBLEMS
-        for launch in recipe_for(card, dtype, *problem).launches
-    }
+    launches = launches_of(card, dtype)
     assert {kernel.name for kernel in launches} == {p.stem for p in nvrtc.DIRECTORY.glob("*.cu")}
-    options = core.ProgramOptions(
-        arch=card, std="c++17", device_int128=True, include_path=str(nvrtc.DIRECTORY)
-    )
     for kernel, launch in launches.items():
-        cubin = bytes(core.Program(nvrtc.source_of(kernel), "c++", options).compile("cubin").code)
+        cubin = compiled(nvrtc.source_of(kernel), card, "cubin")
         needed = static_shared_bytes(cubin, kernel.name) + launch.shared_bytes
         assert needed <= CARDS[card].shared_bytes, kernel
 
@@ -79,28 +87,72 @@ def sizes(bits):
     return st.floats(0, bits).map(lambda exponent: int(2**exponent))
 
 
-@given(st.data(), st.sampled_from(list(CARDS)), st.sampled_from(["u1", "f2", "f4", "f8"]))
-@settings(max_examples=1500)
-def test_any_problem_gets_launches_that_its_card_can_run(data, card, dtype):
+def further_fields(n, k):
+    windows = [Windows(count, 0) for count in (max(k, 128), 20 * k) if count < n]
+    return st.one_of(
+        st.just({}),
+        st.fixed_dictionaries({"windows": st.sampled_from([None, *windows])}),
+        st.fixed_dictionaries({"limits": st.builds(Limits, st.just(8), st.just(4))}),
+        st.fixed_dictionaries({"segments": st.builds(Segments, sizes(20), st.just(8))}),
+    )
+
+
+@pytest.mark.parametrize("card", CARDS)
+@given(st.data(), st.sampled_from(["u1", "f2", "f4", "f8"]), st.booleans())
+def test_any_problem_gets_launches_that_its_card_can_run(card, data, dtype, strided):
     n = data.draw(sizes(34))
     batch, k = data.draw(sizes(35 - n.bit_length())), min(data.draw(sizes(n.bit_length())), n)
-    windows = data.draw(st.sampled_from([None, None, max(k, 128), 20 * k]))
-    assume(batch * k < 2**34)  # a larger result fits on no card
-    assume(not windows or windows < n)  # or the call is an exact one
-    recipe = recipe_for(card, dtype, batch, n, k, data.draw(st.booleans()), windows)
-    for launch in recipe.launches:
-        assert (
-            0 < launch.blocks <= (CARDS[card].multiprocessors if launch.cooperative else 2**31 - 1)
-        )
+    fields = data.draw(further_fields(n, k))
+    rows = batch * (fields["segments"].count if "segments" in fields else 1)
+    assume(rows * k < 2**34 and rows < 2**31)  # a larger result fits on no card
+    chosen = recipe_for(card, dtype, batch, n, k, strided, **fields)
+    for launch in chosen.launches:
+        most = CARDS[card].multiprocessors if launch.cooperative else 2**31 - 1
+        assert 0 < launch.blocks <= most
         assert launch.threads in (32, 64, 128, 256, 512, 1024)
         assert launch.shared_bytes <= CARDS[card].shared_bytes
 
     size = np.dtype(dtype).itemsize
-    if batch * n * size >= 2**29 and not windows:
-        assert recipe.workspace_bytes <= 0.05 * batch * n * size + 4 * batch * k * (size + 8)
+    if batch * n * size >= 2**29 and not fields:
+        assert chosen.workspace_bytes <= 0.05 * batch * n * size + 4 * batch * k * (size + 8)
 
 
-def test_python_and_cuda_agree_on_the_job():
+def test_python_and_cuda_agree_on_the_params():
     text = (nvrtc.DIRECTORY / "params.cuh").read_text()
     body = text[text.index("*labels;") : text.index("template <class T> __device__ T*")]
     assert re.findall(r"(\w+)[,;]", body) == ["labels", *KernelParams._fields]
+
+
+@pytest.mark.parametrize(
+    ("kernel", "copies"),
+    [
+        ("short_rows", {"kWarp": recipe.WARP, "kQuad": pruning.QUAD}),
+        ("deal", {"kOwned": approximate.OWNED_WINDOWS}),
+        ("filter", {"kOutbox * sizeof(Entry)": radix.OUTBOX_BYTES}),
+        (
+            "radix_select",
+            {
+                "kBinsPerThread": radix.BINS_PER_THREAD,
+                "sizeof(Tally) / sizeof(Position)": radix.TALLY_WORDS,
+            },
+        ),
+        (
+            "long_segments",
+            {
+                "kCrowd": sieving.CROWD,
+                "kRun": sampling.RUN,
+                "kSampledWinners": sampling.SAMPLED_WINNERS,
+                "sizeof(Queue) / sizeof(Position)": segments.QUEUE_WORDS,
+                "sizeof(Piece)": segments.PIECE_BYTES,
+            },
+        ),
+        (
+            "list_members",
+            {"kCount": segments.COUNT, "kReserve": segments.RESERVE, "kPlace": segments.PLACE},
+        ),
+    ],
+)
+def test_python_and_cuda_agree_on_constants(kernel, copies):
+    source = nvrtc.source_of(next(k for k in launches_of("sm_90", "f4") if k.name == kernel))
+    claims = "".join(f"static_assert({name} == {value});\n" for name, value in copies.items())
+    assert compiled(source + claims, "sm_90", "ptx")

@@ -8,7 +8,7 @@ from dtopk.gpu.tuning import TUNING, Device, Tuning
 def choose(problem: Problem, device: Device, tuning: Tuning = TUNING) -> Recipe:
     builder = RecipeBuilder(problem, device, tuning)
     if problem.windows:
-        approximate.deal(builder, problem.windows, problem.start, aggregate=problem.k is not None)
+        approximate.select(builder, problem.windows, problem.start, problem.k is not None)
     elif problem.segments:
         segments.select(builder, problem.segments)
     else:
@@ -17,7 +17,10 @@ def choose(problem: Problem, device: Device, tuning: Tuning = TUNING) -> Recipe:
 
 
 def _exact(builder: RecipeBuilder) -> None:
-    if builder.n <= builder.tuning.short_n and builder.k <= builder.tuning.short_k:
+    tuning, k = builder.tuning, builder.k
+    if builder.n <= tuning.short_n and k <= tuning.short_k:
         pruning.tournament(builder)
-    elif not sieving.try_sieve(builder) and not pruning.try_block_per_row(builder):
+    elif k >= tuning.sieve_k and sieving.try_sieve(builder, k):
+        return
+    elif not pruning.try_block_per_row(builder):
         radix.select(builder)

@@ -1,17 +1,37 @@
 """Approximate top-k: the best entry of each window, and the best k of those."""
 
+import math
+
 from dtopk.gpu.recipe import WARP, RecipeBuilder, ceil_div, clamp
 from dtopk.gpu.strategy.radix import radix_select, reserve_for_radix_select
+from dtopk.gpu.strategy.sieving import try_sieve
 from dtopk.windows import Windows
 
 OWNED_WINDOWS = 4  # as in `kernels/deal.cu`
+MOST_THINNED_WINDOWS = 1 << 23  # that the links of `kernels/thin.cuh` tell apart, in any list
 
 
-def deal(builder: RecipeBuilder, dealt: Windows, start: int, aggregate: bool) -> None:
-    rows, windows, threads = builder.rows, dealt.count, builder.tuning.deal_threads
-    first_lap, lead = divmod(start, windows)
-    laps = ceil_div(lead + builder.n, windows)
-    builder.set(windows=windows, seed=dealt.seed, first_lap=first_lap, lead=lead, laps=laps)
+def select(builder: RecipeBuilder, dealt: Windows, start: int, aggregate: bool) -> None:
+    first_lap, lead = divmod(start, dealt.count)
+    laps = ceil_div(lead + builder.n, dealt.count)
+    builder.set(windows=dealt.count, seed=dealt.seed, first_lap=first_lap, lead=lead, laps=laps)
+    if not (aggregate and _try_thinning(builder)):
+        _deal(builder, aggregate)
+
+
+def _try_thinning(builder: RecipeBuilder) -> bool:
+    """Adds an exact selection of so many that k windows are very likely among them, if it pays."""
+    n, k, windows = builder.n, builder.k, builder.params.windows
+    if not k < windows <= min(n, MOST_THINNED_WINDOWS) or n > builder.tuning.thinned_laps * windows:
+        return False
+    repeats = -windows * math.log1p(-k / windows) - k
+    listed = k + math.ceil((math.sqrt(repeats) + builder.tuning.sigmas / 2) ** 2)
+    return try_sieve(builder, min(listed, n))
+
+
+def _deal(builder: RecipeBuilder, aggregate: bool) -> None:
+    rows, threads = builder.rows, builder.tuning.deal_threads
+    windows, laps = builder.params.windows, builder.params.laps
     across_rows = builder.strided and builder.params.inner >= WARP // 4
     slabs = ceil_div(windows, OWNED_WINDOWS * (1 if across_rows else WARP))
     warps = slabs * ceil_div(rows, WARP if across_rows else 1)

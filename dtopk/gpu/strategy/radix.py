@@ -19,7 +19,7 @@ SAMPLE_THREADS = 256
 BINS_PER_THREAD = 4
 OUTBOX_BYTES = 1024
 TALLY_WORDS = 6
-MOST_HITS = 64
+MOST_HITS = 64  # the bits of the widest `Hits` in `kernels/filter.cu`
 
 
 def select(builder: RecipeBuilder, may_sample: bool = True) -> None:

@@ -13,6 +13,7 @@ def select(builder: RecipeBuilder, segments: Segments) -> None:
     tuning = builder.tuning
     if segments.shuffled:
         _list_members(builder, segments.count)
+    builder.set(least_listed=builder.k)
     # Pieces are as long as a small block can take, but many times as long as their k winners.
     length = min(max(tuning.piece_n // 8, 16 * builder.k), tuning.piece_n, builder.n)
     if not (threads := sieving.least_threads(builder, length, tuning.piece_threads)):

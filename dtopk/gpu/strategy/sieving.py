@@ -7,11 +7,12 @@ from dtopk.gpu.strategy.radix import radix_shared_bytes
 CROWD = 32  # as in `kernels/distribute.cuh`
 
 
-def try_sieve(builder: RecipeBuilder) -> bool:
-    """Adds the sieve, unless k is too small for it to pay, or no block's list is long enough."""
+def try_sieve(builder: RecipeBuilder, least_listed: int) -> bool:
+    """Adds the sieve, unless no block's list is long enough for so many of a row's best."""
     tuning, rows, n = builder.tuning, builder.rows, builder.n
-    if builder.k < tuning.sieve_k or builder.strided:
+    if builder.strided:
         return False
+    builder.set(least_listed=least_listed)
     # With few rows only latency counts, and a long list makes a misleading sample rare.
     few_rows = rows <= builder.device.multiprocessors
     if not (threads := least_threads(builder, n, tuning.sieve_threads)):
@@ -31,8 +32,9 @@ def try_sieve(builder: RecipeBuilder) -> bool:
             tallies=parts * builder.position_bytes, partials=parts * capacity * builder.entry_bytes
         )
         launch(builder, "sift_parts", rows * parts, threads)
+    thinned = builder.params.windows > 0
     starts_early = in_parts and builder.device.capability >= 90
-    launch(builder, "sieve", rows, threads, starts_early, PARTS=in_parts)
+    launch(builder, "sieve", rows, threads, starts_early, PARTS=in_parts, THINNED=thinned)
     return True
 
 
@@ -82,7 +84,7 @@ def fits(builder: RecipeBuilder, threads: int) -> bool:
 
 def _margin(builder: RecipeBuilder, n: int, threads: int) -> int:
     """The widest margin for which the list has room, or 0."""
-    capacity, k = capacity_of(builder, threads), builder.k
+    capacity, k = capacity_of(builder, threads), builder.params.least_listed
     margins = builder.tuning.sieve_sigmas if k <= capacity else ()
     return next((s for s in margins if sampling.most_candidates(n, k, capacity, s) <= capacity), 0)
 
