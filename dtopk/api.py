@@ -3,13 +3,15 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from dtopk import checks, native
+from dtopk import checks, native, prepared
 from dtopk.arrays import TopK
-from dtopk.frameworks import gradients
-from dtopk.frameworks.bridges import Bridge, bridge_for
+from dtopk.frameworks import is_tensor, jax_for, torch_for, untraced
+from dtopk.frameworks.bridges import bridge_for
 from dtopk.native import approximation as approximation
 from dtopk.native import check_one_device as check_one_device
 from dtopk.native import select as select
+from dtopk.prepared import Exact, Request
+from dtopk.query import Within
 
 
 def topk(
@@ -57,23 +59,10 @@ def topk(
         >>> dtopk.topk([[1, 5, 3], [7, 8, 9]], 2, lengths=[3, 1]).indices.tolist()
         [[1, 2], [0, -1]]
     """
-    with bridge_for(x) as bridge:
-        lengths, starts, where = (
-            a if a is None else bridge.borrow(a) for a in (lengths, starts, where)
-        )
-        result = native.topk(
-            bridge.borrow(x),
-            k,
-            axis,
-            largest=largest,
-            sorted=sorted,
-            nan=nan,
-            split_every=split_every,
-            lengths=lengths,
-            starts=starts,
-            where=where,
-        )
-        return _answer(bridge, x, axis, result)
+    within = None
+    if lengths is not None or starts is not None or where is not None:
+        within = Within(starts, lengths, where)
+    return _select(x, axis, prepared.exact(k, largest, sorted, nan), split_every, within)
 
 
 def approx_topk(
@@ -100,21 +89,21 @@ def approx_topk(
         seed: Chooses how positions are dealt into windows.
 
     The other arguments are those of `topk`.
+
+    Returns:
+        `values`, and their `indices` in `x`.
+
+    Raises:
+        TypeError: A dtype cannot be ranked, `x` is sparse, or an argument is of the wrong type.
+        ValueError: `k`, `axis` or an option is out of range, or the row length is unknown.
+
+    Example:
+        >>> import dtopk, numpy as np
+        >>> dtopk.approx_topk(np.arange(100_000), 3, recall_target=0.95).values.tolist()
+        [99999, 99998, 99997]
     """
-    with bridge_for(x) as bridge:
-        result = native.approx_topk(
-            bridge.borrow(x),
-            k,
-            axis,
-            largest=largest,
-            recall_target=recall_target,
-            aggregate_to_topk=aggregate_to_topk,
-            reduction_input_size_override=reduction_input_size_override,
-            nan=nan,
-            seed=seed,
-            split_every=split_every,
-        )
-        return _answer(bridge, x, axis, result)
+    options = recall_target, aggregate_to_topk, reduction_input_size_override, seed
+    return _select(x, axis, prepared.approximate(k, largest, nan, *options), split_every, None)
 
 
 def merge(
@@ -135,24 +124,60 @@ def merge(
         offsets: Where each part starts in the row. Without it, the indices are already global.
 
     The other arguments are those of `topk`.
+
+    Returns:
+        `values` and `indices`, best first, with `k` entries along `axis`.
+
+    Raises:
+        TypeError: A part is not a pair, or the parts differ in dtype or device.
+        ValueError: There are no parts, or their shapes or `offsets` do not fit together.
+
+    Example:
+        >>> import dtopk
+        >>> halves = dtopk.topk([1, 8, 3], 2), dtopk.topk([9, 2, 7], 2)
+        >>> dtopk.merge(halves, 3, offsets=[0, 3]).indices.tolist()
+        [3, 1, 5]
     """
     parts = native.as_parts(parts)
     offsets = native.starts_of(parts, offsets)
     inputs = [x for part in parts for x in part]
-    with bridge_for(*inputs) as bridge:
+    tensors = [x for x in inputs if is_tensor(x)]
+    if tensors and (framework := torch_for(tensors[0], *inputs)):
+        k, largest, _, nan = prepared.exact(k, largest, True, nan)
+        result: TopK = framework.merge(parts, offsets, axis, k, largest, nan)
+        return result
+    return _merge_borrowed(parts, k, axis, offsets=offsets, largest=largest, nan=nan)
+
+
+def _select(
+    x: Any, axis: checks.Axis, request: Request, split_every: int | None, within: Within | None
+) -> TopK:
+    if split_every is not None:
+        checks.integer("split_every", split_every, minimum=2)
+    limits = within or ()
+    if framework := torch_for(x, *limits) or jax_for(x, *limits):
+        result: TopK = framework.select(x, axis, request, within)
+        return result
+    return _select_natively(x, axis, request, split_every, within)
+
+
+@untraced
+def _select_natively(
+    x: Any, axis: checks.Axis, request: Request, split_every: int | None, within: Within | None
+) -> TopK:
+    if within is None and (call := prepared.call_for(x, axis, request)):
+        result: TopK = call(x)
+        return result
+    options = request.keywords() | {"axis": axis, "split_every": split_every}
+    function: Any = native.topk if isinstance(request, Exact) else native.approx_topk
+    with bridge_for(x) as bridge:
+        if within is not None:
+            options |= {name: bridge.borrow(a) for name, a in within._asdict().items() if a is not None}
+        return TopK(*map(bridge.wrap, function(bridge.borrow(x), **options)))
+
+
+@untraced
+def _merge_borrowed(parts: Sequence[Any], k: int, axis: int, **options: Any) -> TopK:
+    with bridge_for(*[x for part in parts for x in part]) as bridge:
         pairs = [(bridge.borrow(values), bridge.borrow(indices)) for values, indices in parts]
-        result = native.merge(pairs, k, axis, offsets=offsets, largest=largest, nan=nan)
-        values, indices = map(bridge.wrap, result)
-        if bridge.tracks(*inputs):
-            tensors = [tuple(map(bridge.adopt, part)) for part in parts]
-            values = gradients.merged(values, indices, tensors, offsets, axis % values.ndim)
-        return TopK(values, indices)
-
-
-def _answer(bridge: Bridge, x: Any, axis: checks.Axis, result: TopK) -> TopK:
-    """`result` for the caller's `x`, which `bridge` has borrowed."""
-    values, indices = map(bridge.wrap, result)
-    if bridge.tracks(x):
-        layout = checks.axes(axis, x.ndim), checks.result_axis(axis, x.ndim)
-        values = gradients.selected(values, indices, x, *layout)
-    return TopK(values, indices)
+        return TopK(*map(bridge.wrap, native.merge(pairs, k, axis, **options)))

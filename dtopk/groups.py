@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from dtopk import native
+from dtopk import native, prepared
 from dtopk.arrays import TopK
-from dtopk.frameworks import gradients
+from dtopk.frameworks import torch_for, untraced
 from dtopk.frameworks.bridges import bridge_for
 
 
@@ -49,23 +49,17 @@ def group_topk(
         >>> dtopk.group_topk([3, 9, 4, 1], 2, groups=[0, 1, 0, 0]).indices.tolist()
         [[2, 0], [1, -1]]
     """
+    request = prepared.exact(k, largest, sorted, nan)
+    if framework := torch_for(x, groups, offsets):
+        result: TopK = framework.group_topk(x, groups, offsets, num_groups, axis, request)
+        return result
+    options = {"axis": axis, "num_groups": num_groups, "split_every": split_every}
+    return _group_borrowed(x, groups, offsets, **options, **request.keywords())
+
+
+@untraced
+def _group_borrowed(x: Any, groups: Any, offsets: Any, **options: Any) -> TopK:
     with bridge_for(x) as bridge:
         groups, offsets = (a if a is None else bridge.borrow(a) for a in (groups, offsets))
-        result = native.group_topk(
-            bridge.borrow(x),
-            k,
-            groups,
-            axis,
-            offsets=offsets,
-            num_groups=num_groups,
-            largest=largest,
-            sorted=sorted,
-            nan=nan,
-            split_every=split_every,
-        )
-        values, indices = map(bridge.wrap, result)
-        if bridge.tracks(x):
-            axis %= x.ndim
-            flat = values.flatten(axis, axis + 1), indices.flatten(axis, axis + 1)
-            values = gradients.selected(*flat, x, [axis], axis).reshape(values.shape)
-        return TopK(values, indices)
+        result = native.group_topk(bridge.borrow(x), groups=groups, offsets=offsets, **options)
+        return TopK(*map(bridge.wrap, result))

@@ -94,9 +94,13 @@ def is_supported(dtype: np.dtype[Any]) -> bool:
     return dtype.kind in "biumM" or dtype.name in _MANTISSA_BITS
 
 
-def order_for(dtype: np.dtype[Any], largest: bool = True, nan: str = "last") -> Order:
+def check_nan_rule(nan: object) -> None:
     if nan not in NAN_RULES:
         raise ValueError(f"nan must be 'last', 'largest' or 'total', got nan={nan!r}")
+
+
+def order_for(dtype: np.dtype[Any], largest: bool = True, nan: str = "last") -> Order:
+    check_nan_rule(nan)
     return _derive(dtype, checks.flag("largest", largest), nan)
 
 

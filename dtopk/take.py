@@ -2,11 +2,9 @@
 
 from typing import Any
 
-import numpy as np
-
 from dtopk import checks, native
 from dtopk.arrays import Array
-from dtopk.frameworks import gradients
+from dtopk.frameworks import torch_for, untraced
 from dtopk.frameworks.bridges import bridge_for, is_foreign
 
 
@@ -38,12 +36,14 @@ def take_along_axis(
         >>> dtopk.take_along_axis(["a", "b", "c"], [2, 0, -1], fill_value="none").tolist()
         ['c', 'a', 'none']
     """
+    if framework := torch_for(x, indices):
+        return framework.take_along_axis(x, indices, axis, fill_value)
+    return _take_borrowed(x, indices, axis, fill_value)
+
+
+@untraced
+def _take_borrowed(x: Any, indices: Any, axis: checks.Axis, fill_value: Any) -> Array:
     with bridge_for(x, indices) as bridge:
         array, positions = bridge.borrow(x), bridge.borrow(indices)
         values = native.take_along_axis(array, positions, axis, fill_value=fill_value)
-        if bridge.tracks(x, indices):
-            layout = checks.axes(axis, x.ndim), checks.result_axis(axis, x.ndim)
-            places = bridge.wrap(positions.astype(np.int64))
-            taken = gradients.taken(x, places, *layout)
-            return taken if fill_value is ... else taken.where(places != -1, bridge.wrap(values))
         return bridge.wrap(values) if is_foreign(x) else values

@@ -1,7 +1,7 @@
 """The CPU back end. `dtopk.eager.backends.Backend` describes its interface."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,14 +11,18 @@ from dtopk.cpu.loading import load
 from dtopk.order import Order
 from dtopk.windows import Windows
 
-__all__ = ["avoids_compiler", "briefly", "select", "select_windows"]
+__all__ = ["avoids_compiler", "briefly", "kernel_for", "select", "select_windows"]
 
 SMALL = 4096  # up to this many elements, a call does not wait for Numba to load
 # Costs are in the time that NumPy takes to pass over one element.
-LOADING_COST = 1 << 27  # of starting Numba, with its kernels cached
+LOADING_COST = 1 << 26  # of starting Numba, with its kernels cached
 SORTING_COST = 16
+REPEATS = 64  # a small call that has come so often is in a loop, where Numba's start pays
+# Beyond these, to choose a kernel and its memory afresh costs little beside the work.
+FEW_ROWS, FEW_WINNERS, FEW_BYTES = 64, 1024, 4 << 20
 
 _allowance = 0  # what NumPy may still spend within `briefly`
+_bound_widths: set[int] = set()
 
 
 @contextmanager
@@ -28,7 +32,7 @@ def briefly(elements: int) -> Iterator[None]:
     If that is few, all threads select in NumPy, until they have spent what Numba's start would.
     """
     global _allowance
-    _allowance = LOADING_COST if 2 * elements < LOADING_COST else 0
+    _allowance = LOADING_COST if elements < LOADING_COST else 0
     try:
         yield
     finally:
@@ -47,6 +51,20 @@ def select(rows: Array, k: int, order: Order, sorted: bool) -> Pair:
 def select_windows(rows: Array, k: int | None, order: Order, windows: Windows, start: int) -> Pair:
     result: Pair = _path_for(rows, rows.shape[-1]).select_windows(rows, k, order, windows, start)
     return result
+
+
+def kernel_for(
+    batch: int, n: int, k: int, order: Order, sorted: bool, calls: int
+) -> Callable[[Array, Array, Array], None] | None:
+    """`rows.bind` for contiguous rows of a small call, if that pays after so many `calls` of it."""
+    width = order.unsigned.itemsize
+    if batch > FEW_ROWS or k > FEW_WINNERS or batch * n * width > FEW_BYTES or avoids_compiler():
+        return None
+    if batch * n <= SMALL and calls < REPEATS and width not in _bound_widths:
+        return None
+    kernel: Callable[..., None] = load("dtopk.cpu.rows").bind(n, k, order, sorted)
+    _bound_widths.add(width)
+    return kernel
 
 
 def _path_for(rows: Array, ranked: int) -> Any:

@@ -4,15 +4,16 @@ The cut has only to be near the k-th key. The nearer it is, the fewer candidates
 """
 
 import math
-from functools import lru_cache
+from collections.abc import Callable
+from functools import lru_cache, partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from dtopk.arrays import Array, Candidates
 from dtopk.cpu import ranking
-from dtopk.cpu.compiling import Key, Pointer, inlined, kernel, routine
-from dtopk.cpu.keys import Constants, bits_behind, clamp
+from dtopk.cpu.compiling import Key, Pointer, inlined, kernel, routine, unchecked
+from dtopk.cpu.keys import Constants, bits_behind, clamp, constants_of
 from dtopk.cpu.ranking import FEW, Space, count_greater, kth_key, rank, take_back
 from dtopk.cpu.vectors import (
     LANES,
@@ -35,6 +36,7 @@ from dtopk.cpu.vectors import (
     store,
     to_keys,
 )
+from dtopk.order import Order
 
 WORD = 64  # elements that are compared at a time, one for each bit of a mask
 AHEAD = 512  # how many elements ahead of a scan its memory is asked for
@@ -87,11 +89,35 @@ def allocate_up_to(n: int, k: int, dtype: Any) -> tuple[tuple[Array, ...], Array
 
 
 def select(rows: Array, k: int, order: Constants, sorted: bool, out: Candidates) -> None:
-    n = rows.shape[-1]
+    _select(rows, *_arguments(rows.shape[-1], rows.dtype, k, order, sorted), *out)
+
+
+@lru_cache(maxsize=64)
+def bind(n: int, k: int, order: Order, sorted: bool) -> Callable[[Array, Array, Array], None]:
+    """`select` as a function of rows, bits and positions that has nothing left to do but the work.
+
+    The three are 3-D, and the first two may be of any dtype of the order's width.
+    """
+    nothing = np.empty((0, 0, n), f"i{order.unsigned.itemsize}")
+    new_arguments = partial(_arguments, n, nothing.dtype, k, constants_of(order), sorted)
+    idle = [new_arguments()]  # each with working memory that no thread is using
+    code = unchecked(_select, nothing, *idle[0], nothing, nothing.astype(np.int64))
+
+    def run(rows: Array, bits: Array, positions: Array) -> None:
+        try:
+            arguments = idle.pop()
+        except IndexError:
+            arguments = new_arguments()
+        code(rows, *arguments, bits, positions)
+        idle.append(arguments)
+
+    return run
+
+
+def _arguments(n: int, dtype: Any, k: int, order: Constants, sorted: bool) -> tuple[Any, ...]:
     plan = plan_for(n, k)
-    arrays = ranking.allocate(plan.room, rows.dtype)
-    peaks = np.empty(n // plan.span + WORD if plan.span else 0, rows.dtype)
-    _select(rows, k, 0 if sorted else k, order, plan, arrays, peaks, *out)
+    peaks = np.empty(n // plan.span + WORD if plan.span else 0, dtype)
+    return k, 0 if sorted else k, order, plan, ranking.allocate(plan.room, dtype), peaks
 
 
 @inlined

@@ -1,1 +1,52 @@
-"""PyTorch and JAX. Neither is imported before the caller has done so."""
+"""PyTorch and JAX. Neither is imported before the caller has done so.
+
+`torch.compile` traces these functions, and the entry points that call them.
+"""
+
+import sys
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, TypeVar, cast
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def is_tensor(x: Any) -> bool:
+    return "torch" in sys.modules and isinstance(x, getattr(sys.modules["torch"], "Tensor", ()))
+
+
+def is_jax(x: Any) -> bool:
+    return "jax" in sys.modules and isinstance(x, getattr(sys.modules["jax"], "Array", ()))
+
+
+def torch_for(x: Any, *others: Any) -> Any:
+    """`dtopk.frameworks.torch`, if that answers for these arrays, which else have to be borrowed."""
+    if not is_tensor(x):
+        return None
+    import dtopk.frameworks.torch as framework
+
+    return framework if not others or framework.takes(*others) else None
+
+
+def jax_for(x: Any, *limits: Any) -> Any:
+    """As `torch_for`."""
+    if not is_jax(x):
+        return None
+    import dtopk.frameworks.jax as framework
+
+    return framework if framework.takes(x, *limits) else None
+
+
+def untraced(function: Function) -> Function:
+    """Has `torch.compile` call `function` between two graphs, instead of looking into it."""
+    disabled: list[Any] = []
+
+    @wraps(function)
+    def call(*arguments: Any, **named: Any) -> Any:
+        if "torch._dynamo" not in sys.modules:
+            return function(*arguments, **named)
+        if not disabled:
+            disabled.append(sys.modules["torch"].compiler.disable(function))
+        return disabled[0](*arguments, **named)
+
+    return cast(Function, call)

@@ -1,0 +1,72 @@
+"""`topk` and `approx_topk` on JAX arrays, as programs of XLA's."""
+
+import math
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from dtopk import checks, native
+from dtopk.arrays import Array, TopK, as_array
+from dtopk.frameworks import is_jax
+from dtopk.prepared import Request
+from dtopk.query import Query, Within
+
+
+def takes(x: Array, *limits: Any) -> bool:
+    """An array on one CPU is quicker to borrow, since nothing is compiled for its shape."""
+    if any(hasattr(a, "dask") for a in limits):
+        return False
+    if any(isinstance(a, jax.core.Tracer) for a in (x, *limits)):
+        return True
+    device, *others = x.devices()
+    return bool(others) or device.platform == "gpu"
+
+
+def select(x: Array, axis: checks.Axis, request: Request, within: Within | None) -> TopK:
+    from dtopk.frameworks.jax import rows, shards  # which need a newer JAX than the bridge does
+
+    axes, result_axis = checks.axes(axis, x.ndim), checks.result_axis(axis, x.ndim)
+    batch = [size for a, size in enumerate(x.shape) if a not in axes]
+    n, index_dtype = math.prod(x.shape[a] for a in axes), rows.index_dtype()
+    if n - 1 > np.iinfo(index_dtype).max:
+        raise ValueError(f"the indices of n={n} do not fit JAX's int32; enable jax_enable_x64")
+    query = request.query((*batch, n), x.dtype, within is not None)
+    within = Within() if within is None else _checked(within, x, axes, index_dtype)
+    result: TopK = _select(x, within, axes, result_axis, query, shards.sharding_of(x))
+    return result
+
+
+@partial(jax.jit, static_argnums=(2, 3, 4, 5))
+def _select(
+    x: Array, within: Within, axes: tuple[int, ...], result_axis: int, query: Query, sharding: Any
+) -> TopK:
+    from dtopk.frameworks.jax import rows, shards
+
+    if sharding is None:
+        result = rows.select_along(x, axes, within, query)
+    else:
+        result = shards.select_along(x, axes, within, query, sharding)
+    return TopK(*[jnp.moveaxis(a, -1, result_axis) for a in result])
+
+
+def _checked(within: Within, x: Array, axes: tuple[int, ...], index_dtype: Any) -> Within:
+    """The limits in the dtypes that the kernels read."""
+    within = Within(*[a if a is None or is_jax(a) else as_array(a) for a in within])
+    native.check_within(_stand_in(x), axes, *map(_stand_in, within))
+    starts, lengths = (a if a is None else _saturated(a, index_dtype) for a in within[:2])
+    return Within(starts, lengths, None if within.where is None else within.where.astype(bool))
+
+
+def _stand_in(x: Any) -> Array:
+    """For checks of shape and dtype."""
+    return np.broadcast_to(np.empty((), x.dtype), x.shape) if is_jax(x) else x
+
+
+def _saturated(bounds: Array, dtype: Any) -> Array:
+    if bounds.size and not np.can_cast(bounds.dtype, dtype):
+        theirs, ours = np.iinfo(bounds.dtype), np.iinfo(dtype)
+        bounds = bounds.clip(max(theirs.min, ours.min), min(theirs.max, ours.max))
+    return bounds.astype(dtype)

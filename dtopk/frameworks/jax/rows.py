@@ -1,0 +1,75 @@
+"""Selection along the last axis of what one device holds, with rules for `vmap` and derivatives."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from dtopk.arrays import Array, TopK
+from dtopk.frameworks.jax import primitive
+from dtopk.query import Query, Within
+
+
+def index_dtype() -> np.dtype[Any]:
+    return np.dtype(np.int64 if jax.config.jax_enable_x64 else np.int32)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(2, 3))
+def select(x: Array, within: Within, query: Query, start: int = 0) -> TopK:
+    """The limits have their full shapes. `start` is where the rows begin in the whole row."""
+
+    @jax.custom_batching.custom_vmap
+    def call(x: Array, within: Within) -> TopK:
+        if x.size and query.length:
+            return primitive.select(x, within, query, index_dtype(), start)
+        shape = (*x.shape[:-1], query.length)
+        padding = query.order.values(np.array(query.order.padding, query.order.unsigned))
+        return TopK(jnp.full_like(x, padding, shape=shape), jnp.full(shape, -1, index_dtype()))
+
+    @call.def_vmap
+    def mapped(size: int, is_mapped: list[Any], *operands: Any) -> tuple[TopK, TopK]:
+        def in_front(a: Array, is_mapped: bool) -> Array:
+            return a if is_mapped else jnp.broadcast_to(a, (size, *a.shape))
+
+        return call(*jax.tree.map(in_front, list(operands), is_mapped)), TopK(True, True)
+
+    result: TopK = call(x, within)
+    return result
+
+
+@select.defjvp
+def _with_tangents(query: Query, start: int, primals: Any, tangents: Any) -> tuple[TopK, TopK]:
+    values, indices = result = select(*primals, query, start)
+    nothing = np.zeros(indices.shape, jax.dtypes.float0)
+    if not jnp.issubdtype(values.dtype, jnp.floating):
+        return result, TopK(nothing, nothing)
+    return result, TopK(fetch(tangents[0], indices, 0), nothing)
+
+
+def fetch(rows: Array, places: Array, fill: int) -> Array:
+    """The entries at `places` of the last axis, and `fill` for padding."""
+    if not rows.shape[-1]:
+        return jnp.full(places.shape, fill, rows.dtype)
+    return jnp.where(places < 0, fill, jnp.take_along_axis(rows, places.clip(0), -1))
+
+
+def joined(x: Array, axes: tuple[int, ...]) -> Array:
+    """`x` with `axes` joined into a last axis."""
+    kept = [axis for axis in range(x.ndim) if axis not in axes]
+    return jax.lax.collapse(x.transpose(*kept, *axes), len(kept), x.ndim)
+
+
+def select_along(
+    x: Array, axes: tuple[int, ...], within: Within, query: Query, start: int = 0
+) -> TopK:
+    """`select` along `axes`, whose winners come last. The limits have only to broadcast."""
+    rows, (starts, lengths, where) = joined(x, axes), within
+    starts, lengths = (
+        a if a is None else jnp.broadcast_to(a, rows.shape[:-1]) for a in (starts, lengths)
+    )
+    if where is not None:
+        where = joined(jnp.broadcast_to(where, x.shape), axes)
+    result: TopK = select(rows, Within(starts, lengths, where), query, start)
+    return result

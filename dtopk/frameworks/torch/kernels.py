@@ -1,0 +1,151 @@
+"""The work behind the operators, on tensors that have memory. Nothing here knows of gradients."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import torch
+
+from dtopk import native, prepared
+from dtopk.arrays import TopK
+from dtopk.frameworks.bridges import load_cupy
+from dtopk.frameworks.torch.bridge import (
+    TorchBridge,
+    as_numpy,
+    check_dense,
+    numpy_dtype,
+    ordinal_of,
+)
+from dtopk.frameworks.torch.gradients import Tensor
+from dtopk.prepared import Exact, Layout, Request, Sizes
+from dtopk.query import Within
+
+BOUNDS = torch.int32, torch.int64  # the dtypes of starts and lengths that a GPU reads
+
+
+def select(x: Tensor, request: Request) -> TopK:
+    """Along the last axis."""
+    check_dense(x)
+    if x.is_neg():
+        x = x.resolve_neg()
+    call = _prepare(x.device, x.shape, x.stride(), x.dtype, request)
+    if call is None:
+        return select(x.contiguous(), request)
+    values, indices = x.new_empty(call.shape), x.new_empty(call.shape, dtype=torch.int64)
+    if x.is_cuda:
+        launch(call, x, values, indices)
+    else:
+        call.run(as_numpy(x.detach() if x.requires_grad else x), as_numpy(values), indices.numpy())
+    return TopK(values, indices)
+
+
+def select_within(x: Tensor, request: Exact, within: Within) -> TopK:
+    """Along the last axis, with limits that are on the device of `x`."""
+    if (ready := _as_a_gpu_reads(x, within)) is not None:
+        starts, lengths, where = ready
+        limits = _width(starts), _width(lengths), None if where is None else where.stride()
+        if call := _prepare(x.device, x.shape, x.stride(), x.dtype, request, *limits):
+            values, indices = x.new_empty(call.shape), x.new_empty(call.shape, dtype=torch.int64)
+            launch(call, x, values, indices, *[0 if a is None else a.data_ptr() for a in ready])
+            return TopK(values, indices)
+    return _borrowing(native.topk, x, **request._asdict(), **within._asdict())
+
+
+def group_topk(
+    x: Tensor,
+    groups: Tensor | None,
+    offsets: Tensor | None,
+    num_groups: int | None,
+    axis: int,
+    request: Exact,
+) -> TopK:
+    options = request._asdict() | {"axis": axis, "num_groups": num_groups}
+    return _borrowing(native.group_topk, x, groups=groups, offsets=offsets, **options)
+
+
+def merge(
+    values: Sequence[Tensor],
+    indices: Sequence[Tensor],
+    offsets: Sequence[int],
+    axis: int,
+    k: int,
+    largest: bool,
+    nan: str,
+) -> TopK:
+    with TorchBridge([*values, *indices]) as bridge:
+        parts = list(zip(map(bridge.borrow, values), map(bridge.borrow, indices), strict=True))
+        result = native.merge(parts, k, axis, offsets=offsets, largest=largest, nan=nan)
+        return TopK(*map(bridge.wrap, result))
+
+
+def positions(indices: Tensor, n: int, fills: bool) -> Tensor:
+    """`indices` into a row of length `n`, checked and counted from its start. -1 stays if it `fills`.
+
+    A CUDA graph cannot wait for the check, and leaves it to `gather`.
+    """
+    indices = indices.long().contiguous()
+    if indices.numel() and not (indices.is_cuda and torch.cuda.is_current_stream_capturing()):
+        for index in torch.stack(indices.aminmax()).tolist():
+            if not -n <= index < n and not (fills and index == -1):
+                raise IndexError(f"index {index} is out of bounds for a row of length n={n}")
+    return indices.where(indices >= -int(fills), indices + n)
+
+
+def launch(call: prepared.OnGpu, x: Tensor, values: Tensor, indices: Tensor, *limits: int) -> None:
+    """Queues `call` on PyTorch's current stream, with a workspace from PyTorch's allocator."""
+    ordinal = x.get_device()
+    if ordinal != torch._C._cuda_getDevice():
+        with torch.cuda.device(ordinal):
+            return launch(call, x, values, indices, *limits)
+    workspace = 0
+    if call.workspace_bytes:
+        scratch = x.new_empty(call.workspace_bytes, dtype=torch.uint8)
+        workspace = scratch.data_ptr()
+    stream = torch._C._cuda_getCurrentRawStream(ordinal)  # a `Stream` costs more than the launch
+    call.run(stream, x.data_ptr(), values.data_ptr(), indices.data_ptr(), workspace, *limits)
+    return None
+
+
+@lru_cache(maxsize=prepared.KEPT)
+def _prepare(
+    device: Any, shape: Sizes, steps: Sizes, dtype: Any, request: Request, *limits: Any
+) -> Any:
+    if (ordinal := ordinal_of(device)) is not None:
+        load_cupy()
+    shape, strides = tuple(shape), tuple([step * dtype.itemsize for step in steps])
+    query = request.query(shape, numpy_dtype(dtype), bool(limits))
+    return prepared.prepare(ordinal, Layout(shape, strides, *limits), query)
+
+
+def _as_a_gpu_reads(x: Tensor, within: Within) -> Within | None:
+    """The limits for a prepared call, or None if they have to be converted or refused first."""
+    starts, lengths, where = within
+    if not x.is_cuda or x.layout is not torch.strided or x.is_neg() or not x.numel():
+        return None
+    if where is not None and where.dtype is not torch.bool:
+        return None
+    if any(a is not None and a.dtype not in BOUNDS for a in (starts, lengths)):
+        return None
+    shape = x.shape
+    try:
+        if where is not None and where.shape != shape:
+            where = where.expand(shape)
+        return Within(_for_each_row(starts, shape[:-1]), _for_each_row(lengths, shape[:-1]), where)
+    except RuntimeError:  # they do not broadcast
+        return None
+
+
+def _for_each_row(bounds: Tensor | None, batch: Sizes) -> Tensor | None:
+    if bounds is None:
+        return None
+    return (bounds if bounds.shape == batch else bounds.expand(batch)).contiguous()
+
+
+def _width(bounds: Tensor | None) -> int:
+    return 0 if bounds is None else bounds.element_size()
+
+
+def _borrowing(function: Any, x: Tensor, **options: Any) -> TopK:
+    with TorchBridge([x]) as bridge:
+        arrays = {name: bridge.borrow(a) for name, a in options.items() if torch.is_tensor(a)}
+        return TopK(*map(bridge.wrap, function(bridge.borrow(x), **options | arrays)))
