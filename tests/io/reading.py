@@ -1,0 +1,36 @@
+"""What the tests of reading share."""
+
+import dask
+import numpy as np
+import pytest
+from dask.array.core import slices_from_chunks
+
+import dtopk
+from tests import oracle
+
+
+def read(path, key=None, device="cpu", **options):
+    """The chunks, one by one, joined on the host."""
+    lazy = dtopk.read_array(path, key, device=device, **options)
+    whole, missing = np.empty(lazy.shape, lazy.dtype), np.zeros(lazy.shape, bool)
+    chunks = dask.compute(*lazy.to_delayed().ravel())
+    for box, chunk in zip(slices_from_chunks(lazy.chunks), chunks, strict=True):
+        assert isinstance(chunk, type(lazy._meta))
+        assert (chunk.dtype, isinstance(chunk, np.ndarray)) == (lazy.dtype, device == "cpu")
+        if np.ma.isMaskedArray(chunk):
+            missing[box], chunk = chunk.mask, chunk.data
+        whole[box] = oracle.to_host(chunk.view(f"u{chunk.itemsize}")).view(lazy.dtype)
+    return np.ma.masked_array(whole, missing) if missing.any() else whole
+
+
+def refusal(path, key=None, **options):
+    """The message with which reading fails."""
+    with pytest.raises((OSError, ValueError)) as caught:
+        read(path, key, **options)
+    assert "\n" not in str(caught.value)
+    return str(caught.value)
+
+
+def assert_identical(found, expected):
+    np.testing.assert_array_equal(np.ma.getmaskarray(found), np.ma.getmaskarray(expected))
+    np.testing.assert_array_equal(np.ma.filled(found, 0), np.ma.filled(expected, 0), strict=True)
