@@ -4,8 +4,10 @@ A child inherits the locks of an import or a compilation, but not the thread tha
 them. So a fork waits until they are free.
 """
 
-# These two take locks of their own before a fork, which an import may need. Hooks that are
-# registered later run earlier, so ours must come after theirs.
+# Dask needs the executors, which Python refuses to import once the main thread has ended. They and
+# `logging` also take locks before a fork, which an import may need. Hooks that are registered later
+# run earlier, so ours must come after theirs.
+import concurrent.futures.process
 import concurrent.futures.thread  # noqa: F401
 import logging  # noqa: F401
 import os
