@@ -15,8 +15,8 @@ from dtopk.cpu.compiling import Pointer, inlined, kernel
 from dtopk.cpu.integers import Integers, integer_at
 from dtopk.cpu.keys import Constants, bits_behind, constants_of
 from dtopk.cpu.ranking import Space
-from dtopk.cpu.rows import Flags, allocate_up_to, plan_in_kernel, select_in_row
-from dtopk.cpu.vectors import advance, pointer_at, pointer_to, row_at
+from dtopk.cpu.rows import AHEAD, Flags, allocate_up_to, plan_in_kernel, select_in_row
+from dtopk.cpu.vectors import LANES, advance, pointer_at, pointer_to, prefetch, row_at
 from dtopk.order import Order
 
 TILES_PER_THREAD = 8  # rows differ in length, so threads need several to finish together
@@ -146,6 +146,16 @@ def _range_of(tile: Tile, row: int, segment: int, width: int) -> tuple[int, int]
 
 
 @inlined
+def _prefetch_next(rows: Array, outer: int, inner: int, tile: Tile) -> None:
+    """A scan asks for memory ahead of itself, which does not help across a gap between ranges."""
+    _, inners, width = rows.shape
+    if inner + 1 < inners:
+        begin, end = _range_of(tile, outer * inners + inner + 1, 0, width)
+        for at in range(begin, min(end, begin + AHEAD), LANES):
+            prefetch(row_at(rows, outer, inner + 1), at)
+
+
+@inlined
 def _select_in_range(
     row: Pointer,
     where: Flags,
@@ -185,6 +195,7 @@ def _select(
     for outer in range(outers):
         for inner in range(inners):
             number = outer * inners + inner
+            _prefetch_next(rows, outer, inner, tile)
             for segment in range(tile.segments):
                 begin, end = _range_of(tile, number, segment, width)
                 row = advance(row_at(rows, outer, inner), begin)
@@ -212,6 +223,7 @@ def _select_where(
     for outer in range(outers):
         for inner in range(inners):
             number = outer * inners + inner
+            _prefetch_next(rows, outer, inner, tile)
             begin, end = _range_of(tile, number, 0, width)
             row = advance(row_at(rows, outer, inner), begin)
             where = pointer_at(flags[0] + outer * flags[1] + inner * flags[2] + begin, np.int8(0))
