@@ -1,218 +1,284 @@
-"""Whole jobs beside Dask's `max`, and a file's way into the GPU.
+"""Commands from Enter to exit, beside the scripts that a user would otherwise write.
 
-    python benchmarks/jobs.py        # on the CPU
-    python benchmarks/jobs.py gpu    # on a GPU
+    python -m benchmarks.jobs                        # all that this machine can run
+    python -m benchmarks.jobs small shards           # some parts
+    python -m benchmarks.jobs zarr --earlier DIR     # beside an earlier release, unpacked in DIR
 
-Prints a Markdown table of ratios beside their targets. Each timed result is checked.
+Prints a Markdown table of ratios beside their targets. Each timed result is checked. With a GPU the
+large array has 4 GiB, and otherwise 1 GiB.
 """
 
 import argparse
-import multiprocessing
-import resource
-import statistics
+import math
+import os
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
-from itertools import product
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import chdir, nullcontext
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import dask
-import dask.array as da
 import numpy as np
-import zarr
-from distributed import Client, LocalCluster, wait
 
-import dtopk
+from benchmarks.job_inputs import Inputs
+from benchmarks.rows import HEADER, Row
+from dtopk.launch.devices import why_no_gpu
 
 K = 100
-MIB = 1 << 20
+DTOPK = (sys.executable, "-m", "dtopk")
+IN_NUMPY = """
+import glob, sys, numpy as np
+k, found = int(sys.argv[2]), []
+for path in sorted(glob.glob(sys.argv[1])):
+    x = np.load(path, mmap_mode="r")
+    indices = np.argpartition(x, -k)[:, -k:]
+    values = np.take_along_axis(x, indices, -1)
+    order = np.argsort(-values)
+    found.append([np.take_along_axis(array, order, -1) for array in (values, indices)])
+values, indices = map(np.concatenate, zip(*found))
+np.savez("theirs.npz", values=values, indices=indices)
+"""
+IN_THE_LIBRARY = """
+import sys, numpy as np, dtopk
+result = dtopk.topk(np.load(sys.argv[1], mmap_mode="r"), int(sys.argv[2]))
+np.savez("theirs.npz", **result._asdict())
+"""
+# A child of this process would begin with this one's peak memory as its own.
+PEAK_MEMORY = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024)
+"""
 
 
-class Row(NamedTuple):
-    workload: str
-    figures: str
-    ratio: float
-    at_least: float | None = None
-    at_most: float | None = None
+def values_in(path: str) -> np.ndarray:
+    if path.endswith(".npz"):
+        return np.load(path)["values"]
+    import zarr
 
-    def __str__(self) -> str:
-        if self.at_least:
-            target, met = f"at least {self.at_least}", self.ratio >= self.at_least
-        else:
-            target, met = f"at most {self.at_most}", self.ratio <= self.at_most
-        cells = self.workload, self.figures, f"{self.ratio:.2f}", target, "yes" if met else "no"
-        return f"| {' | '.join(cells)} |"
+    return zarr.open_array(path, path="values", mode="r")[...]
 
 
-def median_seconds(run: Callable[[], Any], repeats: int = 5) -> tuple[float, Any]:
-    result, times = run(), []
-    for _ in range(repeats):
-        started = time.perf_counter()
-        result = run()
-        times.append(time.perf_counter() - started)
-    return statistics.median(times), result
+def check(path: str, expected: np.ndarray) -> None:
+    np.testing.assert_array_equal(values_in(path), expected)
 
 
-def persisted(client: Client, x: da.Array, label: str) -> Row:
-    """Both times include building the graph, and bringing the result to the client."""
-    wait(x := x.persist())
-    ours, (values, _) = median_seconds(lambda: dask.compute(*dtopk.topk(x, K)))
-    theirs, largest = median_seconds(lambda: x.max(axis=1).compute())
-    assert (values[:, 0] == largest).all()
-    client.cancel(x)
-    return Row(
-        f"Persisted {x.nbytes // MIB} MiB, {x.numblocks[0]} x {x.numblocks[1]} chunks, two {label}"
-        " workers: speed against `max`",
-        f"{ours * 1e3:.0f} ms, {theirs * 1e3:.0f} ms",
-        theirs / ours,
-        at_least=4,
-    )
+class Benchmark:
+    """Each public method is a part."""
+
+    def __init__(self, inputs: Inputs, repeats: int, earlier: Path | None, has_gpu: bool) -> None:
+        self._inputs, self._repeats, self._earlier = inputs, repeats, earlier
+        self._has_gpu, self._rows = has_gpu, 4096 if has_gpu else 1024
+
+    def small(self) -> Iterator[Row]:
+        for label, shape, k in ("96 bytes", (4, 6), 2), ("5 MB", (125, 10_000), K):
+            path = self._inputs.npy(shape)
+            theirs = self._time(sys.executable, "-c", IN_NUMPY, path, k)
+            yield from self._beside(label, "the NumPy script", theirs, 4, path, "-k", k)
+
+    def npy(self) -> Iterator[Row]:
+        path = self._inputs.npy((self._rows, 262144))
+        theirs = self._time(sys.executable, "-c", IN_THE_LIBRARY, path, K)
+        label = f"`.npy` of {self._rows // 1024} GiB"
+        yield from self._beside(label, "`topk` of a memory map", theirs, 1.4, path, "-k", K)
+
+    def shards(self) -> Iterator[Row]:
+        pattern = self._inputs.shards(2000, (16, 1000))
+        theirs = self._time(sys.executable, "-c", IN_NUMPY, pattern, 10)
+        job = pattern, "-k", 10
+        yield from self._beside("2,000 shards", "the NumPy loop", theirs, 6, *job, out="ours.zarr")
+
+    def warm(self) -> Iterator[Row]:
+        import dask
+
+        import dtopk
+        from dtopk.cli import main
+
+        path, expected = self._large_store()
+        theirs = self._best(partial(_decompress, path))
+
+        def in_the_library(device: str) -> None:
+            found = dask.compute(*dtopk.topk(dtopk.read_array(path, device=device), K))[0]
+            np.savez("ours.npz", values=found.get() if device == "gpu" else found)
+
+        def as_a_job(device: str) -> None:
+            main(f"run {path} -k {K} -o ours.npz --overwrite --quiet --device {device}".split())
+
+        for device in ("cpu", "gpu")[: 1 + self._has_gpu]:
+            for label, run in ("a job", as_a_job), ("`topk` of `read_array`", in_the_library):
+                run(device)
+                ours = self._best(partial(run, device))
+                check("ours.npz", expected)
+                workload = f"Zarr in a warm process, {label} on the {device.upper()}"
+                yield _row(f"{workload}, against decompressing", ours, theirs, 1.5)
+
+    def zarr(self) -> Iterator[Row]:
+        path, expected = self._large_store()
+        job = "run", path, "-k", K, "-o", "ours.npz", "--overwrite"
+        ours = self._time(*DTOPK, *job)
+        check("ours.npz", expected)
+        if self._earlier:
+            paths = os.pathsep.join([str(self._earlier), os.environ["PYTHONPATH"]])
+            theirs = self._time(*DTOPK, *job, env=os.environ | {"PYTHONPATH": paths})
+            check("ours.npz", expected)
+            figures = f"{ours:.2f} s, {theirs:.2f} s"
+            yield Row("Zarr: speed against the earlier release", figures, theirs / ours, at_least=3)
+        yield from self._auto("Zarr", ours, job, expected)
+
+    def knn(self) -> Iterator[Row]:
+        if not self._has_gpu:
+            return
+        queries, base = self._inputs.npy((65536, 256)), self._inputs.npy((1 << 21, 256))
+        job = "knn", queries, base, "-k", 10, "-o", "ours.npz", "--overwrite"
+        ours = self._time(*DTOPK, *job)
+        found, vectors = np.load("ours.npz"), np.load(base, mmap_mode="r")
+        for row, query in enumerate(np.load(queries)[:2]):
+            distances = np.einsum("ij,ij->i", vectors, vectors) - 2 * vectors @ query
+            assert set(np.argpartition(distances, 10)[:10]) == set(found["indices"][row])
+        yield from self._auto("`knn` of 65,536 x 2^21 x 256", ours, job, found["values"])
+
+    def growth(self) -> Iterator[Row]:
+        yield from self._tenfold("on disk", 250, lambda path: path, "ours.zarr")
+
+    def s3(self) -> Iterator[Row]:
+        from tests.s3 import s3_server
+
+        with s3_server() as s3:
+
+            def upload(path: Path) -> str:
+                s3.fs.put(str(path), s3.url(path.name), recursive=True)
+                return s3.url(path.name)
+
+            yield from self._tenfold("on S3", 200, upload, s3.url("ours.zarr"), s3.env, s3.fs.get)
+
+    def labelled(self) -> Iterator[Row]:
+        import netCDF4
+
+        for days in 1000, 10_000:
+            path = self._inputs.netcdf((days, 180, 360))
+            job = *DTOPK, "run", path, "-k", 10, "--overwrite", "-o"
+            theirs = self._time(*job, "theirs.npz", "--axis", 0)
+            ours = self._time(*job, "ours.nc", "--dim", "time")
+            with netCDF4.Dataset("ours.nc") as file:
+                check("theirs.npz", file["heat"][:])
+                np.testing.assert_array_equal(file["time"][:], np.load("theirs.npz")["indices"])
+            size = path.stat().st_size / 1e6
+            yield _row(f"netCDF of {size:.0f} MB, labelled against bare", ours, theirs, 1.5)
+
+    def _beside(
+        self, label: str, other: str, theirs: float, target: float, *job: Any, out: str = "ours.npz"
+    ) -> Iterator[Row]:
+        job, expected = ("run", *job, "-o", out, "--overwrite"), values_in("theirs.npz")
+        ours = self._time(*DTOPK, *job)
+        check(out, expected)
+        yield _row(f"{label}, against {other}", ours, theirs, target)
+        yield from self._auto(label, ours, job, expected)
+
+    def _auto(
+        self, label: str, auto: float, job: Sequence[Any], expected: np.ndarray
+    ) -> Iterator[Row]:
+        """A device that takes longer than `auto` cannot be the one that beats it, and is stopped."""
+        if self._has_gpu:
+            times = {}
+            for device in "cpu", "gpu":
+                times[device] = self._time(*DTOPK, *job, "--device", device, timeout=1.2 * auto)
+                if math.isfinite(times[device]):
+                    check(job[job.index("-o") + 1], expected)
+            device = min(times, key=times.__getitem__)
+            best = min(times[device], 1.2 * auto)
+            yield _row(f"{label}, `auto` against the faster {device.upper()}", auto, best, 1.2)
+
+    def _tenfold(
+        self,
+        label: str,
+        rows: int,
+        place: Callable[[Path], Any],
+        out: str,
+        variables: dict[str, str] | None = None,
+        fetch: Callable[..., Any] | None = None,
+    ) -> Iterator[Row]:
+        costs, environment = [], os.environ | (variables or {})
+        for shape in (rows, 262144), (10 * rows, 262144):
+            job = "run", place(self._inputs.zarr(shape)), "-k", K, "-o", out, "--overwrite"
+            command = sys.executable, "-c", PEAK_MEMORY, *DTOPK, *job
+            costs.append((self._time(*command, env=environment), float(Path("out").read_text())))
+            if fetch:
+                fetch(out, local := f"fetched-{shape[0]}.zarr", recursive=True)
+            check(local if fetch else out, self._inputs.best(shape, K))
+        (seconds, peak), (more_seconds, higher_peak) = costs
+        workload = f"Ten times a Zarr of {rows} MiB {label}"
+        yield _row(f"{workload}: time", more_seconds, seconds, 11)
+        figures = f"{higher_peak:.0f} MiB, {peak:.0f} MiB"
+        yield Row(f"{workload}: peak memory", figures, higher_peak / peak, at_most=1.2)
+
+    def _large_store(self) -> tuple[Path, np.ndarray]:
+        shape = self._rows, 262144
+        return self._inputs.zarr(shape), self._inputs.best(shape, K)
+
+    def _time(self, *command: Any, **options: Any) -> float:
+        def run() -> None:
+            done = subprocess.run([*map(str, command)], capture_output=True, text=True, **options)
+            assert done.returncode == 0, done.stderr
+            Path("out").write_text(done.stdout)
+
+        try:
+            return self._best(run)
+        except subprocess.TimeoutExpired:
+            return math.inf
+
+    def _best(self, run: Callable[[], Any]) -> float:
+        """The first of several runs warms the caches."""
+        times = []
+        for _ in range(self._repeats):
+            started = time.perf_counter()
+            run()
+            times.append(time.perf_counter() - started)
+        return min(times)
 
 
-def persisted_on_cpu() -> Iterator[Row]:
-    cluster = LocalCluster(n_workers=2, threads_per_worker=1, dashboard_address="127.0.0.1:0")
-    with cluster, Client(cluster) as client:
-        for n, down in product((32768, 262144), (1, 16, 256)):
-            chunks = 256 // down, n * down // 256
-            x = da.random.default_rng(0).random((256, n), np.float32, chunks=chunks)
-            yield persisted(client, x, "CPU")
+def _decompress(store: Path) -> None:
+    import numcodecs
+
+    def decode(files: Sequence[Path]) -> None:
+        buffer = np.empty(Inputs.CHUNK, np.float32)
+        for file in files:
+            numcodecs.Zstd().decode(file.read_bytes(), buffer)
+
+    files, cores = sorted(store.glob("c/*/*")), len(os.sched_getaffinity(0))
+    with ThreadPoolExecutor(cores) as pool:
+        list(pool.map(decode, [files[first::cores] for first in range(cores)]))
 
 
-class Cost(NamedTuple):
-    seconds: float
-    cpu_seconds: float
-    peak_mib: float  # of the whole process, with every library that it has loaded
-
-
-def reduce_store(path: Path, k: int | None, axis: int | None) -> tuple[Cost, np.ndarray]:
-    """The cost of top-k of a store, or of `max` if `k` is None, and the maxima that it found."""
-
-    def reduce(x: da.Array) -> np.ndarray:
-        with dask.config.set(num_workers=2):
-            if k is None:
-                return x.max(axis).compute()
-            return dask.compute(*dtopk.topk(x, k, axis))[0][..., 0]
-
-    reduce(dtopk.read_array(path).blocks[0])  # loads the libraries and the compiled kernels
-    times = []
-    for _ in range(3):
-        started = time.perf_counter(), time.process_time()
-        largest = reduce(dtopk.read_array(path))
-        times.append((time.perf_counter() - started[0], time.process_time() - started[1]))
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-    return Cost(*np.min(times, axis=0), peak), largest
-
-
-def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
-    # A child of this process would begin with this one's peak memory as its own.
-    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
-        return pool.submit(function, *arguments).result()
-
-
-def write_store(path: Path, rows: int) -> Path:
-    store = zarr.create_array(path, shape=(rows, 100_000), chunks=(50, 25_000), dtype=np.float32)
-    x = da.random.default_rng(0).standard_normal(store.shape, (50, -1), dtype=np.float32)
-    x.store(store, lock=False, scheduler="threads")
-    return path
-
-
-def zarr_stores(folder: Path) -> Iterator[Row]:
-    small, large = write_store(folder / "small", 1000), write_store(folder / "large", 10_000)
-    jobs = ("each row", K, 1), ("the whole array", 1000, None)
-    for _, k, axis in jobs:
-        in_new_process(reduce_store, small, k, axis)  # so that no measured process compiles
-    for label, k, axis in jobs:
-        ours, found = in_new_process(reduce_store, small, k, axis)
-        theirs, largest = in_new_process(reduce_store, small, None, axis)
-        np.testing.assert_array_equal(found, largest)
-        workload = f"Zarr of 400 MB, top {k} of {label}"
-        yield compare(f"{workload}: CPU time against `max`", ours, theirs, "cpu_seconds", 1.4)
-        yield compare(f"{workload}: peak memory against `max`", ours, theirs, "peak_mib", 1.5)
-        tenfold, found = in_new_process(reduce_store, large, k, axis)
-        np.testing.assert_array_equal(found, dtopk.read_array(large).max(axis).compute())
-        workload = f"Zarr of 4 GB against 400 MB, top {k} of {label}"
-        yield compare(f"{workload}: time", tenfold, ours, "seconds", 11)
-        yield compare(f"{workload}: peak memory", tenfold, ours, "peak_mib", 1.2)
-
-
-def compare(workload: str, ours: Cost, other: Cost, field: str, target: float) -> Row:
-    left, right = getattr(ours, field), getattr(other, field)
-    figures = "{:.0f} MiB, {:.0f} MiB" if field == "peak_mib" else "{:.2f} s, {:.2f} s"
-    return Row(workload, figures.format(left, right), left / right, at_most=target)
-
-
-def file_to_gpu(folder: Path) -> Iterator[Row]:
-    import cupy
-
-    path = folder / "x.npy"
-    np.save(path, cupy.random.default_rng(0).random((8192, 131072), cupy.float32).get())
-
-    def through_read_array() -> np.ndarray:
-        result = dtopk.topk(dtopk.read_array(path, device="gpu"), K)
-        # One task at a time, as on a dask-cuda worker.
-        return dask.compute(*result, scheduler="sync")[1].get()
-
-    def through_memmap() -> np.ndarray:
-        return dtopk.topk(cupy.asarray(np.load(path, mmap_mode="r")), K).indices.get()
-
-    ours, found = median_seconds(through_read_array)
-    theirs, expected = median_seconds(through_memmap, repeats=3)
-    np.testing.assert_array_equal(found, expected)
-    yield Row(
-        "Cached 4 GiB `.npy` through the GPU: speed against memmap and `cupy.asarray`",
-        f"{ours:.2f} s, {theirs:.2f} s",
-        theirs / ours,
-        at_least=3,
-    )
-
-
-def persisted_on_gpu(folder: Path) -> Iterator[Row]:
-    """Two workers share the first GPU, which only `cluster up` and `join` allow."""
-
-    def start(verb: str) -> subprocess.Popen[bytes]:
-        options = folder, "--device", "gpu", "--workers", "1"
-        return subprocess.Popen([sys.executable, "-m", "dtopk", "cluster", verb, *options])
-
-    servers = [start("up")]
-    try:
-        while not (folder / "cluster.json").exists() and servers[0].poll() is None:
-            time.sleep(0.1)
-        servers.append(start("join"))
-        with dtopk.connect(folder) as client:
-            client.wait_for_workers(2, timeout=60)
-            for chunks in (1024, 16384), (64, 262144):
-                yield persisted(client, random_on_gpu((1024, 1 << 22), chunks), "GPU")
-    finally:
-        for server in reversed(servers):
-            server.terminate()
-            server.wait()
-
-
-def random_on_gpu(shape: tuple[int, int], chunk: tuple[int, int]) -> da.Array:
-    import cupy
-
-    def fill(block_id: tuple[int, int]) -> Any:
-        return cupy.random.default_rng(block_id[0] << 20 | block_id[1]).random(chunk, cupy.float32)
-
-    chunks = da.core.normalize_chunks(chunk, shape)
-    return da.map_blocks(fill, chunks=chunks, meta=cupy.empty((0, 0), np.float32))
+def _row(workload: str, ours: float, theirs: float, target: float) -> Row:
+    return Row(workload, f"{ours:.2f} s, {theirs:.2f} s", ours / theirs, at_most=target)
 
 
 def main() -> None:
+    parts = [name for name in vars(Benchmark) if not name.startswith("_")]
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("device", nargs="?", choices=["cpu", "gpu"], default="cpu")
-    on_gpu = parser.parse_args().device == "gpu"
-    print("| Workload | Ours, and the other | Ratio | Target | Met |\n|---|---|---|---|---|")
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        on_gpus = file_to_gpu(folder), persisted_on_gpu(folder / "cluster")
-        for part in on_gpus if on_gpu else (persisted_on_cpu(), zarr_stores(folder)):
-            for row in part:
-                print(row, flush=True)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"of: {', '.join(parts)}")
+    parser.add_argument("--earlier", type=Path, help="a folder with another release's package")
+    parser.add_argument("--keep", type=Path, help="a folder in which inputs stay for the next run")
+    parser.add_argument("--repeats", type=int, default=3)
+    options = parser.parse_args()
+    if unknown := set(options.parts) - set(parts):
+        parser.error(f"there is no part {unknown.pop()}")
+    root = str(Path(__file__).parent.parent.resolve())
+    os.environ["PYTHONPATH"] = os.pathsep.join([root, *filter(None, [os.getenv("PYTHONPATH")])])
+    earlier = options.earlier and options.earlier.resolve()
+    print(HEADER)
+    with nullcontext(options.keep) if options.keep else tempfile.TemporaryDirectory() as name:
+        folder = Path(name).resolve()
+        folder.mkdir(exist_ok=True)
+        benchmark = Benchmark(Inputs(folder), options.repeats, earlier, not why_no_gpu())
+        with chdir(folder):
+            for part in options.parts or parts:
+                for row in getattr(benchmark, part)():
+                    print(row, flush=True)
 
 
 if __name__ == "__main__":

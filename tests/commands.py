@@ -11,13 +11,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 import ml_dtypes
+import numpy as np
 import psutil
 import zarr
 
 from dtopk.cli import main
+from tests.strategies import make
 
 ROOT = Path(__file__).parent.parent
 DTOPK = (sys.executable, "-m", "dtopk")
+X = make("half-nan", (24, 16384), "f4")  # what the fixture `small_job` saves
+RUN = ("run", "x.npy", "-k", 5)
 
 
 class Outcome(NamedTuple):
@@ -57,6 +61,17 @@ def read_store(path):
     values, indices = group["values"][...], group["indices"][...]
     is_bfloat16 = group["values"].attrs.get("dtype") == "bfloat16"
     return values.view(ml_dtypes.bfloat16) if is_bfloat16 else values, indices
+
+
+def read_npz(path):
+    with np.load(path) as arrays:
+        values, indices = arrays["values"], arrays["indices"]
+    return values.view(ml_dtypes.bfloat16) if values.dtype == "V2" else values, indices
+
+
+def contents(path):
+    files = (file for file in Path(path).rglob("*") if file.is_file())
+    return {file.relative_to(path).as_posix(): file.read_bytes() for file in files}
 
 
 def eventually(condition, what, seconds=60):

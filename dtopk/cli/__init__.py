@@ -8,17 +8,24 @@ from typing import NoReturn
 
 import click
 
+import dtopk
 from dtopk import config
 from dtopk.cli.cluster import cluster
+from dtopk.cli.common import printable, say
 from dtopk.cli.info import info
 from dtopk.cli.selecting import knn, run
+from dtopk.io.errors import InputWarning
 
-_COMMAND = click.Group(
+
+@click.group(
     "dtopk",
     commands=[run, knn, cluster, info],
-    help="Batched top-k from files, on the CPU, on GPUs or on a cluster.",
-    context_settings={"help_option_names": ["-h", "--help"]},
+    epilog="\b\nExample:\n  dtopk run scores.npy -k 10 -o best.npz",
+    context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
 )
+@click.version_option(dtopk.__version__, message="%(prog)s %(version)s")
+def _command() -> None:
+    """Batched top-k from files, on the CPU, on GPUs or on a cluster."""
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -28,7 +35,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
     logging.disable(logging.NOTSET if debug else logging.ERROR)
     try:
         with warnings.catch_warnings(action=None if debug else "ignore"):
-            _COMMAND.main(arguments, "dtopk", standalone_mode=False)
+            warnings.simplefilter("default", InputWarning)
+            if not debug:
+                warnings.showwarning = _warn
+            _command.main(arguments, "dtopk", standalone_mode=False)
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
         sys.exit(error.exit_code)
@@ -40,10 +50,22 @@ def main(arguments: Sequence[str] | None = None) -> None:
         if debug:
             raise
         _fail(str(error) or repr(error), 1)
+    except Exception as error:
+        if debug:
+            raise
+        _fail(f"{error!r}, which is a fault of dtopk; DASK_DTOPK__DEBUG=True shows where", 1)
     finally:
         logging.disable(logging.NOTSET)
 
 
 def _fail(message: str, status: int) -> NoReturn:
-    click.echo(f"dtopk: {' '.join(line.strip() for line in message.splitlines())}", err=True)
+    _say_in_a_line(message)
     sys.exit(status)
+
+
+def _warn(message: Warning | str, *where: object, **more: object) -> None:
+    _say_in_a_line(f"warning: {message}")
+
+
+def _say_in_a_line(message: str) -> None:
+    say(printable(f"dtopk: {' '.join(line.strip() for line in message.splitlines())}"))

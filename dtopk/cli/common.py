@@ -1,23 +1,24 @@
 """What the subcommands share: `--device`, tables and the progress bar."""
 
+import sys
 import time
 from collections.abc import Iterable, Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import click
-from rich.console import Console
-from rich.progress import Progress, TimeElapsedColumn
-from rich.table import Table
-from rich.text import Text
 
 from dtopk import config
 from dtopk.launch.devices import DEVICES
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
 
 device_option = click.option(
     "--device",
     type=click.Choice(DEVICES),
     default=lambda: config.get("device"),
-    help="Where to work. auto, the default, takes GPUs if there are any.",
+    show_default="auto",
+    help="Where to work. For a job, auto takes what finishes first; for workers, any GPUs.",
 )
 
 
@@ -25,13 +26,17 @@ def say(message: str) -> None:
     click.echo(message, err=True)
 
 
-def print_table(columns: Sequence[str], rows: Iterable[Sequence[Any]], **style: Any) -> None:
-    table = Table(box=None, pad_edge=False)
-    for column in columns:
-        table.add_column(column, **style)
-    for row in rows:
-        table.add_row(*(Text(str(cell)) for cell in row))
-    Console(width=1000).print(table)  # wide, since a cut address or number is of no use
+def print_table(columns: Sequence[str], rows: Iterable[Sequence[Any]], right: bool = False) -> None:
+    """Rich takes longer to load than a small job to run, and would cut a long cell short."""
+    lines = [[printable(str(cell)) for cell in line] for line in (columns, *rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        click.echo("  ".join(map(str.rjust if right else str.ljust, line, widths)).rstrip())
+
+
+def printable(text: str) -> str:
+    """A label from a file must not steer the terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 class ProgressBar:
@@ -40,19 +45,15 @@ class ProgressBar:
     QUIET_SECONDS = 1
 
     def __init__(self) -> None:
-        console = Console(stderr=True)
-        self._bar = Progress(
-            *Progress.get_default_columns(), TimeElapsedColumn(), console=console, transient=True
-        )
-        self._task = self._bar.add_task("working")
+        self._bar: Progress | None = None
         self._started, self._tenths = time.monotonic(), 0
 
     def __call__(self, done: int, total: int) -> None:
         if not total or time.monotonic() - self._started < self.QUIET_SECONDS:
             return
-        if self._bar.console.is_interactive:
-            self._bar.update(self._task, completed=done, total=total)
-            self._bar.start()
+        if sys.stderr.isatty():
+            self._bar = self._bar or _started_bar()
+            self._bar.update(self._bar.task_ids[0], completed=done, total=total)
         elif (tenths := 10 * done // total) > self._tenths:
             self._tenths = tenths
             say(f"[{'#' * tenths:<10}] {100 * done // total:3}% of {total} tasks")
@@ -61,5 +62,16 @@ class ProgressBar:
         return self
 
     def __exit__(self, *error: object) -> None:
-        if self._bar.live.is_started:
+        if self._bar:
             self._bar.stop()
+
+
+def _started_bar() -> "Progress":
+    from rich.console import Console
+    from rich.progress import Progress, TimeElapsedColumn
+
+    columns = *Progress.get_default_columns(), TimeElapsedColumn()
+    bar = Progress(*columns, console=Console(stderr=True), transient=True)
+    bar.add_task("working")
+    bar.start()
+    return bar

@@ -1,7 +1,6 @@
 """`dtopk info`."""
 
 import platform
-from importlib import metadata
 
 import click
 
@@ -10,7 +9,7 @@ from dtopk.launch import devices
 # Each with the names that it is installed under.
 _PACKAGES = {
     **{name: [name] for name in ("dtopk", "numpy", "numba", "dask", "distributed", "zarr")},
-    **{name: [name] for name in ("h5py", "xarray", "dask-cuda")},
+    **{name: [name] for name in ("h5py", "netCDF4", "xarray", "pyarrow", "dask-cuda")},
     "cupy": ["cupy-cuda13x", "cupy-cuda12x", "cupy"],
 }
 
@@ -35,5 +34,7 @@ def info() -> None:
 
 
 def _version(names: list[str]) -> str:
+    from importlib import metadata
+
     found = (package for name in names for package in metadata.distributions(name=name))
     return next((package.version for package in found), "not installed")

@@ -1,40 +1,66 @@
 """`dtopk run` and `dtopk knn`."""
 
-import signal
-import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import click
+from click.core import ParameterSource
 
-import dtopk
-from dtopk import checks
-from dtopk.cli.common import ProgressBar, device_option, print_table, say
-from dtopk.neighbors import METRICS
+from dtopk.cli.common import device_option
+from dtopk.io.formats import FORMATS
 from dtopk.order import NAN_RULES
 
 if TYPE_CHECKING:
-    from dtopk.io.sources import Source
-    from dtopk.jobs.job import Job, Runner, Work
+    from dtopk.jobs.contents import Contents
 
-PRINTED_ROWS, PRINTED_ENTRIES = 5, 100
+_RUN_EXAMPLES = """\b
+Examples:
+  dtopk run scores.npy -k 10
+  dtopk run 'part-*.parquet' --key scores -k 100 -o best.zarr
+  dtopk run 'tas_*.nc' --dim time --groupby time.year -k 5 -o hot.nc
+"""
+_KNN_EXAMPLES = """\b
+Example:
+  dtopk knn queries.npy shards/ -k 10 --metric cosine -o nearest.parquet
+"""
 
 
 def _job_options(command: Callable[..., None]) -> Callable[..., None]:
-    for option in (
-        click.option("--overwrite", is_flag=True, help="Replace the file or Zarr store OUT."),
-        click.option("--cluster", metavar="DIR|ADDRESS", help="A cluster that is up."),
-        device_option,
+    options = (
+        click.option(
+            "--format",
+            type=click.Choice(FORMATS),
+            metavar="NAME",
+            show_default="by contents or ending",
+            help=f"How to read the inputs: {', '.join(FORMATS)}.",
+        ),
         click.option(
             "-o",
             "--output",
             metavar="OUT",
-            help="A .zarr, which resumes after a crash, .npz or .csv. Else prints the first rows.",
+            show_default="print the first rows",
+            help="A .npz, .nc, .parquet or .csv, or a .zarr, which resumes and may be a URL.",
         ),
-    ):
+        click.option("--overwrite", is_flag=True, help="Replace the file or Zarr store OUT."),
+        device_option,
+        click.option(
+            "--cluster",
+            metavar="DIR|ADDRESS",
+            show_default="this machine",
+            help="A cluster that is up.",
+        ),
+        click.option("--quiet", is_flag=True, help="Say only errors and warnings."),
+        click.option("--json", "as_json", is_flag=True, help="End with a summary in JSON."),
+    )
+    for option in reversed(options):
         command = option(command)
     return command
+
+
+def _key_option(name: str, of: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    return click.option(
+        name, metavar="NAME", show_default="its only one", help=f"Which array of {of} to read."
+    )
 
 
 def _parse_axis(context: click.Context, option: click.Parameter, text: str) -> int | None:
@@ -44,54 +70,96 @@ def _parse_axis(context: click.Context, option: click.Parameter, text: str) -> i
         raise click.BadParameter(f"{text!r} is neither an integer nor 'all'.") from None
 
 
-@click.command()
+def _parse_dims(context: click.Context, option: click.Parameter, texts: Sequence[str]) -> list[str]:
+    return [name.strip() for text in texts for name in text.split(",")]
+
+
+@click.command(epilog=_RUN_EXAMPLES)
 @click.argument("inputs", metavar="INPUT...", nargs=-1, required=True)
 @click.option("-k", type=int, required=True, help="How many entries to keep of each row.")
-@click.option("--key", metavar="NAME", help="Which array to read, where a file holds several.")
+@_key_option("--key", "INPUT")
 @click.option(
-    "--axis", metavar="N|all", default="-1", callback=_parse_axis, help="By default the last."
+    "--axis",
+    metavar="N|all",
+    default="-1",
+    callback=_parse_axis,
+    help="The axis to select along.",
 )
-@click.option("--smallest", is_flag=True, help="Keep the smallest entries.")
-@click.option("--nan", type=click.Choice(NAN_RULES), default="last", help="Where NaN ranks.")
-@click.option("--recall-target", type=float, metavar="R", help="Approximate, to this mean recall.")
 @click.option(
-    "--reduction-input-size-override",
+    "--dim",
+    "dims",
+    metavar="NAME[,NAME...]",
+    multiple=True,
+    callback=_parse_dims,
+    show_default="no labels",
+    help="In place of --axis, named dimensions. The result is then labelled.",
+)
+@click.option(
+    "--groupby",
+    metavar="LABEL",
+    show_default="whole rows",
+    help="With --dim: rank each group of a coordinate, or of a part of a date such as time.year.",
+)
+@click.option(
+    "--concat-axis",
     type=int,
     metavar="N",
+    show_default="0, or with --dim by their labels",
+    help="The axis along which shards are joined.",
+)
+@click.option("--smallest", is_flag=True, help="Keep the smallest entries, not the largest.")
+@click.option("--nan", type=click.Choice(NAN_RULES), default="last", help="Where NaN ranks.")
+@click.option(
+    "--recall-target",
+    type=float,
+    metavar="R",
+    show_default="exact",
+    help="Approximate, to this mean recall.",
+)
+@click.option(
+    "--reduction-input-size-override",
+    "override",
+    type=int,
+    metavar="N",
+    show_default="whole rows",
     help="With --recall-target: the input is one shard of rows of this length.",
 )
-@click.option("--seed", type=int, metavar="S", help="With --recall-target: seeds the windows.")
+@click.option(
+    "--seed", type=int, metavar="S", show_default="0", help="With --recall-target: seeds the windows."
+)
 @_job_options
 def run(
     inputs: Sequence[str],
     k: int,
     key: str | None,
     axis: int | None,
+    dims: list[str],
+    groupby: str | None,
+    concat_axis: int | None,
     smallest: bool,
     nan: str,
     recall_target: float | None,
-    reduction_input_size_override: int | None,
+    override: int | None,
     seed: int | None,
+    format: str | None,
     **where: Any,
 ) -> None:
     """Find the K best entries of each row.
 
-    An INPUT is .npy, .npz, Zarr, HDF5 or netCDF-4. Several are row shards of one array.
+    An INPUT is a file, a Zarr store or a URL, or a quoted glob or a folder of those. Several are
+    shards of one array.
     """
-    from dtopk.io.inputs import lazy_array, open_shards
-    from dtopk.jobs.job import Job
+    from dtopk.cli.reporting import carry_out
+    from dtopk.io.inputs import open_input
+    from dtopk.jobs import asking
 
     if k < 0:
         raise click.UsageError(f"-k {k} is negative; for the smallest entries pass --smallest")
-    shards = open_shards(inputs, key)
-    axes = checks.axes(axis, len(shards[0].shape))
-    options: dict[str, Any] = {
-        "k": k,
-        "axis": None if axis is None else axes[0],
-        "largest": not smallest,
-        "nan": nan,
-    }
-    override = reduction_input_size_override
+    if dims and click.get_current_context().get_parameter_source("axis") != ParameterSource.DEFAULT:
+        raise click.UsageError("--axis and --dim both say what to select along; pass one")
+    if groupby is not None and not dims:
+        raise click.UsageError("--groupby needs --dim")
+    options: dict[str, Any] = {"k": k, "largest": not smallest, "nan": nan}
     if recall_target is not None:
         options |= {
             "recall_target": recall_target,
@@ -101,27 +169,35 @@ def run(
     elif override is not None or seed is not None:
         raise click.UsageError("--seed and --reduction-input-size-override need --recall-target")
 
-    def build(device: str) -> Job:
-        select = dtopk.topk if recall_target is None else dtopk.approx_topk
-        result = select(lazy_array(shards, device, axes), **options)
-        return Job({"command": "run"} | options, shards, result, axes[0])
+    def ask() -> "Contents":
+        data = open_input(inputs, key, format=format, concat_axis=concat_axis, dims=dims)
+        if dims:
+            return asking.along_dims(data, dims, groupby, options)
+        return asking.along_axis(data, axis, options)
 
-    _carry_out(build, shards, **where)
+    carry_out(ask, **where)
 
 
-@click.command()
+@click.command(epilog=_KNN_EXAMPLES)
 @click.argument("queries")
 @click.argument("base")
 @click.option("-k", type=click.IntRange(min=0), required=True, help="How many neighbours to find.")
 @click.option(
     "--metric",
-    type=click.Choice(METRICS),
+    type=click.Choice(("l2", "ip", "cosine")),
     default="l2",
-    help="Euclidean distance (the default), inner product or cosine similarity.",
+    help="Euclidean distance, inner product or cosine similarity.",
 )
 @click.option("--exclude-self", is_flag=True, help="Leave out base row i for query i.")
-@click.option("--queries-key", metavar="NAME", help="Which array of QUERIES to read.")
-@click.option("--base-key", metavar="NAME", help="Which array of BASE to read.")
+@click.option(
+    "--exclude",
+    metavar="FILE",
+    show_default="none",
+    help="Base rows to leave out for each query: a sparse matrix, or integers padded with -1.",
+)
+@_key_option("--queries-key", "QUERIES")
+@_key_option("--base-key", "BASE")
+@_key_option("--exclude-key", "FILE")
 @_job_options
 def knn(
     queries: str,
@@ -129,75 +205,30 @@ def knn(
     k: int,
     metric: str,
     exclude_self: bool,
+    exclude: str | None,
     queries_key: str | None,
     base_key: str | None,
+    exclude_key: str | None,
+    format: str | None,
     **where: Any,
 ) -> None:
-    """Find the K nearest rows of BASE for each row of QUERIES."""
-    from dtopk.io.formats import open_source
-    from dtopk.io.inputs import lazy_array
-    from dtopk.jobs.job import Job
+    """Find the K nearest rows of BASE for each row of QUERIES.
 
-    sources = [open_source(queries, queries_key), open_source(base, base_key)]
-    options: dict[str, Any] = {"k": k, "metric": metric, "exclude_self": exclude_self}
+    Each is a file, a Zarr store or a URL, or a quoted glob or a folder of row shards.
+    """
+    from dtopk.cli.reporting import carry_out
+    from dtopk.io.inputs import open_input
+    from dtopk.jobs.contents import Bare
+    from dtopk.jobs.searching import Searching
 
-    def build(device: str) -> Job:
-        arrays = [lazy_array([source], device, axes=[1]) for source in sources]
-        result = dtopk.knn(arrays[0], arrays[1], **options)
-        return Job({"command": "knn"} | options, sources, result, -1)
+    if exclude_key is not None and exclude is None:
+        raise click.UsageError("--exclude-key needs --exclude")
+    options = {"k": k, "metric": metric, "exclude_self": exclude_self}
 
-    _carry_out(build, sources, **where)
+    def ask() -> "Contents":
+        named = (queries, queries_key), (base, base_key)
+        first, second = (open_input([path], key, format=format) for path, key in named)
+        seen = None if exclude is None else open_input([exclude], exclude_key)
+        return Bare(Searching(first, second, seen, options))
 
-
-def _carry_out(
-    build: Callable[[str], "Job"],
-    sources: Sequence["Source"],
-    output: str | None,
-    device: str,
-    cluster: str | None,
-    overwrite: bool,
-) -> None:
-    from dask.utils import format_bytes
-
-    from dtopk.launch.runners import runner_for
-
-    if device == "auto" and sources[0].dtype.kind in "mM":
-        device = "cpu"
-    with _sigterm_as_ctrl_c(), ProgressBar() as bar, runner_for(cluster, device, bar) as runner:
-        job, started = build(runner.device), time.perf_counter()
-        if output is None:
-            work = _print_first_rows(job, runner)
-        else:
-            work = job.write(runner, output, overwrite, say)
-        seconds = time.perf_counter() - started
-    if not work.blocks and job.result.values.size:
-        say(f"{output} is complete; nothing was left to do")
-        return
-    size = round(job.input_bytes * work.share)
-    say(
-        f"{format_bytes(size)} in {seconds:.2f} s, {format_bytes(round(size / seconds))}/s, "
-        f"on the {runner.device.upper()}"
-        + (f"; wrote {work.blocks} of {work.of_blocks} blocks to {output}" if output else "")
-    )
-
-
-@contextmanager
-def _sigterm_as_ctrl_c() -> Iterator[None]:
-    """A job that is pre-empted then removes the draft of its output, and stops its own cluster."""
-    earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, earlier)
-
-
-def _print_first_rows(job: "Job", runner: "Runner") -> "Work":
-    from dtopk.jobs.outputs import COLUMNS, entries
-
-    rows = max(1, min(job.rows, PRINTED_ROWS))
-    corner, work = job.first_rows(runner, rows, PRINTED_ENTRIES // rows)
-    print_table(COLUMNS, entries(*corner), justify="right")
-    if corner.values.size < job.result.values.size:
-        shown = "{} entries of the first {} of {} rows".format(*corner.values.shape[::-1], job.rows)
-        say(f"these are the best {shown}; -o writes all")
-    return work
+    carry_out(ask, **where)

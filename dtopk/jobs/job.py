@@ -1,129 +1,209 @@
 """A job from files to a file: checks everything first, and then computes only what is missing."""
 
-import hashlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from functools import partial
+from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from dask.utils import format_bytes
 
-from dtopk.arrays import Array, TopK
-from dtopk.graph.blocks import write_blocks
-from dtopk.io.inputs import shape_of
-from dtopk.io.sources import Source
-from dtopk.jobs import outputs
+from dtopk.arrays import Array, TopK, with_fill_value
+from dtopk.io.places import Place
+from dtopk.io.chunking import extent, whole
+from dtopk.jobs import boxes, outputs, planning, tables
+from dtopk.jobs.boxes import Box
+from dtopk.jobs.choosing import Choice
+from dtopk.jobs.claiming import claimed
+from dtopk.jobs.contents import Contents, in_output_order
+from dtopk.jobs.folders import Folder, LocalFolder, RemoteFolder
+from dtopk.jobs.question import Question
+from dtopk.jobs.running import Machine
+
+if TYPE_CHECKING:
+    from dtopk.jobs.store import Block, Progress, Store
 
 # Gathering holds a result's blocks, their concatenation and the copy that is sent or written.
 _COPIES_WHILE_GATHERING = 3
-
-
-class Runner(Protocol):
-    def compute(self, *arrays: Array) -> Sequence[Array]: ...
-
-    def memory_limit(self) -> int:
-        """How many bytes the smallest process that may gather a result has."""
+_ALWAYS_FITS = 64 << 20  # bytes; asking how much memory there is takes longer than a small job
 
 
 class Work(NamedTuple):
-    """How much of a job one run did."""
+    """What one run did."""
 
-    blocks: int
-    of_blocks: int
+    choice: Choice
     share: float  # of the rows
+    blocks: int = 1
+    of_blocks: int = 1
 
 
 @dataclass(frozen=True)
 class Job:
-    options: dict[str, Any]  # all that the answer depends on, besides the inputs
-    inputs: Sequence[Source]
-    result: TopK  # lazy
-    axis: int  # the result's axis of length k
+    contents: Contents
+    machine_for: Callable[[float], AbstractContextManager[Machine]]  # for that share of the rows
+    say: Callable[[str], None]
 
     @property
-    def input_bytes(self) -> int:
-        return sum(math.prod(source.shape) * source.dtype.itemsize for source in self.inputs)
+    def question(self) -> Question:
+        return self.contents.question
 
-    @property
-    def rows(self) -> int:
-        return math.prod(np.delete(self.result.values.shape, self.axis).tolist())
+    def first_rows(self, rows: int, entries: int) -> tuple[list[Sequence[str]], Work]:
+        """The head of the result's table, from only the parts of the input that hold it."""
+        question = self.question
+        (*shape, k), depth = (*question.batch, *question.answer), len(question.batch)
+        corner = [min(n, -(-rows // max(1, math.prod(shape[a + 1 :])))) for a, n in enumerate(shape)]
+        box = whole(corner[:depth])
+        with self.machine_for(share := self._share([box])) as machine:
+            result = self._gather(machine, box)
+        columns = self.contents.columns(result, box, as_text=True)
+        row = np.arange(math.prod(result.indices.shape[:-1]) if k else 0)
+        ranks = entries // max(1, min(rows, math.prod(shape)))
+        shown = (row < rows).reshape(*result.indices.shape[:-1], min(k, 1)) & (np.arange(k) < ranks)
+        lines = list(tables.text_lines(columns, np.where(shown, result.indices, -1)))
+        if shown.sum() < question.size:
+            first = f"the first {min(rows, len(row))} of {math.prod(shape)} rows"
+            self.say(f"these are the best {min(k, ranks)} entries of {first}; -o writes all")
+        return [list(columns), *lines], Work(machine.choice, share)
 
-    def first_rows(self, runner: Runner, rows: int, ranks: int) -> tuple[TopK, Work]:
-        """The top left corner of the result as 2-D arrays, from only the blocks that hold it."""
-        result = [np.moveaxis(x, self.axis, -1) for x in self.result]
-        batch = result[0].shape[:-1]
-        corner = [-(-rows // max(1, math.prod(batch[a + 1 :]))) for a in range(len(batch))]
-        lazy = [x[tuple(slice(stop) for stop in (*corner, ranks))] for x in result]
-        computed = TopK(*(outputs.as_rows(x, -1)[:rows] for x in runner.compute(*lazy)))
-        read = result[0].blocks[tuple(slice(count) for count in lazy[0].numblocks)]
-        return computed, Work(read.npartitions, read.npartitions, _share(read.size, result[0]))
+    def write(self, name: str, overwrite: bool) -> Work:
+        ending, place = outputs.ending_of(name), Place.of(name.rstrip("/"))
+        if (path := place.on_disk()) is None:
+            outputs.check_url(name, self.question.inputs)
+            return self._write_store(RemoteFolder(place), overwrite)
+        outputs.check_path(path, name, self.question.inputs)
+        with claimed(path, name):
+            if ending == ".zarr":
+                return self._write_store(LocalFolder(path), overwrite)
+            if path.exists() and not overwrite:
+                raise FileExistsError(f"{name} exists; pass --overwrite to replace it")
+            with self.machine_for(1) as machine, self._watching(self._describe_inputs()):
+                self._check_memory(machine, name)
+                result = self._gather(machine, whole(self.question.batch))
+            with outputs.atomically(path) as draft:
+                self._write_file(draft, ending, result)
+        return Work(machine.choice, 1)
 
-    def write(self, runner: Runner, name: str, overwrite: bool, say: Callable[[str], None]) -> Work:
-        path = outputs.checked_output(name, self.inputs)
-        suffix = Path(name).suffix.lower()
-        if suffix == ".zarr":
-            return self._write_store(runner, path, overwrite, say)
-        if path.is_dir():
-            raise IsADirectoryError(f"cannot write {name}: it is a folder")
-        if path.exists() and not overwrite:
-            raise FileExistsError(f"{name} exists; pass --overwrite to replace it")
-        size, limit = sum(x.nbytes for x in self.result), runner.memory_limit()
-        if size * _COPIES_WHILE_GATHERING > limit:
+    def _write_file(self, path: Path, ending: str, result: TopK) -> None:
+        if ending == ".npz":
+            values, indices = map(np.asarray, in_output_order(self.question.output_axes, result))
+            with path.open("wb") as file:
+                np.savez(file, values=values, indices=indices)
+        elif ending == ".nc":
+            from dtopk.jobs.netcdf import write_netcdf
+
+            write_netcdf(path, self.contents, result)
+        else:
+            rows, is_csv = whole(self.question.batch), ending == ".csv"
+            write = tables.write_csv if is_csv else tables.write_parquet
+            write(path, self.contents.columns(result, rows, is_csv), result.indices)
+
+    def _write_store(self, folder: Folder, overwrite: bool) -> Work:
+        from dtopk.jobs.store import Store  # Zarr loads slower than a small job runs
+
+        question, described = self.question, self._describe_inputs()
+        job = question.options | {"inputs": [shard for data in described for shard in data]}
+        store = None if overwrite else Store.resume(folder, job, self.contents, self._matches)
+        if store:
+            blocks, missing = self._blocks(store)
+            if 0 < len(missing) < blocks:
+                self.say(f"resuming: {blocks - len(missing)} of {blocks} blocks are already finished")
+        share = self._share(missing.values()) if store else 1
+        with self.machine_for(share) as machine:
+            if not store:
+                rows = planning.block_shape(question, machine.choice.device)
+                chunks = question.spliced(rows, question.answer)
+                store = Store.create(folder, job, self.contents, chunks)
+                blocks, missing = self._blocks(store)
+            with self._watching(described, store.progress.forget):
+                self._compute(machine, [
+                    (rows, partial(_store_block, store.progress, block, self.contents.encoder(rows)))
+                    for block, rows in missing.items()
+                ])
+        store.finish()
+        return Work(machine.choice, share, len(missing), blocks)
+
+    def _blocks(self, store: "Store") -> tuple[int, dict["Block", Box]]:
+        """How many blocks a store has, and the rows of those that are missing.
+
+        Its blocks are all alike, and may have been sized for another device.
+        """
+        question, chunks = self.question, store.chunks()
+        if not question.size:
+            return 0, {}
+        steps = [chunks[question.output_axes.index(axis)] for axis in range(len(question.batch))]
+        everything = boxes.cut(whole(question.batch), boxes.even_grid(question.batch, steps))
+        if store.is_complete:
+            return len(everything), {}
+        finished, missing = store.finished(), {}
+        for rows in everything:
+            number = [side.start // step for side, step in zip(rows, steps, strict=True)]
+            if (block := question.spliced(number, [0] * len(question.answer))) not in finished:
+                missing[block] = rows
+        return len(everything), missing
+
+    def _gather(self, machine: Machine, rows: Box) -> TopK:
+        if not self.question.size:
+            return self.question.empty(extent(rows))
+        return TopK(*self._compute(machine, [(rows, _sendable)])[0])
+
+    def _compute(self, machine: Machine, blocks: Sequence[tuple[Box, Callable[[TopK], Any]]]) -> Any:
+        if not blocks:
+            return []
+        device = machine.choice.device
+        return machine.compute(*planning.plan(self.question, blocks, device, machine.threads))
+
+    def _share(self, blocks: Iterable[Box]) -> float:
+        rows = sum(math.prod(extent(block)) for block in blocks)
+        return rows / max(1, math.prod(self.question.batch))
+
+    def _check_memory(self, machine: Machine, name: str) -> None:
+        size = self.question.result_bytes(self.question.batch)
+        if size > _ALWAYS_FITS and size * _COPIES_WHILE_GATHERING > (limit := machine.memory_limit()):
             raise ValueError(
                 f"cannot write {name}: a result of {format_bytes(size)} is too large to gather in "
                 f"{format_bytes(limit)} of memory; write a .zarr instead"
             )
-        result = TopK(*runner.compute(*self.result))
-        if suffix == ".npz":
-            outputs.write_npz(path, result)
-        else:
-            outputs.write_csv(path, result, self.axis)
-        return Work(self.result.values.npartitions, self.result.values.npartitions, 1)
 
-    def _write_store(
-        self, runner: Runner, path: Path, overwrite: bool, say: Callable[[str], None]
-    ) -> Work:
-        from dtopk.jobs.store import Store
+    def _describe_inputs(self) -> list[list[Any]]:
+        return [data.describe() for data in self.question.inputs]
 
-        job = self.options | {"inputs": [_describe(source) for source in self.inputs]}
-        store = None if overwrite else Store.resume(path, job)
-        store = store or Store.create(path, job, self.result)
-        # The store's blocks are all alike, and may have been sized for another device.
-        block_shape = store.block_shape
-        result = TopK(*(x.rechunk(block_shape, method="tasks") for x in self.result))
-        chunks, blocks = result.values.chunks, result.values.npartitions
-        missing = store.missing(result)
-        if 0 < len(missing) < blocks:
-            say(f"resuming: {blocks - len(missing)} of {blocks} blocks are already finished")
-        if missing:
-            runner.compute(write_blocks(store.write, result, missing))
-        store.finish()
-        size = sum(math.prod(c[i] for c, i in zip(chunks, b, strict=True)) for b in missing)
-        return Work(len(missing), blocks, _share(size, result.values))
+    def _matches(self, recorded: Sequence[Any]) -> bool:
+        """Whether a store's record of the shards of all inputs, one after another, still holds."""
+        shards = iter(recorded)
+        inputs = self.question.inputs
+        matching = all(data.matches(list(islice(shards, len(data.shards)))) for data in inputs)
+        return matching and next(shards, None) is None
 
+    @contextmanager
+    def _watching(
+        self, described: list[list[Any]], on_change: Callable[[], None] = lambda: None
+    ) -> Iterator[None]:
+        """Fails if an input has changed by the end. That is then also why anything else failed."""
 
-def _share(size: int, whole: Array) -> float:
-    return float(size / max(whole.size, 1))
+        def check() -> None:
+            for data, before in zip(self.question.inputs, described, strict=True):
+                if not data.matches(before):
+                    on_change()  # it may yet be put back, with its old size and time
+                    which = data.path if len(data.shards) == 1 else f"a shard beside {data.path}"
+                    raise OSError(f"{which} changed during the job, so the result is of no use")
 
-
-def _describe(source: Source) -> dict[str, Any]:
-    return {
-        "path": source.path,
-        "key": source.key,
-        "shape": list(shape_of(source)),
-        "dtype": str(source.dtype),
-        "stamp": _stamp(source),
-    }
+        try:
+            yield
+        except OSError:
+            check()
+            raise
+        check()
 
 
-def _stamp(source: Source) -> str | None:
-    """A digest of the sizes and times of an input's files, which tells when it was rewritten."""
-    if not (holders := outputs.holders(source)):
-        return None
-    files = [file for path in holders for file in (path, *sorted(path.rglob("*")))]
-    digest = hashlib.sha256()
-    for status in (file.stat() for file in files if file.is_file()):
-        digest.update(f"{status.st_size} {status.st_mtime_ns};".encode())
-    return digest.hexdigest()[:16]
+def _sendable(result: TopK) -> tuple[Array, Array]:
+    return with_fill_value(result.values), result.indices
+
+
+def _store_block(
+    progress: "Progress", block: "Block", encode: Callable[[TopK], dict[str, Array]], result: TopK
+) -> None:
+    progress.write(block, encode(result))

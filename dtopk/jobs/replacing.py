@@ -1,7 +1,9 @@
-"""What an output may replace: a file, an empty folder or a Zarr store, and nothing else."""
+"""Replacing what is at an output's path: a file, an empty folder or a Zarr store, and no more."""
 
 import os
 import re
+import shutil
+import uuid
 from collections.abc import Collection, Iterator
 from pathlib import Path, PurePosixPath
 
@@ -9,7 +11,38 @@ _ARRAY = {"zarr.json", ".zarray"}
 _METADATA = _ARRAY | {".zgroup", ".zattrs", ".zmetadata"}
 # Below an array: a chunk, or the draft of one that Zarr was killed in writing.
 _CHUNK = re.compile(r"(c|(c[./])?\d+([./]\d+)*)(\.\w+\.partial)?")
-_OURS = re.compile(r"finished-\w{8}/[\d.]+|(.*/)?zarr\.\w+\.partial")
+_OURS = re.compile(r"finished-\w{8}/([\d.]+|begun)|(.*/)?zarr\.\w+\.partial")
+
+
+def draft_of(path: Path) -> Path:
+    """A name beside `path`, from which a rename makes it appear all at once."""
+    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+
+
+def drafts_of(path: Path) -> list[Path]:
+    pattern = re.compile(rf"\.{re.escape(path.name)}\.[0-9a-f]{{8}}\.partial")
+    return [path.with_name(name) for name in os.listdir(path.parent) if pattern.fullmatch(name)]
+
+
+def put_in_place(draft: Path, path: Path) -> None:
+    check_replaceable(path, str(path))  # hours may have passed since the job began
+    if not path.exists() or not (path.is_dir() or draft.is_dir()):
+        draft.replace(path)
+        return
+    replaced = path.rename(draft_of(path))
+    draft.rename(path)
+    try:
+        remove(replaced)
+    except OSError as error:
+        raise OSError(
+            f"cannot remove what was at {path}, which is now {replaced}: {error.strerror}"
+        ) from error
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    path.unlink(missing_ok=True)
 
 
 def check_replaceable(path: Path, name: str) -> None:
@@ -36,18 +69,6 @@ def stray_in(files: Collection[str]) -> str | None:
         if not (is_chunk or path.name in _METADATA or _OURS.fullmatch(str(path))):
             return str(path)
     return None
-
-
-def link_targets(folder: Path) -> set[Path]:
-    """Where the links in `folder` lead, and those in the folders that they lead to."""
-    targets: set[Path] = set()
-    unseen = [folder]
-    while unseen:
-        links = [Path(entry) for entry in _entries(unseen.pop()) if entry.is_symlink()]
-        new = {Path(os.path.realpath(link)) for link in links} - targets
-        targets |= new
-        unseen += new
-    return targets
 
 
 def _files_in(folder: Path) -> Iterator[str]:

@@ -1,14 +1,11 @@
-"""Where a job computes: in threads, on this machine's GPUs, or on a cluster that is up."""
+"""A cluster for a job: one that is up, or one of its own on this machine's GPUs."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING, Any, TypeAlias
-
-from dask.base import compute
-from dask.callbacks import Callback
 
 from dtopk import config
 from dtopk.launch import devices
@@ -25,14 +22,12 @@ _POLL_SECONDS = 0.5
 @dataclass(frozen=True)
 class Runner:
     device: str
-    client: "Callable[[], Client] | None"
+    client: "Callable[[], Client]"
     report: Report
     memory_limit: Callable[[], int]  # how many bytes both a worker and this process can hold
 
-    def compute(self, *collections: Any) -> Sequence[Any]:
-        if self.client:
-            return _compute_on(self.client(), collections, self.report)
-        return _compute_in_threads(collections, self.report)
+    def compute(self, collection: Any) -> Any:
+        return _compute_on(self.client(), collection, self.report)
 
 
 @contextmanager
@@ -44,9 +39,6 @@ def runner_for(cluster: str | None, device: str, report: Report) -> Iterator[Run
     from dtopk.launch.workers import Workers
 
     if cluster is None:
-        if devices.resolve(device) == "cpu":
-            yield Runner("cpu", None, report, lambda: MEMORY_LIMIT)
-            return
         options = (
             config.get(f"cluster.{n}") for n in ("threads", "memory-limit", "local-directory")
         )
@@ -125,29 +117,20 @@ def _own_cluster(workers: "Workers") -> Iterator["Client"]:
                 cluster.close()
 
 
-def _compute_in_threads(collections: Sequence[Any], report: Report) -> Sequence[Any]:
-    def count(key: Any, result: Any, graph: Any, state: dict[str, Any], worker: Any) -> None:
-        done = len(state["finished"])
-        report(done, done + sum(len(state[stage]) for stage in ("waiting", "ready", "running")))
-
-    with Callback(posttask=count):
-        return list(compute(*collections, scheduler="threads"))
-
-
-def _compute_on(client: "Client", collections: Sequence[Any], report: Report) -> Sequence[Any]:
+def _compute_on(client: "Client", collection: Any, report: Report) -> Any:
     from distributed import KilledWorker, span, wait
     from distributed.comm.core import CommClosedError
 
     with span("dtopk") as span_id:
-        futures = client.compute(list(collections))
+        future = client.compute(collection)
     try:
-        while not all(future.done() for future in futures):
+        while not future.done():
             try:
-                wait(futures, timeout=_POLL_SECONDS)
+                wait(future, timeout=_POLL_SECONDS)
             except TimeoutError:
-                with suppress(OSError, ValueError):  # the futures tell of a lost scheduler
+                with suppress(OSError, ValueError):  # the future tells of a lost scheduler
                     report(*client.run_on_scheduler(_count_tasks, span_id))
-        return list(client.gather(futures))
+        return future.result()
     except KilledWorker as error:
         raise RuntimeError(
             f"workers kept dying in the task {error.task}; if they ran out of memory, "

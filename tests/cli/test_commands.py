@@ -17,35 +17,14 @@ import xarray as xr
 import zarr
 
 import dtopk
-import dtopk.io.sources
+import dtopk.jobs.job
 from dtopk.cli.common import ProgressBar
+from dtopk.cli.selecting import knn, run
 from tests import oracle
-from tests.commands import ROOT, fail, invoke, output_of, read_store, succeed
+from tests.commands import ROOT, RUN, X, fail, output_of, read_npz, read_store, succeed
 from tests.strategies import make
 
-X = make("half-nan", (24, 3000), "f4")
-RUN = ("run", "x.npy", "-k", 5)
-
-
-@pytest.fixture(autouse=True)
-def small_job(monkeypatch, tmp_path):
-    """`x.npy` in the working directory, to be read in six blocks of four rows."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(ProgressBar, "QUIET_SECONDS", 1000)
-    monkeypatch.setattr(dtopk.io.sources, "SHORTEST_READ", 1000)
-    np.save("x.npy", X)
-    with dask.config.set({"dtopk.chunk-size.cpu": X[:4].nbytes, "dtopk.device": "cpu"}):
-        yield
-
-
-def read_npz(path):
-    with np.load(path) as arrays:
-        values, indices = arrays["values"], arrays["indices"]
-    return values.view(ml_dtypes.bfloat16) if values.dtype == "V2" else values, indices
-
-
-def contents(path):
-    return {file: file.read_bytes() for file in Path(path).rglob("*") if file.is_file()}
+pytestmark = pytest.mark.usefixtures("small_job")
 
 
 @pytest.mark.parametrize(("output", "read"), [("o.zarr", read_store), ("o.npz", read_npz)])
@@ -80,14 +59,22 @@ def test_empty_results(rows, k):
 
 @pytest.mark.parametrize(("flags", "windows", "seed"), [("", 256, 0), ("--seed 7", 256, 7)])
 def test_approximate(flags, windows, seed):
+    np.save("x.npy", x := X[:, :3000])
     succeed("run", "x.npy", "-k", 30, "--recall-target", 0.5, "-o", "o.npz", *flags.split())
-    oracle.assert_same(read_npz("o.npz"), oracle.approx_topk(X, 30, windows, seed=seed))
+    oracle.assert_same(read_npz("o.npz"), oracle.approx_topk(x, 30, windows, seed=seed))
 
 
 def test_approximate_shard_of_a_longer_row():
     flags = "--recall-target", 0.95, "--reduction-input-size-override", 30_000
+    np.save("x.npy", x := X[:, :3000])
     succeed("run", "x.npy", "-k", 30, *flags, "-o", "o.npz")
-    oracle.assert_same(read_npz("o.npz"), oracle.approx_topk(X, 30, 128))
+    oracle.assert_same(read_npz("o.npz"), oracle.approx_topk(x, 30, 128))
+
+
+def test_approximate_over_a_whole_array_that_is_stored_in_tiles():
+    zarr.create_array("x.zarr", data=X, chunks=(24, 1000))
+    succeed("run", "x.zarr", "-k", 30, "--axis", "all", "--recall-target", 0.5, "-o", "o.npz")
+    oracle.assert_same(read_npz("o.npz"), dtopk.approx_topk(X, 30, None, recall_target=0.5))
 
 
 @pytest.mark.parametrize("dtype", ["f2", "f4", "f8", ml_dtypes.bfloat16, "u8"])
@@ -105,7 +92,7 @@ def test_csv_reads_back_exactly(dtype):
     )
 
 
-@pytest.mark.parametrize("shape", [(24, 3000), (4, 2, 9000), (72000,)])
+@pytest.mark.parametrize("shape", [(24, 16384), (4, 2, 49152), (393216,)])
 def test_first_rows_are_printed(shape):
     x = X.reshape(shape)
     np.save("x.npy", x)
@@ -122,8 +109,81 @@ def test_progress_and_summary_go_to_standard_error(monkeypatch):
     *progress, summary = err.splitlines()
     assert not out
     assert progress[-1].startswith("[##########] 100%")
-    assert summary.startswith("281.25 kiB in ")
+    assert summary.startswith("1.50 MiB in ")
     assert summary.endswith("B/s, on the CPU; wrote 6 of 6 blocks to o.zarr")
+
+
+def test_quiet_and_json(monkeypatch):
+    monkeypatch.setattr(ProgressBar, "QUIET_SECONDS", 0)
+    _, out, err = succeed(*RUN, "-o", "o.npz", "--quiet", "--json", "--device", "auto")
+    expected = {"device": "cpu", "input_bytes": X.nbytes, "output": "o.npz", "shape": [24, 5]}
+    assert not err
+    assert json.loads(out).items() >= expected.items()
+    _, out, err = succeed(*RUN, "--quiet", "--json")
+    *table, summary = out.splitlines()
+    assert (len(table), err, json.loads(summary)["output"]) == (26, "", None)
+
+
+def test_version_and_help():
+    assert succeed("--version").out == f"dtopk {dtopk.__version__}\n"
+    for command in run, knn:
+        text = " ".join(succeed(command.name, "--help").out.split())
+        optional = [p for p in command.params if not (p.required or p.is_flag)]
+        assert text.count("[default: ") == len(optional)
+        assert f": dtopk {command.name} " in text.partition("Example")[2]
+
+
+def test_a_fault_of_ours_is_not_blamed_on_the_input(monkeypatch):
+    monkeypatch.setattr(dtopk.eager, "select", lambda *_: {}["oops"])
+    assert "KeyError('oops'), which is a fault of dtopk" in fail(*RUN)
+
+
+def test_shards_join_along_any_axis_and_warn_of_their_order():
+    for number, part in enumerate(np.array_split(X, 3, axis=1), 9):
+        np.save(f"part-{number}.npy", part)
+    flags = "-k", 5, "--concat-axis", 1, "--quiet"
+    assert not succeed("run", "part-*.npy", *flags, "-o", "o.zarr").err
+    oracle.assert_same(read_store("o.zarr"), oracle.topk(X, 5))
+    (line,) = succeed("run", *sorted(Path().glob("part-*")), *flags).err.splitlines()
+    assert line.startswith("dtopk: warning: ")
+
+
+def test_small_shards_share_blocks():
+    for number, row in enumerate(X):
+        np.save(f"part-{number}.npy", row[None])
+    assert "wrote 6 of 6 blocks" in succeed("run", "part-*.npy", "-k", 5, "-o", "o.zarr").err
+    oracle.assert_same(read_store("o.zarr"), oracle.topk(X, 5))
+
+
+@pytest.mark.parametrize("output", ["o.npz", "o.zarr", "o.csv", "o.nc"])
+def test_endless_rows_without_entries_take_no_time(output):
+    np.save("x.npy", np.empty((10**15, 0), "f4"))
+    assert "larger than the row length" in fail("run", "x.npy", "-k", 1, "-o", output)
+    succeed("run", "x.npy", "-k", 0, "-o", output)
+    succeed("run", "x.npy", "-k", 0)
+
+
+@pytest.mark.parametrize("dtype", ["f2", ml_dtypes.bfloat16, "u8", "?", "M8[D]", "m8[ms]"])
+def test_netcdf_and_parquet_hold_the_bare_result(dtype):
+    pytest.importorskip("pyarrow")
+    np.save("x.npy", x := make("normal", (3, 40, 2), dtype))
+    values, indices = oracle.topk(x, 5, 1)
+    for output in "o.nc", "o.parquet":
+        succeed(*RUN, "--axis", 1, "-o", output)
+    saved, table = xr.load_dataset("o.nc", decode_timedelta=True), pd.read_parquet("o.parquet")
+    assert list(table) == ["row", "rank", "index", "value"]
+    for name, column, expected in ("values", "value", values), ("indices", "index", indices):
+        np.testing.assert_array_equal(saved[name].values.astype(expected.dtype), expected)
+        found = table[column].to_numpy().astype(expected.dtype)
+        np.testing.assert_array_equal(found, np.moveaxis(expected, 1, -1).ravel())
+
+
+@pytest.mark.parametrize("flags", ["", "-o o.npz", "-o o.csv", "-o o.zarr"])
+def test_a_small_job_loads_nothing_heavy(flags):
+    arguments = ["run", "x.npy", "-k", "5", *flags.split()]
+    script = f"import sys, dtopk.cli; dtopk.cli.main({arguments}); print(*sys.modules)"
+    heavy = {"dask.array", "distributed", "rich", "xarray", "numba", "cupy", "ml_dtypes", "h5py"}
+    assert not heavy.intersection(output_of(sys.executable, "-c", script).split())
 
 
 def test_a_store_opens_in_xarray_and_as_an_input():
@@ -134,157 +194,9 @@ def test_a_store_opens_in_xarray_and_as_an_input():
     assert xr.open_zarr("o.zarr", consolidated=False)["indices"].shape == (24, 5)
 
 
-@pytest.fixture
-def half_done(monkeypatch):
-    """The arguments of a job that has failed after four of its six blocks."""
-    zarr.create_array("x.zarr", data=X, chunks=(4, 3000))
-    arguments = "run", "x.zarr", "-k", 5, "-o", "o.zarr"
-    fetch = dtopk.io.sources.Zarr.fetch
-
-    def flaky(source, box):
-        if len(list(Path("o.zarr").glob("finished-*/*"))) == 4:
-            raise OSError("the disk went away")
-        return fetch(source, box)
-
-    with monkeypatch.context() as patch, dask.config.set(num_workers=1):
-        patch.setattr(dtopk.io.sources.Zarr, "fetch", flaky)
-        assert "the disk went away" in fail(*arguments)
-    return arguments
-
-
-def test_a_second_run_writes_only_the_missing_blocks(half_done):
-    assert "has not finished" in fail("run", "o.zarr", "--key", "values", "-k", 1)
-    assert "has not finished" in fail("run", "o.zarr/values", "-k", 1)
-    written = {file: file.stat().st_mtime_ns for file in Path("o.zarr").glob("*/c/*/*")}
-    assert "wrote 2 of 6 blocks" in succeed(*half_done).err
-    assert written == {file: file.stat().st_mtime_ns for file in written}
-    oracle.assert_same(read_store("o.zarr"), oracle.topk(X, 5))
-    assert {path.name for path in Path("o.zarr").iterdir()} == {"values", "indices", "zarr.json"}
-    assert "nothing was left to do" in succeed(*half_done).err
-    shutil.rmtree("o.zarr/indices")
-    assert "has lost its indices" in fail(*half_done)
-
-
-def test_a_job_resumes_with_chunks_of_another_size(half_done):
-    with dask.config.set({"dtopk.chunk-size.cpu": X[:12].nbytes}):
-        assert "wrote 2 of 6 blocks" in succeed(*half_done).err
-    oracle.assert_same(read_store("o.zarr"), oracle.topk(X, 5))
-
-
-def test_another_job_is_refused_until_it_overwrites(half_done):
-    before = contents("o.zarr")
-    assert "largest was True, and is now False" in fail(*half_done, "--smallest")
-    assert "recall_target was None" in fail(*half_done, "--recall-target", 0.9)
-    assert "its input is another" in fail(*RUN, "-o", "o.zarr")
-    assert "k=9999" in fail("run", "x.zarr", "-k", 9999, "-o", "o.zarr", "--overwrite")
-    zarr.open_array("x.zarr")[0, 0] = 99
-    assert "has changed" in fail(*half_done)
-    assert contents("o.zarr") == before
-    succeed(*RUN, "--smallest", "-o", "o.zarr", "--overwrite")
-    oracle.assert_same(read_store("o.zarr"), oracle.topk(X, 5, largest=False))
-    assert not list(Path().glob(".*"))
-
-
-def test_a_store_of_format_version_1_is_understood():
-    """The fixture is two of three blocks of this job, with its input's path and stamp blanked."""
-    x = np.arange(60, dtype=np.float32).reshape(6, 10) % 7
-    np.save("x.npy", x)
-    arguments = "run", "x.npy", "-k", 2, "-o"
-    succeed(*arguments, "now.zarr")
-    (now,) = zarr.open_group("now.zarr").attrs["dtopk"]["job"]["inputs"]
-    shutil.copytree(ROOT / "tests/data/result-v1.zarr", "old.zarr")
-    metadata = json.loads(Path("old.zarr/zarr.json").read_text())
-    metadata["attributes"]["dtopk"]["job"]["inputs"][0] |= {n: now[n] for n in ("path", "stamp")}
-    Path("old.zarr/zarr.json").write_text(json.dumps(metadata))
-    assert "wrote 1 of 3 blocks" in succeed(*arguments, "old.zarr").err
-    oracle.assert_same(read_store("old.zarr"), oracle.topk(x, 2))
-
-    metadata["attributes"]["dtopk"]["format_version"] = 2
-    Path("old.zarr/zarr.json").write_text(json.dumps(metadata))
-    assert "format version 2" in fail(*arguments, "old.zarr")
-
-
-@pytest.mark.parametrize("output", ["theirs.zarr", "file.zarr", "file.npz", "file.csv"])
-def test_what_is_not_ours_is_kept_without_overwrite(output):
-    zarr.create_array("theirs.zarr", data=X)
-    for name in ("file.zarr", "file.npz", "file.csv"):
-        Path(name).write_text("precious")
-    before = contents(".")
-    assert "--overwrite" in fail(*RUN, "-o", output)
-    assert contents(".") == before
-    succeed(*RUN, "-o", output, "--overwrite")
-
-
-@pytest.mark.parametrize(
-    ("source", "output"),
-    [
-        ("in.npz", "./in.npz"),
-        ("in.npz", "soft.npz"),
-        ("in.npz", "hard.npz"),
-        ("in.zarr", "in.zarr/"),
-        ("in.zarr/x", "in.zarr"),
-        ("in.zarr", "in.zarr/x/best.zarr"),
-        ("file://{}/in.zarr", "in.zarr"),
-        ("links.zarr", "in.zarr"),
-    ],
-)
-def test_an_input_is_never_overwritten(tmp_path, source, output):
-    np.savez("in.npz", X)
-    zarr.create_array("in.zarr", name="x", data=X)
-    Path("soft.npz").symlink_to("in.npz")
-    Path("hard.npz").hardlink_to("in.npz")
-    zarr.create_group("links.zarr")
-    Path("links.zarr/x").symlink_to("../in.zarr/x")
-    before = contents(".")
-    line = fail("run", source.format(tmp_path), "-k", 5, "-o", output, "--overwrite")
-    assert "overwrite the input" in line
-    assert contents(".") == before
-
-
-@pytest.mark.parametrize("output", ["folder.zarr", "link.zarr", "mixed.zarr", "linking.zarr"])
-def test_overwrite_spares_what_is_not_a_store(output):
-    Path("folder.zarr").mkdir()
-    Path("link.zarr").symlink_to("folder.zarr")
-    for store in "mixed.zarr", "linking.zarr":
-        zarr.create_array(store, name="x", data=X)
-    for folder in "folder.zarr", "mixed.zarr/x":
-        Path(folder, "thesis.tex").write_text("precious")
-    Path("linking.zarr/y").symlink_to("../mixed.zarr/x")
-    before = contents(".")
-    assert "no part of a Zarr store" in fail(*RUN, "-o", output, "--overwrite")
-    assert contents(".") == before
-
-
-@pytest.mark.parametrize("link", ["c", "c/0/0"])
-def test_overwrite_spares_what_an_input_links_to(link):
-    for store in "in.zarr", "o.zarr":
-        zarr.create_array(store, data=X, chunks=X.shape)
-    Path("in.zarr", link).rename("aside")
-    Path("in.zarr", link).symlink_to(Path("o.zarr", link).absolute())
-    before = contents(".")
-    assert "overwrite the input" in fail("run", "in.zarr", "-k", 5, "-o", "o.zarr", "--overwrite")
-    assert contents(".") == before
-
-
-def test_a_failed_write_leaves_the_earlier_file():
-    Path("o.csv").write_text("earlier")
-    script = "import resource, dtopk.cli; resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))"
-    np.save("x.npy", X[:2, :200])
-    command = "; dtopk.cli.main('run x.npy -k 200 -o o.csv --overwrite --device cpu'.split())"
-    with pytest.raises(AssertionError, match=r"dtopk: cannot write .*o.csv: File too large"):
-        output_of(sys.executable, "-B", "-c", script + command)
-    assert {path.name for path in Path().iterdir()} == {"x.npy", "o.csv"}
-    assert Path("o.csv").read_text() == "earlier"
-
-
-def test_sigterm_during_a_write_leaves_no_draft(monkeypatch):
-    monkeypatch.setattr(np, "savez", lambda *_, **__: signal.raise_signal(signal.SIGTERM))
-    assert invoke(*RUN, "-o", "O.NPZ").status == 130
-    assert [path.name for path in Path().iterdir()] == ["x.npy"]
-
-
 @pytest.mark.parametrize("output", ["o.npz", "o.csv"])
 def test_a_result_too_large_for_memory_is_refused(monkeypatch, output):
+    monkeypatch.setattr(dtopk.jobs.job, "_ALWAYS_FITS", 0)
     monkeypatch.setattr(distributed.system, "MEMORY_LIMIT", 1000)
     assert "write a .zarr instead" in fail(*RUN, "-o", output)
 
@@ -294,7 +206,7 @@ def test_a_result_too_large_for_memory_is_refused(monkeypatch, output):
     [
         ("", "Missing option '-k'"),
         ("-k -3", "--smallest"),
-        ("-k 3001", "k=3001 is larger than the row length n=3000"),
+        ("-k 16385", "k=16385 is larger than the row length n=16384"),
         ("-k 1 --axis 2", "axis 2 is out of bounds"),
         ("-k 1 --axis rows", "'rows' is neither an integer nor 'all'"),
         ("-k 1 --nan first", "'first' is not one of"),
@@ -302,10 +214,16 @@ def test_a_result_too_large_for_memory_is_refused(monkeypatch, output):
         ("-k 1 --recall-target nan", "recall_target=nan"),
         ("-k 1 --recall-target 0.9 --reduction-input-size-override 7", "override=7 is below"),
         ("-k 1 --seed 3", "need --recall-target"),
-        ("-k 1 -o o.txt", "must end in .zarr, .npz or .csv"),
+        ("-k 1 -o o.txt", "must end in .zarr, .npz, .nc, .parquet or .csv"),
         ("-k 1 -o absent/o.zarr", "absent: No such file or directory"),
         ("-k 1 -o /dev/null/o.csv", "/dev/null: Not a directory"),
-        ("-k 1 -o memory://o.zarr", "not a URL"),
+        ("-k 1 -o memory://o.npz", "only a .zarr can be written to a URL"),
+        (f"-k 1 --axis {10**30}", "is out of bounds"),
+        (f"-k {10**30}", "is larger than the row length"),
+        ("-k 1 --axis 1 --dim dim_1", "--axis and --dim"),
+        ("-k 1 --dim time", "'time'"),
+        ("-k 1 --groupby time.year", "--groupby needs --dim"),
+        ("-k 1 --format csv", "'csv' is not one of"),
         ("-k 1 --cluster nowhere", "no cluster is up in nowhere"),
     ],
 )
@@ -323,23 +241,6 @@ def test_a_missing_gpu_comes_with_the_remedy():
 
 def test_info_has_the_versions():
     assert ["dask", dask.__version__] in [line.split() for line in succeed("info").out.splitlines()]
-
-
-@pytest.mark.parametrize("metric", ["l2", "ip", "cosine"])
-def test_knn(metric):
-    x = make("normal", (500, 40), "f8")
-    np.savez("vectors.npz", queries=x[:200], base=x)
-    files = "vectors.npz", "vectors.npz", "--queries-key", "queries", "--base-key", "base"
-    arguments = "knn", *files, "-k", 4, "--metric", metric, "-o", "o.zarr"
-    succeed(*arguments, "--exclude-self")
-    unit = x / np.linalg.norm(x, axis=1, keepdims=True) if metric == "cosine" else x
-    scores = np.linalg.norm(x[:200, None] - x, axis=2) if metric == "l2" else unit[:200] @ unit.T
-    np.fill_diagonal(scores, np.nan)
-    expected = oracle.topk(scores, 4, largest=metric != "l2")
-    np.testing.assert_allclose(read_store("o.zarr")[0], expected[0])
-    np.testing.assert_array_equal(read_store("o.zarr")[1], expected[1])
-    assert "nothing was left to do" in succeed(*arguments, "--exclude-self").err
-    assert "exclude_self was True" in fail(*arguments)
 
 
 def test_demo():

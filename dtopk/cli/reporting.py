@@ -1,0 +1,84 @@
+"""Carries out the job of a command, and tells the user how it went."""
+
+import json
+import signal
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import click
+from dask.utils import format_bytes
+
+from dtopk.cli.common import ProgressBar, print_table, say
+from dtopk.jobs import outputs
+from dtopk.jobs.contents import Contents
+from dtopk.jobs.job import Job, Work
+from dtopk.jobs.running import machine_for
+
+PRINTED_ROWS, PRINTED_ENTRIES = 5, 100
+
+
+def carry_out(
+    ask: Callable[[], Contents],
+    output: str | None,
+    overwrite: bool,
+    device: str,
+    cluster: str | None,
+    quiet: bool,
+    as_json: bool,
+) -> None:
+    started, tell = time.perf_counter(), _ignore if quiet else say
+    if output is not None:
+        outputs.ending_of(output)  # before thousands of shards are opened
+    with _sigterm_as_ctrl_c(), ProgressBar() as bar:
+        contents = ask()
+        where = device, cluster, _ignore if quiet else bar
+        job = Job(contents, partial(machine_for, contents.question, *where), tell)
+        if output is None:
+            (names, *lines), work = job.first_rows(PRINTED_ROWS, PRINTED_ENTRIES)
+        else:
+            work = job.write(output, overwrite)
+    if output is None:
+        print_table(names, lines, right=True)
+    seconds, size = time.perf_counter() - started, round(contents.question.input_bytes * work.share)
+    tell(_closing_line(work, size, seconds, output))
+    if as_json:
+        summary = {
+            "device": work.choice.device,
+            "reason": work.choice.reason,
+            "seconds": round(seconds, 6),
+            "input_bytes": contents.question.input_bytes,
+            "read_bytes": size,
+            "output": output,
+            "shape": contents.shape,
+            "blocks": work.of_blocks,
+            "blocks_written": work.blocks if output else 0,
+        }
+        click.echo(json.dumps(summary))
+
+
+def _closing_line(work: Work, size: int, seconds: float, output: str | None) -> str:
+    if work.of_blocks and not work.blocks:
+        return f"{output} is complete; nothing was left to do"
+    device, _, reason = work.choice
+    return (
+        f"{format_bytes(size)} in {seconds:.2f} s, {format_bytes(round(size / seconds))}/s, "
+        f"on the {device.upper()}"
+        + (f", as {reason}" if reason else "")
+        + (f"; wrote {work.blocks} of {work.of_blocks} blocks to {output}" if output else "")
+    )
+
+
+def _ignore(*news: object) -> None:
+    pass
+
+
+@contextmanager
+def _sigterm_as_ctrl_c() -> Iterator[None]:
+    """A job that is pre-empted then removes the draft of its output, and stops its own cluster."""
+    earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, earlier)

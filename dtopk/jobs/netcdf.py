@@ -1,0 +1,40 @@
+"""A `.nc` output."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from dtopk.arrays import TopK
+from dtopk.io.chunking import extent, whole
+from dtopk.jobs import boxes
+from dtopk.jobs.contents import Contents
+from dtopk.jobs.tables import widened
+
+
+def write_netcdf(path: Path, contents: Contents, result: TopK) -> None:
+    dataset, fields = contents.frame(), contents.fields()
+    for name, array in contents.encoder(whole(contents.question.batch))(result).items():
+        attributes = dict(fields[name].attributes)
+        contents.mend(name, array, attributes)
+        encoding = {"dtype": str} if array.dtype == object else {}
+        dataset[name] = xr.Variable(contents.dims, widened(array), attributes, encoding)
+    for holder in dataset, *dataset.variables.values():
+        holder.attrs = _for_netcdf(holder.attrs)
+    # `to_netcdf` would load all of `distributed`, only to ask it which lock to use.
+    with xr.backends.NetCDF4DataStore.open(path, "w", lock=False) as file:
+        dataset.dump_to_store(file)
+
+
+def _for_netcdf(attributes: Mapping[Any, Any]) -> dict[Any, Any]:
+    """Zarr's attributes are JSON, of which netCDF has only text, numbers and flat lists."""
+
+    def fits(value: Any) -> bool:
+        items = value if isinstance(value, list | tuple) else [value]
+        kinds = {np.asarray(item).dtype.kind for item in items if not isinstance(item, list)}
+        return all(not isinstance(item, list) for item in items) and (kinds <= set("iuf") or kinds <= set("SU"))
+
+    return {name: value if fits(value) else json.dumps(value, default=str) for name, value in attributes.items()}

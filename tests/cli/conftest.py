@@ -1,0 +1,3 @@
+from tests.jobs.conftest import small_job
+
+__all__ = ["small_job"]

@@ -1,0 +1,171 @@
+"""`dtopk run --dim`, on files that the netCDF4 library wrote."""
+
+import csv
+from pathlib import Path
+
+import dask
+import netCDF4
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+
+import dtopk.xarray  # noqa: F401
+from tests.commands import cluster_in, contents, fail, succeed
+
+pytestmark = pytest.mark.usefixtures("small_job")
+CITIES = ["Rome", "=1+1", 'the "big", one', "007"]
+HEAT = np.random.default_rng(0).integers(0, 40, (4, 30, 3)).astype("f4")  # with many ties
+HEAT[1, 2:, 1] = np.nan
+HOT = ("run", "heat-*.nc", "-k", 3)
+
+
+def write_years(heat=HEAT, calendar="standard"):
+    """`(city, time, level)` in three files, whose names are not in the order of their times."""
+    for name, months in zip("cab", np.split(np.arange(30), [12, 24]), strict=True):
+        with netCDF4.Dataset(f"heat-{name}.nc", "w") as file:
+            file.title = "weather"
+            for dim, size in ("city", 4), ("time", None), ("level", 3):
+                file.createDimension(dim, size)
+            file.createVariable("city", str, "city")[:] = np.array(CITIES, object)
+            file.createVariable("height", "i2", "city")[:] = [21, 5, 0, -3]
+            time = file.createVariable("time", "f8", "time")
+            time.setncatts({"units": "days since 2000-01-01", "calendar": calendar})
+            time[:] = 30 * months + 15.5
+            data = file.createVariable(
+                "heat", "f4", ("city", "time", "level"), fill_value=1e20, chunksizes=(1, 4, 3)
+            )
+            data.setncatts({"units": "degC", "coordinates": "height"})
+            data[:] = np.ma.masked_invalid(heat[:, months])
+    years = [xr.load_dataset(f"heat-{name}.nc") for name in "cab"]
+    return xr.concat(years, "time", data_vars="minimal", coords="minimal", compat="override")
+
+
+@pytest.fixture(autouse=True)
+def tiny_chunks(small_job):
+    with dask.config.set({"dtopk.chunk-size": 400}):
+        yield
+
+
+def load(path):
+    result = xr.load_dataset(path)
+    result.attrs.pop("dtopk", None)
+    return result
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("output", ["o.nc", "o.zarr"])
+@pytest.mark.parametrize(
+    ("dims", "groupby"),
+    [("time", None), ("level", None), ("time,city", None), ("time", "time.year"), ("time", "time.season")],
+)
+def test_a_file_holds_what_the_accessor_gives(output, dims, groupby):
+    weather = write_years()
+    succeed(*HOT, "--dim", dims, *(["--groupby", groupby] if groupby else []), "-o", output)
+    expected = weather.dtopk.topk(3, dims.split(","), by="heat", groupby=groupby)
+    xr.testing.assert_identical(load(output), expected)
+
+
+@pytest.mark.parametrize("output", ["o.nc", "o.zarr"])
+@pytest.mark.parametrize("corners", [1, np.nan])
+def test_missing_dates_of_another_calendar(output, corners):
+    heat = HEAT.copy()
+    heat[0, :, 0] = heat[-1, :, -1] = corners
+    expected = write_years(heat, "360_day").heat.dtopk.topk(3, "time")
+    succeed(*HOT, "--dim", "time", "-o", output)
+    saved, found = load(output), expected.notnull().values
+    np.testing.assert_array_equal(saved.heat, expected)
+    assert saved.time.values[found].tolist() == expected.time.values[found].tolist()
+    numbers = xr.load_dataset(output, decode_times=False).time
+    np.testing.assert_array_equal(numbers >= numbers.attrs.get("valid_min", 0), found)
+
+
+@pytest.mark.parametrize("output", ["o.nc", "o.zarr"])
+def test_labels_keep_their_last_digit(output):
+    ticks = np.datetime64("2024-01-01", "ns") + np.array([1, 10**17 + 1, 10**17 + 2])
+    waits = ("time", np.array([1, 2, 3], "m8[ms]"))
+    prices = xr.DataArray([2, np.nan, 7], {"time": ticks, "wait": waits}, "time", "price")
+    prices.to_netcdf("in.nc")
+    succeed("run", "in.nc", "--dim", "time", "-k", 3, "-o", output)
+    xr.testing.assert_equal(load(output).price, prices.dtopk.topk(3, "time"))
+
+
+@pytest.mark.parametrize("output", ["o.csv", "o.parquet"])
+def test_a_table_has_a_column_for_each_coordinate_and_no_padding(output):
+    pytest.importorskip("pyarrow")
+    weather = write_years().dropna("city")
+    succeed("run", "heat-*.nc", "-k", 7, "--dim", "time", "--groupby", "time.year", "-o", output)
+    if output == "o.csv":
+        table = pd.read_csv(output, dtype={"city": str}, parse_dates=["time"])
+    else:
+        table = pd.read_parquet(output)
+    assert list(table) == ["city", "level", "year", "nth", "height", "time", "heat"]
+    assert len(table) == 4 * 3 * (7 + 7 + 6)
+    best = weather.heat.dtopk.topk(7, "time", groupby="time.year")
+    expected = best.to_dataframe(dim_order=list(table)[:4]).dropna().reset_index()
+    found = table[table.city.isin(weather.city.values)].reset_index(drop=True)
+    pd.testing.assert_frame_equal(found, expected[list(table)], check_dtype=False)
+
+
+def test_text_stays_text_in_a_spreadsheet():
+    write_years()
+    succeed("run", "heat-*.nc", "-k", 4, "--dim", "city", "-o", "o.csv")
+    with Path("o.csv").open(newline="") as file:
+        lines = list(csv.DictReader(file))
+    assert {line["city"] for line in lines} == {"Rome", "'=1+1", 'the "big", one', "007", ""}
+    assert {line["height"] for line in lines} == {"21", "5", "0", "-3", ""}
+    assert ',"007",' in Path("o.csv").read_text()
+
+
+def test_the_printout_has_labels():
+    best = write_years(calendar="noleap").heat.dtopk.topk(3, "time").isel(city=0, level=0, nth=0)
+    _, out, err = succeed(*HOT, "--dim", "time")
+    names, first, *others = map(str.split, out.splitlines())
+    assert names == ["city", "level", "nth", "height", "time", "heat"]
+    assert first == ["Rome", "0", "0", "21", best.time.item().isoformat(), str(best.item())]
+    assert len(others) == 14
+    assert "the first 5 of 12 rows" in err
+
+
+def test_an_unwritten_integer_has_no_label():
+    with netCDF4.Dataset("in.nc", "w") as file:
+        file.createDimension("day", 3)
+        file.createVariable("day", "i4", "day")[:] = [7, 8, 9]
+        file.createVariable("visits", "u2", "day")[1:] = [3, 5]
+    for output in "o.nc", "o.csv":
+        succeed("run", "in.nc", "--dim", "day", "-k", 3, "-o", output)
+    with netCDF4.Dataset("o.nc") as file:
+        assert (file["visits"][:].tolist(), file["day"][:].tolist()) == ([5, 3, None], [9, 8, None])
+    assert Path("o.csv").read_text().split() == ["nth,day,visits", "0,9,5", "1,8,3", "2,,"]
+
+
+def test_a_labelled_store_resumes_and_can_be_ranked_again(interrupt):
+    weather = write_years()
+    interrupt(job := (*HOT, "--dim", "time", "-o", "o.zarr"), 1)
+    assert "dim was ['time'], and is now ['level']" in fail(*HOT, "--dim", "level", "-o", "o.zarr")
+    assert "resuming: 1 of" in succeed(*job).err
+    succeed(*job[:-1], "calm.zarr")
+    assert contents("o.zarr") == contents("calm.zarr")
+    succeed("run", "o.zarr", "--dim", "city", "-k", 1, "-o", "again.nc")
+    expected = weather.heat.dtopk.topk(3, "time").dtopk.topk(1, "city", rank_dim="nth_2")
+    xr.testing.assert_equal(load("again.nc").heat, expected)
+
+
+def test_labelled_jobs_on_a_cluster(device, tmp_path):
+    weather = write_years()
+    with cluster_in(tmp_path / "cluster", device.name, join=False) as cluster:
+        for output, groupby in ("o.nc", None), ("o.zarr", "time.season"):
+            flags = "--dim", "time", *(["--groupby", groupby] if groupby else []), "-o", output
+            err = succeed(*HOT, *flags, "--cluster", cluster.folder, "--device", "auto").err
+            assert f"on the {device.name.upper()}" in err
+            expected = weather.dtopk.topk(3, "time", by="heat", groupby=groupby)
+            xr.testing.assert_identical(load(output), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("groupby", [None, "time.year", "time.season"])
+def test_a_labelled_job_on_one_gpu(groupby):
+    weather, flags = write_years(), ["--groupby", groupby] if groupby else []
+    assert "on the GPU" in succeed(*HOT, "--dim", "time", *flags, "--device", "gpu", "-o", "o.nc").err
+    expected = weather.dtopk.topk(3, "time", by="heat", groupby=groupby)
+    xr.testing.assert_identical(load("o.nc"), expected)
