@@ -1,86 +1,224 @@
-"""`knn`: checks the arguments, then searches now or builds a graph."""
+"""`knn` and `Index`: check the arguments, then search now or build a graph."""
 
 import math
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from dtopk import api, checks
-from dtopk.arrays import Array, Pair, TopK, is_dask
+from dtopk import checks
+from dtopk.arrays import Array, TopK, is_dask, is_sparse
+from dtopk.cpu.loading import load
 from dtopk.eager import neighbors as eager
-from dtopk.frameworks import gradients
-from dtopk.frameworks.bridges import bridge_for
-from dtopk.order import is_supported, order_for
-from dtopk.query import Query
+from dtopk.frameworks import untraced
+from dtopk.frameworks.bridges import bridge_for, is_foreign
+from dtopk.native import operands
+from dtopk.order import is_supported
+from dtopk.scoring import METRICS, Search
 
-METRICS = ("l2", "ip", "cosine")
+__all__ = ["METRICS", "Index", "knn"]
+
+_GRAPH = "dtopk.graph.neighbors"  # loading `dask.array` takes longer than a small search
 
 
-def knn(queries: Any, base: Any, k: int, *, metric: str = "l2", exclude_self: bool = False) -> TopK:
+def knn(
+    queries: Any,
+    base: Any,
+    k: int,
+    *,
+    metric: str = "l2",
+    exclude_self: bool = False,
+    exclude: Any = None,
+    where: Any = None,
+) -> TopK:
     """The `k` rows of `base` nearest to each row of `queries`, best first, by exhaustive search.
 
-    The matrix of all scores never exists. Values are float64 if either input needs that, and
-    otherwise float32. A vector with a NaN or a masked entry scores NaN, and ranks last.
+    Rows rank by their score in float64, and ties go to the lower row, on any device and in any
+    chunks. A vector with a NaN or a masked entry scores NaN, and ranks last.
 
     Args:
-        queries: Vectors, one a row. The result is of their kind, and lazy if either input is.
+        queries: Vectors, one a row. The result is of their kind, and lazy if any input is.
         base: The vectors to search, of the same width and on the same device.
+        k: How many to find. With `exclude` or `where` it may exceed the number of rows.
         metric: "l2" for the Euclidean distance, "ip" for the inner product, or "cosine" for the
             cosine similarity, which is 0 for a zero vector.
         exclude_self: Leaves row i of `base` out of the answer for query i.
+        exclude: The rows that each query must not find: the stored entries of a sparse matrix of
+            queries x base, or integers of shape (queries, m), padded with -1.
+        where: A bool for each row of `base`. Only the true ones can be found.
+
+    Returns:
+        The scores and the rows, each of shape (queries, k). Scores are float64 if either input
+        needs that, and otherwise float32. A query left with fewer than `k` rows ends in NaN and -1.
+
+    Raises:
+        ValueError: Shapes disagree, `k` is too large, `exclude` names no row of `base`, the arrays
+            are on two GPUs, or an integer has no exact float64.
+        TypeError: An array has the wrong dtype, or one is on the CPU and one on a GPU.
+
+    Example:
+        >>> dtopk.knn([[0, 0]], [[3, 4], [1, 0], [0, 2]], 2, exclude=[[1]])
+        TopK(values=array([[2., 5.]]), indices=array([[2, 0]]))
     """
-    if metric not in METRICS:
-        raise ValueError(f"metric must be 'l2', 'ip' or 'cosine', got metric={metric!r}")
+    _check_metric(metric)
     exclude_self = checks.flag("exclude_self", exclude_self)
-    with bridge_for(queries, base) as bridge:
-        arrays = bridge.borrow(queries), bridge.borrow(base)
-        _check_vectors(*arrays)
+    return _search(queries, base, None, k, metric, exclude_self, exclude, where)
+
+
+class Index:
+    """A base that is prepared once, where it lies, for many searches.
+
+    A base of more than 16 bits gets a copy in half precision, which is all that a few queries then
+    read in full. The base itself still gives the scores, so it must not change afterwards. A Dask
+    array is persisted, and its prepared chunks stay on the workers.
+
+    Args:
+        base: The vectors to search, one a row.
+        metric: As in `knn`.
+
+    Raises:
+        ValueError: `base` is not 2-D, or an integer has no exact float64.
+        TypeError: `base` does not hold real numbers.
+
+    Example:
+        >>> index = dtopk.Index([[3, 4], [1, 0], [0, 2]], metric="ip")
+        >>> index.search([[1, 1]], 2)
+        TopK(values=array([[7., 2.]]), indices=array([[0, 2]]))
+    """
+
+    @untraced
+    def __init__(self, base: Any, metric: str = "l2") -> None:
+        _check_metric(metric)
+        self._metric = metric
+        with bridge_for(base) as bridge:
+            vectors = bridge.borrow(base)
+            _check_vectors("base", vectors)
+            if is_dask(vectors):
+                self._base, self._prepared = load(_GRAPH).prepare(vectors, metric)
+            else:
+                self._base = base if is_foreign(base) else vectors
+                self._prepared = eager.prepare(vectors, metric)
+
+    def search(self, queries: Any, k: int, *, exclude: Any = None, where: Any = None) -> TopK:
+        """What `knn` returns, or raises, for this base and metric."""
+        return _search(queries, self._base, self._prepared, k, self._metric, False, exclude, where)
+
+    @cached_property
+    def nbytes(self) -> int:
+        """The memory that the index holds beside the base. On Dask this waits for the workers."""
+        return int((load(_GRAPH) if is_dask(self._base) else eager).added_bytes(self._prepared))
+
+
+@untraced
+def _search(
+    given_queries: Any,
+    given_base: Any,
+    prepared: Any,
+    k: int,
+    metric: str,
+    exclude_self: bool,
+    exclude: Any,
+    where: Any,
+) -> TopK:
+    with bridge_for(given_queries, given_base, exclude, where) as bridge:
+        queries, base = bridge.borrow(given_queries), bridge.borrow(given_base)
+        _check_pair(queries, base)
         k = checks.count(k)
-        _check_lengths(arrays[0].shape[0], arrays[1].shape[0], k, exclude_self)
-        dtype = np.result_type(*(np.promote_types(x.dtype, np.float32) for x in arrays))
-        query = Query(order_for(dtype, largest=metric != "l2"), k + exclude_self)
-        values, indices = map(bridge.wrap, _search(*arrays, metric, query, exclude_self))
-        if bridge.tracks(queries, base):
-            queries, base = bridge.adopt(queries), bridge.adopt(base)
-            values = gradients.scored(values, indices, queries, base, metric)
+        if exclude is not None:
+            exclude = _checked_exclusions(bridge.borrow(exclude), queries, base)
+        if where is not None:
+            where = _checked_where(bridge.borrow(where), base)
+        if exclude is None and where is None:
+            eager.check_count(k, base.shape[0], exclude_self)
+        if exclude_self:
+            _check_length_is_known("exclude_self", "queries", queries)
+
+        search = Search(metric, k + exclude_self, where=where)
+        if any(map(is_dask, (queries, base, exclude, where))):
+            found = load(_GRAPH).nearest(queries, base, prepared, search, exclude, exclude_self)
+        else:
+            found = _search_now(queries, base, prepared, search, exclude, exclude_self)
+        values, indices = map(bridge.wrap, found)
+        if bridge.tracks(given_queries, given_base) and not is_dask(values):
+            tensors = bridge.adopt(given_queries), bridge.adopt(given_base)
+            values = bridge.gradients.scored(values, indices, *tensors, metric)
         return TopK(values, indices)
 
 
-def _search(queries: Array, base: Array, metric: str, query: Query, exclude_self: bool) -> Pair:
-    search: Any = eager
-    if is_dask(queries) or is_dask(base):
-        from dtopk.graph import neighbors  # loading `dask.array` takes longer than a small search
-
-        search = neighbors
-        values, indices = neighbors.nearest(queries, base, metric, query, exclude_self)
-    else:
-        bits, indices = eager.nearest(queries, base, metric, query)
-        values = query.order.values(bits)
-    if exclude_self:
-        return search.without_self(values, indices), search.without_self(indices, indices)
-    return values, indices
+def _search_now(
+    queries: Array, base: Array, prepared: Any, search: Search, exclude: Array, exclude_self: bool
+) -> TopK:
+    if exclude is not None:
+        search = search._replace(exclusions=eager.exclusions_of(exclude, base, len(base)))
+    found = eager.padded(eager.nearest(queries, base, search, prepared), search)
+    dtype = eager.result_dtype(queries.dtype, base.dtype)
+    return eager.result(found, dtype, 0 if exclude_self else None)
 
 
-def _check_vectors(queries: Array, base: Array) -> None:
-    for name, x in ("queries", queries), ("base", base):
-        if x.ndim != 2 or not x.shape[1] > 0:
-            raise ValueError(
-                f"{name} must have one vector a row, of a known width above 0, but has shape "
-                f"{x.shape}"
-            )
-        if not is_supported(x.dtype) or x.dtype.kind in "mM":
-            raise TypeError(f"{name} must hold real numbers, but has dtype {x.dtype}")
+def _check_metric(metric: str) -> None:
+    if metric not in METRICS:
+        raise ValueError(f"metric must be 'l2', 'ip' or 'cosine', got metric={metric!r}")
+
+
+def _check_vectors(name: str, x: Array) -> None:
+    operands.check_dense(name, x)
+    if x.ndim != 2 or not x.shape[1] > 0:
+        raise ValueError(
+            f"{name} must have one vector a row, of a known width above 0, but has shape {x.shape}"
+        )
+    if not is_supported(x.dtype) or x.dtype.kind in "mM":
+        raise TypeError(f"{name} must hold real numbers, but has dtype {x.dtype}")
+
+
+def _check_pair(queries: Array, base: Array) -> None:
+    _check_vectors("queries", queries)
+    _check_vectors("base", base)
     if queries.shape[1] != base.shape[1]:
         raise ValueError(
             f"queries of shape {queries.shape} and base of shape {base.shape} differ in width"
         )
-    api.check_one_device("the pair of queries and base", [queries, base])
+    operands.check_one_device("the pair of queries and base", [queries, base])
 
 
-def _check_lengths(queries: float, base: float, k: int, exclude_self: bool) -> None:
-    eager.check_count(k, base, exclude_self)
-    if exclude_self and math.isnan(queries):
+def _checked_exclusions(exclude: Array, queries: Array, base: Array) -> Array:
+    _check_length_is_known("exclude", "queries", queries)
+    _check_length_is_known("exclude", "base", base)
+    shape = queries.shape[0], base.shape[0]
+    if is_sparse(exclude._meta if is_dask(exclude) else exclude):
+        if exclude.shape != shape:
+            raise ValueError(
+                f"a sparse exclude must have the shape {shape} of queries x base, but has "
+                f"{exclude.shape}"
+            )
+        return exclude
+    if exclude.ndim != 2 or exclude.shape[0] != shape[0]:
         raise ValueError(
-            "exclude_self needs the number of each query, but the chunk sizes of queries are "
-            "unknown; call compute_chunk_sizes() on them first"
+            f"exclude must have a row for each of the {shape[0]} queries, but has shape "
+            f"{exclude.shape}"
+        )
+    if exclude.dtype.kind not in "iu":
+        if exclude.size:  # NumPy makes floats of an empty list
+            raise TypeError(
+                f"exclude must be integers or a sparse matrix, but has dtype {exclude.dtype}"
+            )
+        return exclude.astype(np.int64)
+    return exclude
+
+
+def _checked_where(where: Array, base: Array) -> Array:
+    _check_length_is_known("where", "base", base)
+    where = operands.bools("where", where, where)
+    if where.shape != base.shape[:1]:
+        raise ValueError(
+            f"where must have a bool for each of the {base.shape[0]} rows of base, but has shape "
+            f"{where.shape}"
+        )
+    return where
+
+
+def _check_length_is_known(option: str, name: str, x: Array) -> None:
+    if math.isnan(x.shape[0]):
+        raise ValueError(
+            f"{option} needs the number of each row of {name}, but its chunk sizes are unknown; "
+            "call compute_chunk_sizes() on it first"
         )

@@ -1,4 +1,5 @@
 import os
+import shutil
 from collections import Counter
 from collections.abc import Callable
 from functools import cache, wraps
@@ -8,11 +9,16 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, is_hypothesis_test, settings
 
+from tests.emulator import Emulator
 from tests.strategies import CPU_DTYPES, GPU_DTYPES
 
 # Asks for this many cases of each property test, from fresh seeds.
 LONG_CASES = int(os.environ.get("DTOPK_TEST_CASES", 0))
 ROUND_CASES = 250  # a long run goes in rounds, which cores can share and no timeout cuts short
+
+# JAX would otherwise take most of the GPU's memory away from the other tests.
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+os.environ["JAX_NUM_CPU_DEVICES"] = "4"
 
 settings.register_profile(
     "seeded",
@@ -85,6 +91,14 @@ def why_no_gpu():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and why_no_gpu():
         pytest.skip(why_no_gpu())
+
+
+@pytest.fixture(scope="session")
+def emulator(request, tmp_path_factory):
+    if not shutil.which("g++"):
+        pytest.skip("the emulator needs g++")
+    cache = getattr(request.config, "cache", None)
+    return Emulator(cache.mkdir("emulator") if cache else tmp_path_factory.mktemp("emulator"))
 
 
 class Device(NamedTuple):

@@ -20,7 +20,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Nothing compiled allocates or raises, so it needs neither Numba's runtime nor checks for zero.
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
-_COMPILED: dict[tuple[Any, int], Any] = {}  # by function and width
+_COMPILED: dict[tuple[Any, int], Any] = {}  # by function and dtype
 
 
 def scratch(count: int, dtype: Any) -> Array:
@@ -43,7 +43,7 @@ def inlined(function: Function) -> Function:
 
 
 def kernel(function: Function) -> Function:
-    """Compiles a function that Python calls, once for each width of its first argument.
+    """Compiles a function that Python calls, once for each dtype of its first argument.
 
     That is an array of any layout, writable or not. The call releases the GIL.
     """
@@ -62,7 +62,7 @@ def unchecked(function: Any, rows: Array, *arguments: Any) -> Callable[..., None
 
 
 def _compiled(function: Any, rows: Array, arguments: tuple[Any, ...]) -> Any:
-    key = function, rows.itemsize
+    key = function, rows.dtype
     if key not in _COMPILED:
         with FIRST_USE:
             if key not in _COMPILED:

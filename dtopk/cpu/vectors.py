@@ -34,7 +34,7 @@ class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
         super().__init__(manager, vector, ir.VectorType(lane, LANES))
 
 
-def _operation(result: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
+def operation(result: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
     """Makes an intrinsic of `emit(builder, *values)`. `result` maps argument types to its type."""
 
     def decorate(emit: Callable[..., Any]) -> Any:
@@ -52,13 +52,13 @@ def _operation(result: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any
     return decorate
 
 
-def _like(builder: Any, value: Any, model: Any) -> Any:
+def like(builder: Any, value: Any, model: Any) -> Any:
     """`value` in the type `model`: cut to its width, and repeated if that is a vector."""
     if value.type == model:
         return value
     if not isinstance(model, ir.VectorType):
         return builder.trunc(value, model)
-    first = builder.insert_element(model(None), _like(builder, value, model.element), _INT32(0))
+    first = builder.insert_element(model(None), like(builder, value, model.element), _INT32(0))
     return builder.shuffle_vector(first, first, ir.VectorType(_INT32, LANES)(None))
 
 
@@ -87,19 +87,19 @@ def _pointer(array: Any, *others: Any) -> Any:
     return types.CPointer(array.dtype)
 
 
-@_operation(_pointer)
+@operation(_pointer)
 def pointer_to(builder: Any, array: Any) -> Any:
     """The address of an array's first element. The caller keeps the array alive."""
     return builder.extract_value(array, _ARRAY.get_field_position("data"))
 
 
-@_operation(lambda address, example: types.CPointer(example))
+@operation(lambda address, example: types.CPointer(example))
 def pointer_at(builder: Any, address: Any, example: Any) -> Any:
     """A pointer to elements like `example`, from an integer. The caller keeps them alive."""
     return builder.inttoptr(address, example.type.as_pointer())
 
 
-@_operation(_pointer)
+@operation(_pointer)
 def row_at(builder: Any, rows: Any, outer: Any, inner: Any) -> Any:
     """The address of `rows[outer, inner, 0]`."""
     data, strides = (
@@ -109,7 +109,7 @@ def row_at(builder: Any, rows: Any, outer: Any, inner: Any) -> Any:
     return cgutils.get_item_pointer2(None, builder, data, steps, steps, "A", [outer, inner])
 
 
-@_operation(_pointer)
+@operation(_pointer)
 def aligned(builder: Any, array: Any) -> Any:
     """The first address in a `scratch` array at which a cache line begins."""
     data = builder.extract_value(array, _ARRAY.get_field_position("data"))
@@ -118,17 +118,17 @@ def aligned(builder: Any, array: Any) -> Any:
     return cgutils.pointer_add(builder, data, gap)
 
 
-@_operation(_first)
+@operation(_first)
 def advance(builder: Any, pointer: Any, elements: Any) -> Any:
     return builder.gep(pointer, [elements])
 
 
-@_operation(lambda pointer, index: Vector(pointer.dtype))
+@operation(lambda pointer, index: Vector(pointer.dtype))
 def load(builder: Any, pointer: Any, index: Any) -> Any:
     return builder.load(_vector_at(builder, pointer, index), align=1)
 
 
-@_operation(lambda pointer, numbers: Vector(pointer.dtype))
+@operation(lambda pointer, numbers: Vector(pointer.dtype))
 def pick(builder: Any, pointer: Any, numbers: Any) -> Any:
     """Each lane from its own one of the vectors at `pointer`."""
     picked = ir.VectorType(pointer.type.pointee, LANES)(None)
@@ -139,13 +139,13 @@ def pick(builder: Any, pointer: Any, numbers: Any) -> Any:
     return picked
 
 
-@_operation(lambda *_: types.none)
+@operation(lambda *_: types.none)
 def store(builder: Any, pointer: Any, index: Any, vector: Any) -> None:
     target = _vector_at(builder, pointer, index)
-    builder.store(_like(builder, vector, target.type.pointee), target, align=1)
+    builder.store(like(builder, vector, target.type.pointee), target, align=1)
 
 
-@_operation(lambda *_: types.none)
+@operation(lambda *_: types.none)
 def prefetch(builder: Any, pointer: Any, index: Any) -> None:
     """Asks for a vector ahead of its use. Any address is safe."""
     address = builder.bitcast(builder.gep(pointer, [index]), cgutils.voidptr_t)
@@ -161,84 +161,84 @@ def prefetch(builder: Any, pointer: Any, index: Any) -> None:
 # Lane by lane
 
 
-@_operation(Vector)
+@operation(Vector)
 def repeat(builder: Any, scalar: Any) -> Any:
-    return _like(builder, scalar, ir.VectorType(scalar.type, LANES))
+    return like(builder, scalar, ir.VectorType(scalar.type, LANES))
 
 
-@_operation(lambda start: Vector(types.int32))
+@operation(lambda start: Vector(types.int32))
 def count_from(builder: Any, start: Any) -> Any:
     steps = ir.VectorType(_INT32, LANES)(list(range(LANES)))
-    return builder.add(steps, _like(builder, start, steps.type))
+    return builder.add(steps, like(builder, start, steps.type))
 
 
-@_operation(_first)
+@operation(_first)
 def add(builder: Any, left: Any, right: Any) -> Any:
-    return builder.add(left, _like(builder, right, left.type))
+    return builder.add(left, like(builder, right, left.type))
 
 
-@_operation(_first)
+@operation(_first)
 def maximum(builder: Any, left: Any, right: Any) -> Any:
-    return _call(builder, "smax", left.type, left, _like(builder, right, left.type))
+    return _call(builder, "smax", left.type, left, like(builder, right, left.type))
 
 
-@_operation(_first)
+@operation(_first)
 def minimum(builder: Any, left: Any, right: Any) -> Any:
-    return _call(builder, "smin", left.type, left, _like(builder, right, left.type))
+    return _call(builder, "smin", left.type, left, like(builder, right, left.type))
 
 
-@_operation(lambda left, right, then, otherwise: otherwise)
+@operation(lambda left, right, then, otherwise: otherwise)
 def if_greater(builder: Any, left: Any, right: Any, then: Any, otherwise: Any) -> Any:
-    greater = builder.icmp_signed(">", left, _like(builder, right, left.type))
-    return builder.select(greater, _like(builder, then, otherwise.type), otherwise)
+    greater = builder.icmp_signed(">", left, like(builder, right, left.type))
+    return builder.select(greater, like(builder, then, otherwise.type), otherwise)
 
 
-@_operation(lambda flags, then, otherwise: then)
+@operation(lambda flags, then, otherwise: then)
 def if_set(builder: Any, flags: Any, then: Any, otherwise: Any) -> Any:
     is_set = builder.icmp_signed("!=", flags, flags.type(None))
-    return builder.select(is_set, then, _like(builder, otherwise, then.type))
+    return builder.select(is_set, then, like(builder, otherwise, then.type))
 
 
-@_operation(_first)
+@operation(_first)
 def tally_below(builder: Any, tally: Any, vector: Any, limit: Any) -> Any:
     """Adds one to `tally` in the lanes where `vector` is below `limit`."""
-    below = builder.icmp_signed("<", vector, _like(builder, limit, vector.type))
+    below = builder.icmp_signed("<", vector, like(builder, limit, vector.type))
     return builder.add(tally, builder.zext(below, tally.type))
 
 
 # Across lanes
 
 
-@_operation(lambda vector: vector.dtype)
+@operation(lambda vector: vector.dtype)
 def greatest(builder: Any, vector: Any) -> Any:
     return _call(builder, "vector.reduce.smax", vector.type.element, vector)
 
 
-@_operation(lambda vector: vector.dtype)
+@operation(lambda vector: vector.dtype)
 def least(builder: Any, vector: Any) -> Any:
     return _call(builder, "vector.reduce.smin", vector.type.element, vector)
 
 
-@_operation(lambda *_: types.int64)
+@operation(lambda *_: types.int64)
 def lanes_below(builder: Any, vector: Any, limit: Any) -> Any:
     """A mask with bit `i` set where lane `i` is below `limit`."""
-    below = builder.icmp_signed("<", vector, _like(builder, limit, vector.type))
+    below = builder.icmp_signed("<", vector, like(builder, limit, vector.type))
     return builder.zext(builder.bitcast(below, ir.IntType(LANES)), ir.IntType(64))
 
 
-@_operation(lambda *_: types.int64)
+@operation(lambda *_: types.int64)
 def lanes_clear(builder: Any, flags: Any) -> Any:
     """A mask with bit `i` set where lane `i` is zero."""
     clear = builder.icmp_signed("==", flags, flags.type(None))
     return builder.zext(builder.bitcast(clear, ir.IntType(LANES)), ir.IntType(64))
 
 
-@_operation(_first)
+@operation(_first)
 def lowest_bit(builder: Any, mask: Any) -> Any:
     return builder.cttz(mask, cgutils.true_bit)
 
 
-@_operation(_first)
+@operation(_first)
 def count_bits(builder: Any, mask: Any) -> Any:
     return builder.ctpop(mask)
 
@@ -252,17 +252,17 @@ def _flips(builder: Any, signs: Any, flip: Any, negative_flip: Any) -> Any:
 
 
 def _constants(builder: Any, order: Any, model: Any) -> list[Any]:
-    return [_like(builder, value, model) for value in cgutils.unpack_tuple(builder, order, 3)]
+    return [like(builder, value, model) for value in cgutils.unpack_tuple(builder, order, 3)]
 
 
-@_operation(_first)
+@operation(_first)
 def to_keys(builder: Any, bits: Any, order: Any) -> Any:
     """Keys before the clamp, which keeps their order and so can wait until few are left."""
     flip, negative_flip, rotation = _constants(builder, order, bits.type)
     return builder.add(builder.xor(bits, _flips(builder, bits, flip, negative_flip)), rotation)
 
 
-@_operation(_first)
+@operation(_first)
 def to_bits(builder: Any, keys: Any, order: Any) -> Any:
     """The inverse of `to_keys`."""
     flip, negative_flip, rotation = _constants(builder, order, keys.type)

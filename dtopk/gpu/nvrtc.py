@@ -12,15 +12,19 @@ DIRECTORY = _PACKAGED if _PACKAGED.is_dir() else Path(__file__).parents[2] / "ke
 
 def source_of(kernel: Kernel) -> str:
     # CuPy's disk cache knows the text that it is given, but not the files that this includes.
-    macros = "".join(f"#define {name} {value:d}\n" for name, value in kernel.macros)
+    macros = "".join(
+        f"#define {name} {value if isinstance(value, str) else int(value)}\n"
+        for name, value in kernel.macros
+    )
     return f'// {_digest()}\n{macros}#include "{kernel.name}.cu"\n'
 
 
 def options() -> tuple[str, ...]:
-    return "--std=c++17", "--device-int128", f"-I{DIRECTORY}"
+    # A neighbour's score must not depend on which products a compiler fuses with their sums.
+    return "--std=c++17", "--device-int128", "--fmad=false", f"-I{DIRECTORY}"
 
 
 @cache
 def _digest() -> str:
-    files = sorted(DIRECTORY.glob("*.cu*"))
+    files = sorted(DIRECTORY.rglob("*.cu*"))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

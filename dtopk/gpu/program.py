@@ -63,6 +63,13 @@ def program_for(problem: Problem, ordinal: int) -> Program:
     return Program(strategy.choose(problem, describe(ordinal)), ordinal)
 
 
+def function_of(kernel: Kernel, ordinal: int) -> Any:
+    """CuPy's function for a kernel that is launched by itself."""
+    if (kernel, ordinal) not in _loaded:
+        _load(kernel, ordinal)
+    return _loaded[kernel, ordinal]
+
+
 def current_device() -> int | None:
     """The ordinal of the current GPU, or None without CuPy, a driver or a GPU."""
     try:
@@ -102,7 +109,7 @@ def _load(kernel: Kernel, ordinal: int) -> None:
     import cupy
 
     with cupy.cuda.Device(ordinal):
-        raw = cupy.RawKernel(nvrtc.source_of(kernel), kernel.name, nvrtc.options())
+        raw = cupy.RawKernel(nvrtc.source_of(kernel), kernel.function, nvrtc.options())
         raw.max_dynamic_shared_size_bytes = describe(ordinal).shared_bytes - raw.shared_size_bytes
         # A function that another thread has loaded meanwhile may be in use, and must stay alive.
         _loaded.setdefault((kernel, ordinal), raw.kernel)

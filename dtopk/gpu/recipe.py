@@ -45,10 +45,14 @@ class Problem(NamedTuple):
 
 
 class Kernel(NamedTuple):
-    """The function `name` in `kernels/name.cu`, compiled with these macros."""
+    """The kernel in `kernels/name.cu`, compiled with these macros."""
 
     name: str
-    macros: tuple[tuple[str, int], ...]
+    macros: tuple[tuple[str, int | str], ...]
+
+    @property
+    def function(self) -> str:
+        return self.name.rpartition("/")[2]
 
 
 class Launch(NamedTuple):

@@ -11,15 +11,18 @@ import numpy as np
 from dtopk.gpu import nvrtc
 from dtopk.gpu.params import pack_pointers
 
-HEADER = Path(__file__).with_name("cuda.hpp")
+CUDA, TENSOR_CORES = (
+    Path(__file__).with_name(name).read_text() for name in ("cuda.hpp", "tensor_cores.hpp")
+)
 ENTRY_POINT = """
 extern "C" __attribute__((visibility("default")))
 void launch(const void* params, unsigned blocks, unsigned shared_bytes, int cooperative) {
-  const auto kernel = [](const void* params) { %s(*static_cast<const KernelParams*>(params)); };
+  const auto kernel = [](const void* params) { %s(*static_cast<const %s*>(params)); };
   emulator::launch(kernel, params, blocks, shared_bytes, cooperative);
 }
 """
 FLAGS = "-std=c++17 -O1 -shared -fPIC -fvisibility=hidden -fno-strict-aliasing -U_FORTIFY_SOURCE"
+UNFUSED = "-ffp-contract=off"
 # A misaligned load or an overlong shift works on a CPU, and would not on a GPU.
 TRAPS = "-fsanitize=alignment,shift-exponent -fsanitize-undefined-trap-on-error"
 GUARD = 256
@@ -53,23 +56,23 @@ class Emulator:
         arrays = rows, *(buffer.array for buffer in buffers), *map(others.get, FURTHER_INPUTS)
         pointers = pack_pointers(*(0 if x is None else x.ctypes.data for x in arrays))
         for launch in recipe.launches:
-            self._library(launch.kernel).launch(
-                pointers + launch.params.pack(),
-                launch.blocks,
-                launch.shared_bytes,
-                launch.cooperative,
-            )
+            params = pointers + launch.params.pack()
+            self.launch(launch.kernel, params, launch.blocks, launch.shared_bytes, launch.cooperative)
         assert all(buffer.is_intact() for buffer in buffers)
         return [buffer.array for buffer in buffers]
 
+    def launch(self, kernel, params, blocks, shared_bytes, cooperative=False):
+        self._library(kernel).launch(params, blocks, shared_bytes, cooperative)
+
     def _library(self, kernel):
-        threads = dict(kernel.macros)["THREADS"]
-        text = f"#define THREADS {threads}\n{HEADER.read_text()}{nvrtc.source_of(kernel)}"
-        text += ENTRY_POINT % kernel.name
+        is_search = kernel.name.startswith("neighbors/")
+        text = f"#define THREADS {dict(kernel.macros)['THREADS']}\n{CUDA}{TENSOR_CORES * is_search}"
+        text += nvrtc.source_of(kernel)
+        text += ENTRY_POINT % (kernel.function, "Search" if is_search else "KernelParams")
         path = self.build_directory / f"{hashlib.sha256(text.encode()).hexdigest()}.so"
         if not path.exists():
             unfinished = path.with_suffix(f".{os.getpid()}")
-            command = ["g++", *FLAGS.split(), *TRAPS.split(), f"-I{nvrtc.DIRECTORY}", "-w"]
+            command = ["g++", *FLAGS.split(), UNFUSED, *TRAPS.split(), f"-I{nvrtc.DIRECTORY}", "-w"]
             subprocess.run(
                 [*command, "-xc++", "-", "-o", unfinished], input=text.encode(), check=True
             )

@@ -1,21 +1,13 @@
-import shutil
-
 import numpy as np
 import pytest
 
 from dtopk.gpu.program import Program
-from tests.emulator import Emulator
 
 
 @pytest.fixture(scope="session", params=["emulator", pytest.param("gpu", marks=pytest.mark.gpu)])
-def run(request, tmp_path_factory):
+def run(request):
     """A function from a recipe and rows, a view of a contiguous array, to the results."""
-    if request.param == "gpu":
-        return run_on_gpu
-    if not shutil.which("g++"):
-        pytest.skip("the emulator needs g++")
-    cache = getattr(request.config, "cache", None)
-    return Emulator(cache.mkdir("emulator") if cache else tmp_path_factory.mktemp("emulator")).run
+    return run_on_gpu if request.param == "gpu" else request.getfixturevalue("emulator").run
 
 
 def run_on_gpu(recipe, rows, **others):

@@ -31,6 +31,7 @@ PROBLEMS = [
     ((2, 10**5, 50, False), {}),
     ((5000, 3000, 10, True), {}),
     ((1, 10**5, 10**4, False), {}),
+    ((1, 10**5, 400, False), {}),
     ((1, 2**33, 10**7, False), {}),
     ((1, 2**24, 100, False), {"windows": Windows(4096, 0)}),
     ((1, 2**18, 400, False), {"windows": Windows(2**14, 0)}),
@@ -51,12 +52,12 @@ def launches_of(card, dtype):
     return {launch.kernel: launch for each in recipes for launch in each.launches}
 
 
-def compiled(source, card, target):
+def compiled(source, card):
     core = pytest.importorskip("cuda.core", reason="needs NVRTC, from the dev extra")
     options = core.ProgramOptions(
         arch=card, std="c++17", device_int128=True, include_path=str(nvrtc.DIRECTORY)
     )
-    return bytes(core.Program(source, "c++", options).compile(target).code)
+    return bytes(core.Program(source, "c++", options).compile("cubin").code)
 
 
 def static_shared_bytes(cubin, name):
@@ -78,7 +79,7 @@ def test_every_kernel_compiles_and_fits_shared_memory(card, dtype):
     launches = launches_of(card, dtype)
     assert {kernel.name for kernel in launches} == {p.stem for p in nvrtc.DIRECTORY.glob("*.cu")}
     for kernel, launch in launches.items():
-        cubin = compiled(nvrtc.source_of(kernel), card, "cubin")
+        cubin = compiled(nvrtc.source_of(kernel), card)
         needed = static_shared_bytes(cubin, kernel.name) + launch.shared_bytes
         assert needed <= CARDS[card].shared_bytes, kernel
 
@@ -155,4 +156,4 @@ def test_python_and_cuda_agree_on_the_params():
 def test_python_and_cuda_agree_on_constants(kernel, copies):
     source = nvrtc.source_of(next(k for k in launches_of("sm_90", "f4") if k.name == kernel))
     claims = "".join(f"static_assert({name} == {value});\n" for name, value in copies.items())
-    assert compiled(source + claims, "sm_90", "ptx")
+    assert compiled(source + claims, "sm_90")

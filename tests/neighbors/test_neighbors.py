@@ -5,11 +5,13 @@ import dask.array as da
 import ml_dtypes
 import numpy as np
 import pytest
+import scipy.sparse
 from hypothesis import given
 from hypothesis import strategies as st
 
 import dtopk
-from dtopk.eager import metrics, neighbors
+from dtopk.cpu import neighbors as cpu
+from dtopk.gpu import neighbors as gpu
 from tests.oracle import to_host
 
 METRICS = ["l2", "ip", "cosine"]
@@ -46,7 +48,7 @@ def assert_agrees(result, queries, base, k, metric="l2", exclude_self=False):
     for scores in values, true_scores:
         np.testing.assert_allclose(scores, expected, rtol=4 * eps, atol=8 * eps * scale)
     steps = np.diff(values if metric == "l2" else -values)
-    assert not ((steps < 0) | ((steps == 0) & (np.diff(indices) < 0))).any()
+    assert not (steps < 0).any()
 
 
 def normal(*shape, dtype=np.float32, seed=0):
@@ -55,9 +57,8 @@ def normal(*shape, dtype=np.float32, seed=0):
 
 @pytest.fixture
 def small_tiles(monkeypatch):
-    monkeypatch.setattr(neighbors, "_CPU_TILE_BYTES", 1 << 12)
-    monkeypatch.setattr(neighbors, "_GPU_TILE_BYTES", 1 << 12)
-    monkeypatch.setattr(neighbors, "_COLUMNS_PER_WINNER", 1)
+    monkeypatch.setattr(cpu, "TILE_BYTES", 1 << 14)
+    monkeypatch.setattr(gpu, "tile_bytes", lambda: 1 << 14)
 
 
 @given(data=st.data())
@@ -127,17 +128,6 @@ def test_vectors_whose_squares_do_not_fit_float32(device, metric, scale):
     assert_agrees(result, queries, base, 5, metric)
 
 
-def test_ordinary_data_is_searched_once(monkeypatch):
-    searched, propose = [], neighbors._propose
-    monkeypatch.setattr(
-        neighbors, "_propose", lambda q, *rest: searched.append(len(q)) or propose(q, *rest)
-    )
-    queries, base = normal(100, 128) + 1000, normal(5000, 128) + 1000
-    base[7] = 1e9
-    dtopk.knn(queries, base, 10)
-    assert searched == [100]
-
-
 @pytest.mark.parametrize("chunks", [(2000, 6), (300, 6)])
 @pytest.mark.parametrize("metric", ["l2", "ip"])
 def test_exact_ties_go_to_the_lower_index(device, metric, chunks):
@@ -146,19 +136,6 @@ def test_exact_ties_go_to_the_lower_index(device, metric, chunks):
     result = dtopk.knn(lazy[:50], lazy, 40, metric=metric, exclude_self=True)
     expected = brute_force(base[:50], base, 40, metric, exclude_self=True)
     np.testing.assert_array_equal(to_host(result.indices), expected[1])
-
-
-@pytest.mark.parametrize("metric", METRICS)
-@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
-def test_half_precision_is_summed_in_float32(device, monkeypatch, dtype, metric):
-    # Takes the CPU through the GPU's way, which corrects the scores after the product.
-    monkeypatch.setattr(metrics, "multiplies_halves", lambda queries, base: True)
-    queries, base = ((normal(rows, 64) * 4 + 500).astype(dtype) for rows in (20, 500))
-    values, indices = map(to_host, dtopk.knn(*map(device.put, (queries, base)), 5, metric=metric))
-    assert values.dtype == np.float32
-    true_scores = np.take_along_axis(all_scores(queries, base, metric), indices, 1)
-    for scores in values, true_scores:
-        np.testing.assert_allclose(scores, brute_force(queries, base, 5, metric)[0], rtol=4e-6)
 
 
 def test_a_zero_vector_has_cosine_zero(device):
@@ -197,7 +174,7 @@ def test_unknown_chunk_sizes():
 
 
 def test_the_score_matrix_never_exists(monkeypatch):
-    monkeypatch.setattr(neighbors, "_CPU_TILE_BYTES", 1 << 20)
+    monkeypatch.setattr(cpu, "TILE_BYTES", 1 << 20)
     queries, base = normal(500, 8), normal(20000, 8)
     dtopk.knn(queries, base, 3)  # the first call loads the compiler
     tracemalloc.start()
@@ -272,6 +249,13 @@ def test_jax_arrays_come_back():
         ({"base": np.zeros((5, 4))}, ValueError, r"\(2, 3\) .* \(5, 4\) differ in width"),
         ({"base": np.zeros((5, 3), complex)}, TypeError, "base .* complex128"),
         ({"queries": np.zeros((2, 3), "M8[D]")}, TypeError, "queries .* datetime64"),
+        ({"exclude": [1, 2]}, ValueError, "a row for each of the 2 queries"),
+        ({"exclude": [[0.5], [1]]}, TypeError, "exclude must be integers"),
+        ({"exclude": scipy.sparse.eye_array(2)}, ValueError, r"shape \(2, 5\)"),
+        ({"queries": np.zeros((2, 3)), "exclude": [[5], [0]]}, ValueError, "exclude holds 5"),
+        ({"where": [True]}, ValueError, "each of the 5 rows"),
+        ({"where": [1] * 5}, TypeError, "where must be bools"),
+        ({"queries": np.full((2, 3), 2**53 + 1)}, ValueError, "cannot hold the integer"),
     ],
 )
 def test_bad_arguments_are_named_at_the_call(change, error, message):

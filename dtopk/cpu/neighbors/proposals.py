@@ -1,0 +1,178 @@
+"""The three ways to multiply directions and points, one tile of rows at a time."""
+
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from dtopk.arrays import Array
+from dtopk.cpu import threads
+from dtopk.cpu.compiling import kernel
+from dtopk.cpu.neighbors.floats import floats, stored, times_plus, total
+from dtopk.cpu.neighbors.frames import AHEAD, RAW_COSINE, Frame, row_terms
+from dtopk.cpu.vectors import LANES, advance, load, pointer_to, prefetch, repeat, row_at
+from dtopk.scoring import HALF_LONGEST, HALF_ROUNDING, HALF_TINY, Bound, Prepared, slices
+
+FEW_QUERIES = 8  # up to this many are bound by reading the base
+SLAB = 1024  # columns that BLAS sums at once, since the bound grows with their number
+BLAS_ROWS = 2048
+READ_ROWS = 1 << 17
+# Unit vectors that a frame magnifies more than this are too alike for their raw cosines.
+MOST_RAW_COSINE_SCALE = 1024
+_ROUNDING = 2.0**-23  # twice that of float32, which also covers the float64 before it
+_TINY = 2.0**-100  # and all the products that underflow are together less than this
+_LONGEST = 2.0**50
+_SHORTEST_RAW = 2.0**-30  # a shorter row's square may have lost terms to underflow
+
+
+class Tile(NamedTuple):
+    products: Array  # queries x rows
+    half_squares: Array
+    margins: Array
+
+
+class Proposer(Protocol):
+    frame: Frame
+    bound: Bound
+    tile_rows: int
+
+    def tile(self, directions: Array, rows: slice) -> Tile:
+        """It is good until the next."""
+
+
+def proposer_for(
+    queries: int, base: Array, metric: str, prepared: Prepared | None, room: int
+) -> Proposer:
+    if queries <= FEW_QUERIES and prepared:
+        return FromCopy(base.shape[1], metric, prepared, room)
+    frame = Frame.of(base, metric)
+    too_alike = metric == "cosine" and frame.scale > MOST_RAW_COSINE_SCALE
+    if queries > FEW_QUERIES or base.itemsize == 8 or too_alike:
+        return ThroughBlas(base, frame, room)
+    return AsStored(base, Frame.of(base, RAW_COSINE) if metric == "cosine" else frame, room)
+
+
+def prepare(base: Array, metric: str, room: int) -> Prepared:
+    frame, bound = Frame.of(base, metric), _bound_of_copy(base.shape[1])
+    halves, squares = np.empty(base.shape, np.float16), np.empty(len(base))
+    points = _buffer_for(base, frame, room)
+    for rows in slices(len(base), len(points)):
+        squares[rows] = frame.points(base[rows], bound.longest, points)
+        halves[rows] = points[: rows.stop - rows.start, : base.shape[1]]
+    return halves, *row_terms(squares, bound, metric), frame.centre, np.array([frame.scale])
+
+
+class ThroughBlas:
+    """Places a tile of rows in float32, for a matrix product with many queries."""
+
+    def __init__(self, base: Array, frame: Frame, room: int) -> None:
+        width = base.shape[1]
+        summing = (min(width, SLAB) + width // SLAB + 32) * _ROUNDING / 2
+        self.frame, self.bound = frame, Bound.of(width, 2 * _ROUNDING, _TINY, summing, _LONGEST)
+        self._base, self._points = base, _buffer_for(base, frame, room)
+        self._products = np.empty(0, np.float32)
+        self.tile_rows = len(self._points)
+
+    def tile(self, directions: Array, rows: slice) -> Tile:
+        squares = self.frame.points(self._base[rows], self.bound.longest, self._points)
+        points, size = self._points[: len(squares)], len(directions) * len(squares)
+        if size > self._products.size:
+            self._products = np.empty(size, np.float32)
+        products = self._products[:size].reshape(len(directions), len(points))
+        np.matmul(directions[:, :SLAB], points[:, :SLAB].T, out=products)
+        for start in range(SLAB, points.shape[1], SLAB):
+            products += directions[:, start : start + SLAB] @ points[:, start : start + SLAB].T
+        return Tile(products, *row_terms(squares, self.bound, self.frame.metric))
+
+
+class AsStored:
+    """Places each row in registers, on its way to a few queries."""
+
+    def __init__(self, base: Array, frame: Frame, room: int) -> None:
+        width = base.shape[1]
+        self.frame, self.tile_rows = frame, _rows_to_read(len(base), room)
+        self.bound = Bound.of(width, 2 * _ROUNDING, _TINY, _summing_in_lanes(width), _LONGEST)
+        self._base, self._shifts = base, (-frame.scale * frame.centre).astype(np.float32)
+
+    def tile(self, directions: Array, rows: slice) -> Tile:
+        products, squares = _read(self._base[rows], self.frame.scale, self._shifts, directions)
+        # Here NaN may also come of a shift that overflows, so such a row is scored.
+        squares[np.isnan(squares)] = np.inf
+        half_squares, margins = row_terms(squares, self.bound, self.frame.metric)
+        if self.frame.metric == RAW_COSINE:
+            norms = np.sqrt(squares)
+            products /= norms
+            tame = (norms > _SHORTEST_RAW) & (margins < np.inf)
+            margins = np.where(tame, margins / norms + self.bound.summing, np.inf)
+        products[:, np.flatnonzero(margins == np.inf)] = 0
+        return Tile(products, half_squares, margins)
+
+
+class FromCopy:
+    """Reads the points in half precision that `prepare` has made, for a few queries."""
+
+    def __init__(self, width: int, metric: str, prepared: Prepared, room: int) -> None:
+        self._halves, self._half_squares, self._margins, centre, scale = prepared
+        self.frame, self.bound = Frame(metric, centre.copy(), scale.item()), _bound_of_copy(width)
+        self.tile_rows = _rows_to_read(len(self._halves), room)
+
+    def tile(self, directions: Array, rows: slice) -> Tile:
+        products, _ = _read(self._halves[rows], 1.0, np.zeros_like(directions[0]), directions)
+        return Tile(products, self._half_squares[rows].copy(), self._margins[rows].copy())
+
+
+def _bound_of_copy(width: int) -> Bound:
+    rounding = HALF_ROUNDING + _ROUNDING
+    return Bound.of(width, rounding, HALF_TINY, _summing_in_lanes(width), HALF_LONGEST)
+
+
+def _summing_in_lanes(width: int) -> float:
+    return (width / LANES + 32) * _ROUNDING
+
+
+def _buffer_for(base: Array, frame: Frame, room: int) -> Array:
+    rows = min(max(room * 3 // 8 // (4 * len(frame.centre)), 1), BLAS_ROWS, len(base))
+    return np.empty((rows, len(frame.centre)), np.float32)
+
+
+def _rows_to_read(rows: int, room: int) -> int:
+    return min(max(room // (32 * FEW_QUERIES), 1), READ_ROWS, rows)
+
+
+def _read(rows: Array, scale: float, shifts: Array, directions: Array) -> tuple[Array, Array]:
+    """The products of `rows * scale + shifts` with each direction, and with themselves."""
+    products = np.empty((len(directions), len(rows)), np.float32)
+    squares, count = np.empty(len(rows), np.float32), threads.count_for(rows.nbytes)
+
+    def work(part: slice) -> None:
+        placing = np.float32(scale), shifts
+        _multiply(stored(rows), part.start, part.stop, *placing, directions, products, squares)
+
+    threads.for_each(work, list(slices(len(rows), -(-len(rows) // count))), count)
+    return products, squares
+
+
+@kernel
+def _multiply(
+    rows: Array,
+    start: int,
+    stop: int,
+    scale: np.float32,
+    shifts: Array,
+    directions: Array,
+    products: Array,
+    squares: Array,
+) -> None:
+    width, ahead = rows.shape[2], AHEAD // rows.itemsize
+    for number in range(start, stop):
+        row = row_at(rows, 0, number)
+        for query in range(len(directions)):
+            direction = advance(pointer_to(directions), query * len(shifts))
+            sums = own_sums = repeat(np.float32(0))
+            for column in range(0, width, LANES):
+                prefetch(row, column + ahead)
+                x = times_plus(floats(row, column, width), scale, load(pointer_to(shifts), column))
+                sums = times_plus(x, load(direction, column), sums)
+                own_sums = times_plus(x, x, own_sums)
+            products[query, number] = total(sums)
+            if query == 0:
+                squares[number] = total(own_sums)

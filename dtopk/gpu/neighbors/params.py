@@ -1,0 +1,46 @@
+"""The one argument of every kernel: `Search` in kernels/neighbors/search.cuh."""
+
+import numpy as np
+
+from dtopk.arrays import Array, is_cupy
+from dtopk.scoring import Bound
+
+# Each takes eight bytes.
+FIELDS = (
+    *("metric", "width", "padded_width", "k", *Bound._fields),
+    *("base", "base_pitch", "rows", "frame", "points", "row_terms"),
+    *("queries", "query_pitch", "query_count", "wide_queries", "directions", "query_terms"),
+    *("where", "excluded", "excluded_starts", "excluded_stops", "first_row"),
+    *("stride", "scanned", "span", "spans", "rank", "tiles_per_block", "maxima", "thresholds"),
+    *("products", "first_column", "columns"),
+    *("capacity", "shares", "sorted_in_shared", "counts", "candidates", "slots", "unsettled"),
+    *("scores", "found", "narrowed"),
+)
+_PLACES = {name: place for place, name in enumerate(FIELDS)}
+_RECORD = np.dtype([("words", np.int64, len(FIELDS))])  # CuPy passes one record by value
+
+
+class Params:
+    """Filled in as a search goes on. A launch takes the values of that moment."""
+
+    def __init__(self, **fields: int | float | Array) -> None:
+        self.record = np.zeros(1, _RECORD)
+        self.arrays: dict[str, Array] = {}  # which must outlive the launches that use them
+        self._integers = self.record.view(np.int64)
+        self._floats = self.record.view(np.float64)
+        self.set(**fields)
+
+    def set(self, **fields: int | float | Array) -> None:
+        for name, value in fields.items():
+            if isinstance(value, float):
+                self._floats[_PLACES[name]] = value
+            elif isinstance(value, int):
+                self._integers[_PLACES[name]] = value
+            else:
+                self.arrays[name] = value
+                self._integers[_PLACES[name]] = address_of(value)
+
+
+def address_of(x: Array) -> int:
+    """The kernels also run in an emulator, on NumPy's arrays."""
+    return int(x.data.ptr if is_cupy(x) else x.ctypes.data)

@@ -1,0 +1,79 @@
+// The instructions that C++ cannot spell. The emulator of the tests brings its own.
+#pragma once
+#ifdef __CUDACC__
+
+// CuPy compiles with subnormal floats flushed to zero, which these two conversions must not do.
+__device__ inline double widen(float x) {
+  double wide;
+  asm("cvt.f64.f32 %0, %1;" : "=d"(wide) : "f"(x));
+  return wide;
+}
+
+__device__ inline unsigned narrow_to_bits(double x) {
+  unsigned bits;
+  asm("cvt.rn.f32.f64 %0, %1;" : "=r"(bits) : "d"(x));
+  return bits;
+}
+
+__device__ inline float from_half(unsigned short bits) {
+  float x;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+  return x;
+}
+
+__device__ inline unsigned to_halves(float first, float second) {
+  unsigned pair;
+#if __CUDA_ARCH__ >= 800
+  asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
+#else
+  asm("{.reg .f16 a, b; cvt.rn.f16.f32 a, %1; cvt.rn.f16.f32 b, %2; mov.b32 %0, {a, b};}"
+      : "=r"(pair) : "f"(first), "f"(second));
+#endif
+  return pair;
+}
+
+// The rest needs sm_80.
+
+// Reads what will not be read again, past the cache that holds the queries.
+__device__ inline uint4 load_once(const void* from) {
+  uint4 x;
+  asm volatile("ld.global.nc.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w) : "l"(from));
+  return x;
+}
+
+using SharedAddress = unsigned;
+__device__ inline SharedAddress shared_address(void* at) { return __cvta_generic_to_shared(at); }
+
+template <int kBytes> __device__ void start_copy(SharedAddress to, const void* from) {
+  if constexpr (kBytes == 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(to), "l"(from), "n"(kBytes)
+                 : "memory");
+  }
+}
+
+__device__ inline void end_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int kUnfinishedGroups> __device__ void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kUnfinishedGroups) : "memory");
+}
+
+// Four matrices of 8 x 8 halves. Lane i gives the address of row i % 8 of matrix i / 8.
+__device__ inline void load_matrices(unsigned (&to)[4], SharedAddress row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(row) : "memory");
+}
+
+// Adds the products of 16 left and 8 right vectors, of 16 halves each. Lane i has the sums of left
+// vectors i / 4 and i / 4 + 8, each with right vectors i % 4 * 2 and the next.
+__device__ inline void multiply(float (&sums)[4], const unsigned (&left)[4], unsigned right_low,
+                                unsigned right_high) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
+      "{%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(right_low), "r"(right_high));
+}
+
+#endif
