@@ -12,12 +12,13 @@ if TYPE_CHECKING:
     from dtopk import xla as xla
     from dtopk.io.inputs import read_array
     from dtopk.launch.clients import connect
-    from dtopk.neighbors import knn
-    from dtopk.patch import patch_dask
+    from dtopk.neighbors import Index, knn
+    from dtopk.patch import patch_dask, patch_torch
     from dtopk.plan import SelectK
 
 __version__ = "0.2.0"
 __all__ = [
+    "Index",
     "SelectK",
     "TopK",
     "approx_topk",
@@ -26,6 +27,7 @@ __all__ = [
     "knn",
     "merge",
     "patch_dask",
+    "patch_torch",
     "read_array",
     "take_along_axis",
     "topk",
@@ -33,10 +35,12 @@ __all__ = [
 
 # A program that only selects waits for none of these modules, nor for what they import.
 _ON_FIRST_USE = {
+    "Index": "neighbors",
     "SelectK": "plan",
     "connect": "launch.clients",
     "knn": "neighbors",
     "patch_dask": "patch",
+    "patch_torch": "patch",
     "read_array": "io.inputs",
 }
 _MODULES = "neighbors", "patch", "plan", "xla"

@@ -172,7 +172,9 @@ def _select_natively(
     function: Any = native.topk if isinstance(request, Exact) else native.approx_topk
     with bridge_for(x) as bridge:
         if within is not None:
-            options |= {name: bridge.borrow(a) for name, a in within._asdict().items() if a is not None}
+            options |= {
+                name: bridge.borrow(a) for name, a in within._asdict().items() if a is not None
+            }
         return TopK(*map(bridge.wrap, function(bridge.borrow(x), **options)))
 
 

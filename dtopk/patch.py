@@ -1,4 +1,4 @@
-"""`patch_dask`: has Dask's own `topk` and `argtopk` run on dtopk."""
+"""`patch_dask` and `patch_torch`: have those libraries' own top-k run on dtopk."""
 
 import math
 from collections.abc import Callable
@@ -46,6 +46,29 @@ def patch_dask() -> AbstractContextManager[object]:
             undo.callback(setattr, owner, name, getattr(owner, name))
             setattr(owner, name, replacement)
     return undo
+
+
+def patch_torch() -> AbstractContextManager[object]:
+    """Makes `torch.topk` and `Tensor.topk` run on dtopk from now on, wherever that is faster.
+
+    They keep PyTorch's rule that NaN is largest, their return type and their gradients. Ties, which
+    PyTorch leaves open, go to the lower index where dtopk takes the call.
+
+    Returns:
+        A context manager that undoes the patch at the end of its block.
+
+    Raises:
+        RuntimeError: PyTorch is older than 2.9.
+
+    Example:
+        >>> import dtopk, torch
+        >>> with dtopk.patch_torch():
+        ...     torch.arange(100_000).topk(2).indices
+        tensor([99999, 99998])
+    """
+    from dtopk.frameworks.torch import patch
+
+    return patch.apply()
 
 
 def _top_k(

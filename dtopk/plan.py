@@ -2,21 +2,26 @@
 
 import json
 import sys
+from contextlib import ExitStack
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from dtopk import checks, eager
-from dtopk.arrays import Array, TopK, is_cupy, is_masked
-from dtopk.gpu.program import Program, current_device, program_for
-from dtopk.gpu.recipe import ALIGNMENT, Problem
+from dtopk import checks, prepared
+from dtopk.arrays import Array, TopK
+from dtopk.frameworks import buffers_for, untraced
+from dtopk.frameworks.buffers import Buffer
+from dtopk.gpu import strategy
+from dtopk.gpu.program import current_device, describe
+from dtopk.gpu.recipe import ALIGNMENT
 from dtopk.order import order_for
-from dtopk.query import Query
+from dtopk.query import Query, Within
 
 FORMAT = "dtopk.SelectK"
 FORMAT_VERSION = 1
 
+_BYTE = np.dtype(np.uint8)
 _Extent = tuple[int, int, str]  # a buffer's address, size and name
 
 
@@ -41,6 +46,16 @@ class SelectK:
         device: "cpu", a GPU's ordinal, or None for the current GPU if there is one.
 
     The other arguments are those of `topk`.
+
+    Raises:
+        TypeError: The dtype cannot be ranked on that device.
+        ValueError: A size is out of range, or there is no such device.
+
+    Example:
+        >>> import dtopk, numpy as np
+        >>> plan = dtopk.SelectK(2, 3, 1, "float32", device="cpu")
+        >>> plan(np.float32([[1, 5, 3], [7, 8, 9]]), lengths=[3, 2]).indices.tolist()
+        [[1], [1]]
     """
 
     def __init__(
@@ -71,28 +86,45 @@ class SelectK:
         self._input_shape, self._output_shape = (batch, n), (batch, k)
         self._dtype, self._index_dtype = order.dtype, index_dtype
         self._asked_device, self._ordinal = device, _ordinal_of(device, order.dtype)
-        self._program: Program | None = None
+        self._calls: dict[tuple[int, ...], Any] = {}  # by the widths of starts and lengths
+        self._workspace_bytes = self._call_for(0, 0).workspace_bytes
         if self._ordinal is not None and batch * k > 0:
-            size = order.dtype.itemsize
-            problem = Problem(
-                (1, batch, n), (0, n * size, size), order, k, sorted, index_dtype.itemsize
-            )
-            self._program = program_for(problem, self._ordinal)
+            ragged = prepared.problem_of(self._layout(8, 8), self._query, index_dtype)
+            needed = strategy.choose(ragged, describe(self._ordinal)).workspace_bytes
+            self._workspace_bytes = max(self._workspace_bytes, needed)
 
     @property
     def workspace_bytes(self) -> int:
         """The size of the scratch memory that a call needs on the GPU. It may hold anything."""
-        return self._program.workspace_bytes if self._program else 0
+        return int(self._workspace_bytes)
 
+    @untraced
     def __call__(
-        self, x: Array, out: Any = None, stream: Any = None, workspace: Array = None
+        self,
+        x: Array,
+        out: Any = None,
+        stream: Any = None,
+        workspace: Array = None,
+        *,
+        lengths: Any = None,
+        starts: Any = None,
     ) -> TopK:
         """Selects in `x`. Given `out` and `workspace`, a GPU call neither allocates nor waits.
 
         Args:
+            x: A NumPy or CuPy array, or a tensor.
             out: A pair of C-contiguous `(batch, k)` arrays for the values and the indices.
-            stream: The CuPy stream to run on, instead of the current one.
-            workspace: A contiguous CuPy array of at least `workspace_bytes` bytes.
+            stream: The stream to run on, CuPy's or PyTorch's, instead of the current one.
+            workspace: A contiguous array on the GPU of at least `workspace_bytes` bytes.
+            lengths: As in `topk`. One int32 or int64 for each row, on the device, is read in place.
+            starts: Like `lengths`.
+
+        Returns:
+            `out`, or else new arrays of the kind of `x`.
+
+        Raises:
+            TypeError: An array is of the wrong kind or dtype.
+            ValueError: An array has the wrong shape, strides or device, or two overlap.
         """
         extents = [self._check("x", x, self._input_shape, self._dtype)]
         if out is not None:
@@ -100,14 +132,16 @@ class SelectK:
                 raise TypeError(f"out must be a pair (values, indices), got {type(out).__name__}")
             extents.append(self._check("out[0]", out[0], self._output_shape, self._dtype))
             extents.append(self._check("out[1]", out[1], self._output_shape, self._index_dtype))
-        if workspace is not None and self.workspace_bytes:
+        if workspace is not None and self._workspace_bytes:
             extents.append(self._check_workspace(workspace))
         _check_apart(extents)
-        if self._ordinal is not None:
-            return self._run_on_gpu(x, out, stream, workspace)
-        if stream is not None:
-            raise ValueError(f"a plan for the CPU takes no stream, got stream={stream!r}")
-        return self._run_on_cpu(x, out)
+        if self._ordinal is None:
+            if stream is not None:
+                raise ValueError(f"a plan for the CPU takes no stream, got stream={stream!r}")
+            result = self._run_on_cpu(x, out, starts, lengths)
+        else:
+            result = self._run_on_gpu(x, out, stream, workspace, starts, lengths)
+        return result if out else buffers_for(x).finished(result, x)
 
     def to_json(self) -> str:
         """The problem, without the device or any tuning."""
@@ -141,73 +175,106 @@ class SelectK:
         }
         return f"SelectK({', '.join(f'{name}={value!r}' for name, value in fields.items())})"
 
-    def _run_on_cpu(self, x: Array, out: Any) -> TopK:
-        bits, indices = eager.select(x, (1,), self._query)
-        values = self._query.order.values(bits)
-        if out is None:
-            return TopK(values, indices.astype(self._index_dtype, copy=False))
-        out[0][...], out[1][...] = values, indices
-        return TopK(*out)
+    def _layout(self, starts_bytes: int, lengths_bytes: int) -> prepared.Layout:
+        strides = prepared.c_strides(self._input_shape, self._dtype.itemsize)
+        return prepared.Layout(self._input_shape, strides, starts_bytes, lengths_bytes)
 
-    def _run_on_gpu(self, x: Array, out: Any, stream: Any, workspace: Array) -> TopK:
-        cupy = sys.modules["cupy"]
-        if self._ordinal != cupy.cuda.runtime.getDevice():
-            with x.device:
-                return self._run_on_gpu(x, out, stream, workspace)
-        if stream is not None:
-            if not isinstance(stream, cupy.cuda.Stream | cupy.cuda.ExternalStream):
-                raise TypeError(f"stream must be a CuPy stream, got {type(stream).__name__}")
-            with stream:
-                return self._run_on_gpu(x, out, None, workspace)
-        values, indices = out or (
-            cupy.ndarray(self._output_shape, self._dtype),
-            cupy.ndarray(self._output_shape, self._index_dtype),
-        )
-        if self._program:
-            scratch = workspace.data.ptr if workspace is not None and self.workspace_bytes else None
-            self._program(x.data.ptr, values.data.ptr, indices.data.ptr, scratch)
-        return TopK(values, indices)
+    def _call_for(self, *widths: int) -> Any:
+        if widths not in self._calls:
+            problem = self._layout(*widths), self._query._replace(padded=any(widths))
+            if self._ordinal is None:
+                self._calls[widths] = prepared.OnCpu(*problem, self._index_dtype)
+            else:
+                self._calls[widths] = prepared.OnGpu(self._ordinal, *problem, self._index_dtype)
+        return self._calls[widths]
+
+    def _operands(self, x: Array, out: Any, starts: Any, lengths: Any) -> tuple[Any, TopK, Within]:
+        """The prepared call, with what it writes and which entries it reads."""
+        buffers = buffers_for(x)
+        if starts is not None:
+            starts = buffers.bounds("starts", starts, x)
+        if lengths is not None:
+            lengths = buffers.bounds("lengths", lengths, x)
+        call = self._call_for(*[0 if a is None else a.itemsize for a in (starts, lengths)])
+        dtypes = self._dtype, self._index_dtype
+        out = out or [buffers.empty(x, self._output_shape, dtype) for dtype in dtypes]
+        return call, TopK(*out), Within(starts, lengths)
+
+    def _run_on_cpu(self, x: Array, out: Any, starts: Any, lengths: Any) -> TopK:
+        call, result, limits = self._operands(x, out, starts, lengths)
+        views = [a if a is None else buffers_for(a).on_host(a) for a in (x, *result, *limits)]
+        call.run(*views[:3], None if starts is None and lengths is None else Within(*views[3:]))
+        return result
+
+    def _run_on_gpu(
+        self, x: Array, out: Any, stream: Any, workspace: Array, starts: Any, lengths: Any
+    ) -> TopK:
+        cuda, buffers = sys.modules["cupy"].cuda, buffers_for(x)
+        if stream is not None or self._ordinal != cuda.runtime.getDevice():
+            with ExitStack() as context:
+                context.enter_context(cuda.Device(self._ordinal))
+                if stream is not None:
+                    context.enter_context(buffers.on_stream(_handle_of(stream)))
+                return self._run_on_gpu(x, out, None, workspace, starts, lengths)
+        call, result, limits = self._operands(x, out, starts, lengths)
+        if not call.workspace_bytes:
+            workspace = None
+        elif workspace is None:
+            workspace = buffers.empty(x, (call.workspace_bytes,), _BYTE)
+        arrays = x, *result, workspace, *limits[:2]
+        addresses = [0 if a is None else buffers_for(a).address_of(a) for a in arrays]
+        call.run(buffers.current_stream(x), *addresses)
+        return result
 
     def _check(self, name: str, array: Array, shape: tuple[int, int], dtype: Any) -> _Extent:
-        extent = self._check_memory(name, array)
+        buffer = self._check_memory(name, array)
         if array.shape != shape:
-            raise ValueError(f"{name} has shape {array.shape}, but the plan needs {shape}")
-        if array.dtype != dtype:
-            raise TypeError(f"{name} has dtype {array.dtype}, but the plan needs {dtype}")
-        return extent
+            raise ValueError(f"{name} has shape {tuple(array.shape)}, but the plan needs {shape}")
+        if buffer.dtype != dtype:
+            raise TypeError(f"{name} has dtype {buffer.dtype}, but the plan needs {dtype}")
+        return buffer.address, array.nbytes, name
 
     def _check_workspace(self, workspace: Array) -> _Extent:
-        start, size, _ = extent = self._check_memory("workspace", workspace)
+        start, size = self._check_memory("workspace", workspace).address, workspace.nbytes
         if size < self.workspace_bytes:
             raise ValueError(
                 f"workspace has {size} bytes, but the plan needs {self.workspace_bytes}"
             )
         if start % ALIGNMENT:
             raise ValueError(f"workspace must start at a multiple of {ALIGNMENT} bytes")
-        return extent
+        return start, size, "workspace"
 
-    def _check_memory(self, name: str, array: Array) -> _Extent:
+    def _check_memory(self, name: str, array: Array) -> Buffer:
+        buffer: Buffer | None = buffers_for(array).describe(array)
         if self._ordinal is None:
-            if not isinstance(array, np.ndarray) or is_masked(array):
+            if buffer is None or buffer.ordinal is not None:
                 kind = f"{type(array).__module__}.{type(array).__name__}"
-                raise TypeError(f"{name} is a {kind}, but a plan for the CPU needs a NumPy array")
-            if name != "x" and not array.flags.writeable:
+                raise TypeError(
+                    f"{name} is a {kind}, but a plan for the CPU needs a NumPy array or a tensor "
+                    "on the CPU"
+                )
+            if name != "x" and not buffer.writeable:
                 raise ValueError(f"{name} is read-only")
-            start = array.ctypes.data
-        elif not is_cupy(array):
+        elif buffer is None or buffer.ordinal is None:
             raise TypeError(
-                f"{name} is not a CuPy array, but the plan is for GPU {self._ordinal}; "
-                'make it with device="cpu" for NumPy arrays'
+                f"{name} is not a CuPy array or a CUDA tensor, but the plan is for GPU "
+                f'{self._ordinal}; make it with device="cpu" for arrays on the CPU'
             )
-        elif (memory := array.data).device_id != self._ordinal:
+        elif buffer.ordinal != self._ordinal:
             raise ValueError(
-                f"{name} is on GPU {memory.device_id}, but the plan is for GPU {self._ordinal}"
+                f"{name} is on GPU {buffer.ordinal}, but the plan is for GPU {self._ordinal}"
             )
-        else:
-            start = memory.ptr
-        if not array.flags.c_contiguous:
-            raise ValueError(f"{name} has strides {array.strides}, but must be C-contiguous")
-        return start, array.nbytes, name
+        if not buffer.contiguous:
+            strides = array.strides if hasattr(array, "strides") else array.stride()
+            raise ValueError(f"{name} has strides {strides}, but must be C-contiguous")
+        return buffer
+
+
+def _handle_of(stream: Any) -> int:
+    for name in "ptr", "cuda_stream":
+        if isinstance(handle := getattr(stream, name, None), int):
+            return handle
+    raise TypeError(f"stream must be a CuPy stream or PyTorch's, got {type(stream).__name__}")
 
 
 def _unpickle(text: str, device: str | int | None) -> SelectK:

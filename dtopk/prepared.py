@@ -110,6 +110,8 @@ class Layout(NamedTuple):
 class OnCpu:
     """Takes NumPy arrays. `start` is where the rows begin in the whole row, as in `eager`."""
 
+    workspace_bytes = 0
+
     def __init__(
         self, layout: Layout, query: Query, index_dtype: np.dtype[Any] = INDEX, start: int = 0
     ) -> None:

@@ -9,8 +9,8 @@ import numpy as np
 from dtopk import api, checks
 from dtopk.arrays import Array, TopK, is_cupy, is_dask, namespace, on_device_of
 from dtopk.eager.comparator import Comparator, ComparatorQuery, best_entries, concatenate
-from dtopk.frameworks import gradients
-from dtopk.frameworks.bridges import bridge_for, is_foreign, to_int32
+from dtopk.frameworks import is_tensor
+from dtopk.frameworks.bridges import bridge_for, is_foreign
 from dtopk.order import order_for
 from dtopk.query import Query
 from dtopk.take import take_along_axis
@@ -135,7 +135,10 @@ def _approx_k(
 
 def _narrowed(result: TopK, n: float) -> TopK:
     """`result` with int32 indices, if its row is known to be short enough."""
-    return TopK(result.values, to_int32(result.indices)) if n <= 1 << 31 else result
+    if not n <= 1 << 31:
+        return result
+    values, indices = result
+    return TopK(values, indices.int() if is_tensor(indices) else indices.astype(np.int32))
 
 
 def _reduce(
@@ -168,7 +171,7 @@ def _reduce(
             results[number] = bridge.wrap(_extended(results[number], axis, length, init))
             if bridge.tracks(x, results[number]):
                 padded = bridge.wrap(_extended(indices, axis, length, np.array(-1, np.int64)))
-                results[number] = gradients.selected(results[number], padded, x, [axis], axis)
+                results[number] = bridge.gradients.selected(results[number], padded, x, axis)
         return tuple(results)
 
 

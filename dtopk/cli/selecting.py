@@ -125,7 +125,11 @@ def _parse_dims(context: click.Context, option: click.Parameter, texts: Sequence
     help="With --recall-target: the input is one shard of rows of this length.",
 )
 @click.option(
-    "--seed", type=int, metavar="S", show_default="0", help="With --recall-target: seeds the windows."
+    "--seed",
+    type=int,
+    metavar="S",
+    show_default="0",
+    help="With --recall-target: seeds the windows.",
 )
 @_job_options
 def run(

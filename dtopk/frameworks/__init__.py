@@ -8,6 +8,8 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any, TypeVar, cast
 
+from dtopk.cpu.loading import load
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -20,7 +22,7 @@ def is_jax(x: Any) -> bool:
 
 
 def torch_for(x: Any, *others: Any) -> Any:
-    """`dtopk.frameworks.torch`, if that answers for these arrays, which else have to be borrowed."""
+    """`dtopk.frameworks.torch`, if that answers for these arrays. Others have to be borrowed."""
     if not is_tensor(x):
         return None
     import dtopk.frameworks.torch as framework
@@ -35,6 +37,11 @@ def jax_for(x: Any, *limits: Any) -> Any:
     import dtopk.frameworks.jax as framework
 
     return framework if framework.takes(x, *limits) else None
+
+
+def buffers_for(x: Any) -> Any:
+    """`dtopk.frameworks.buffers`, or for a tensor its twin."""
+    return load("dtopk.frameworks.torch.buffers" if is_tensor(x) else "dtopk.frameworks.buffers")
 
 
 def untraced(function: Function) -> Function:

@@ -17,6 +17,8 @@ from dtopk.frameworks import is_jax, is_tensor
 class Bridge:
     """The way into and out of one call. This base serves the arrays that need no conversion."""
 
+    gradients: Any = None  # the module that attaches them, where a bridge `tracks` inputs
+
     def __enter__(self) -> Self:
         return self
 

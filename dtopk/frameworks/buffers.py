@@ -1,6 +1,7 @@
-"""What `SelectK` needs of the caller's NumPy or CuPy arrays. `torch.buffers` is the twin of this."""
+"""What `SelectK` needs of the caller's NumPy or CuPy arrays. `torch.buffers` is its twin."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -29,6 +30,16 @@ def describe(x: Any) -> Buffer | None:
     return None
 
 
+def address_of(x: Array) -> int:
+    address: int = x.data.ptr
+    return address
+
+
+def on_host(x: Array) -> Array:
+    """An array on the CPU as NumPy's."""
+    return x
+
+
 def empty(like: Array, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     return namespace(like).ndarray(shape, dtype)
 
@@ -45,11 +56,16 @@ def current_stream(x: Array) -> int:
     return handle
 
 
-def on_stream(handle: int) -> AbstractContextManager[Any]:
+@contextmanager
+def on_stream(handle: int) -> Iterator[None]:
     """Sends work to a stream of the current GPU, and takes memory from that one's pool."""
-    speaker = SimpleNamespace(__cuda_stream__=lambda: (0, handle))
-    stream: AbstractContextManager[Any] = load_cupy().cuda.Stream.from_external(speaker)
-    return stream
+    cuda = load_cupy().cuda
+    previous = cuda.get_current_stream()  # `with stream:` would forget one that `use()` has set
+    cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, handle))).use()
+    try:
+        yield
+    finally:
+        previous.use()
 
 
 def finished(result: TopK, x: Array) -> TopK:

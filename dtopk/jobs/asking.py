@@ -29,7 +29,9 @@ def along_dims(
         raise ValueError(f"{data.path} has the same dimension twice, {labels.dims}; use --axis")
     # The ranks are a dimension of a result already, where that is ranked again.
     in_use = {labels.name, *labels.coords.variables, *(sizes.keys() - set(dims))}
-    rank_dim = next(name for n in count(1) if (name := "nth" if n == 1 else f"nth_{n}") not in in_use)
+    rank_dim = next(
+        name for n in count(1) if (name := "nth" if n == 1 else f"nth_{n}") not in in_use
+    )
     selection = Selection.of(labels.coords, labels.name, sizes, dims, rank_dim, groupby)
     axes = selection.axes
     options = _recorded(data, options, dim=list(selection.row))

@@ -13,8 +13,8 @@ import numpy as np
 from dask.utils import format_bytes
 
 from dtopk.arrays import Array, TopK, with_fill_value
-from dtopk.io.places import Place
 from dtopk.io.chunking import extent, whole
+from dtopk.io.places import Place
 from dtopk.jobs import boxes, outputs, planning, tables
 from dtopk.jobs.boxes import Box
 from dtopk.jobs.choosing import Choice
@@ -55,7 +55,9 @@ class Job:
         """The head of the result's table, from only the parts of the input that hold it."""
         question = self.question
         (*shape, k), depth = (*question.batch, *question.answer), len(question.batch)
-        corner = [min(n, -(-rows // max(1, math.prod(shape[a + 1 :])))) for a, n in enumerate(shape)]
+        corner = [
+            min(n, -(-rows // max(1, math.prod(shape[a + 1 :])))) for a, n in enumerate(shape)
+        ]
         box = whole(corner[:depth])
         with self.machine_for(share := self._share([box])) as machine:
             result = self._gather(machine, box)
@@ -110,7 +112,9 @@ class Job:
         if store:
             blocks, missing = self._blocks(store)
             if 0 < len(missing) < blocks:
-                self.say(f"resuming: {blocks - len(missing)} of {blocks} blocks are already finished")
+                self.say(
+                    f"resuming: {blocks - len(missing)} of {blocks} blocks are already finished"
+                )
         share = self._share(missing.values()) if store else 1
         with self.machine_for(share) as machine:
             if not store:
@@ -119,10 +123,18 @@ class Job:
                 store = Store.create(folder, job, self.contents, chunks)
                 blocks, missing = self._blocks(store)
             with self._watching(described, store.progress.forget):
-                self._compute(machine, [
-                    (rows, partial(_store_block, store.progress, block, self.contents.encoder(rows)))
-                    for block, rows in missing.items()
-                ])
+                self._compute(
+                    machine,
+                    [
+                        (
+                            rows,
+                            partial(
+                                _store_block, store.progress, block, self.contents.encoder(rows)
+                            ),
+                        )
+                        for block, rows in missing.items()
+                    ],
+                )
         store.finish()
         return Work(machine.choice, share, len(missing), blocks)
 
@@ -150,7 +162,9 @@ class Job:
             return self.question.empty(extent(rows))
         return TopK(*self._compute(machine, [(rows, _sendable)])[0])
 
-    def _compute(self, machine: Machine, blocks: Sequence[tuple[Box, Callable[[TopK], Any]]]) -> Any:
+    def _compute(
+        self, machine: Machine, blocks: Sequence[tuple[Box, Callable[[TopK], Any]]]
+    ) -> Any:
         if not blocks:
             return []
         device = machine.choice.device
@@ -162,7 +176,9 @@ class Job:
 
     def _check_memory(self, machine: Machine, name: str) -> None:
         size = self.question.result_bytes(self.question.batch)
-        if size > _ALWAYS_FITS and size * _COPIES_WHILE_GATHERING > (limit := machine.memory_limit()):
+        if size > _ALWAYS_FITS and size * _COPIES_WHILE_GATHERING > (
+            limit := machine.memory_limit()
+        ):
             raise ValueError(
                 f"cannot write {name}: a result of {format_bytes(size)} is too large to gather in "
                 f"{format_bytes(limit)} of memory; write a .zarr instead"

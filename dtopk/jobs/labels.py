@@ -44,13 +44,22 @@ class Labelled(Contents):
         named = {"coordinates": " ".join(map(str, [*self._along, *others]))}
         ranked = Field(self.question.dtype, _plain(self._attributes) | named)
         return {str(self._selection.by): ranked} | {
-            name: Field(table.dtype, _plain(table.attrs), table.data[-1] if self._has_gaps else None)
+            name: Field(
+                table.dtype, _plain(table.attrs), table.data[-1] if self._has_gaps else None
+            )
             for name, table in self._tables.items()
         }
 
     def encoder(self, rows: Box) -> Callable[[TopK], dict[str, Array]]:
         tables = {name: table.data for name, table in self._tables.items()}
-        return partial(_fields, str(self._selection.by), self._finder(rows), tables, self.question.output_axes, self.dims)
+        return partial(
+            _fields,
+            str(self._selection.by),
+            self._finder(rows),
+            tables,
+            self.question.output_axes,
+            self.dims,
+        )
 
     def columns(self, result: TopK, rows: Box, as_text: bool) -> dict[str, Column]:
         answer = self.dims[self.question.axis :][: len(self.question.answer)]
@@ -173,12 +182,16 @@ def _for_a_table(label: xr.Variable, as_text: bool) -> Array:
 
 
 def _as_strings(labels: Array) -> Array:
-    return np.array([x.decode(errors="replace") if isinstance(x, bytes) else str(x) for x in labels], object)
+    return np.array(
+        [x.decode(errors="replace") if isinstance(x, bytes) else str(x) for x in labels], object
+    )
 
 
 def _time_encoding(variable: xr.Variable) -> dict[str, Any]:
     """The rest of an encoding is about the input's own storage."""
-    return {name: value for name, value in variable.encoding.items() if name in ("units", "calendar")}
+    return {
+        name: value for name, value in variable.encoding.items() if name in ("units", "calendar")
+    }
 
 
 def _plain(attributes: Mapping[Any, Any]) -> dict[str, Any]:

@@ -9,8 +9,7 @@ import numpy as np
 import xarray as xr
 
 from dtopk.arrays import TopK
-from dtopk.io.chunking import extent, whole
-from dtopk.jobs import boxes
+from dtopk.io.chunking import whole
 from dtopk.jobs.contents import Contents
 from dtopk.jobs.tables import widened
 
@@ -35,6 +34,11 @@ def _for_netcdf(attributes: Mapping[Any, Any]) -> dict[Any, Any]:
     def fits(value: Any) -> bool:
         items = value if isinstance(value, list | tuple) else [value]
         kinds = {np.asarray(item).dtype.kind for item in items if not isinstance(item, list)}
-        return all(not isinstance(item, list) for item in items) and (kinds <= set("iuf") or kinds <= set("SU"))
+        return all(not isinstance(item, list) for item in items) and (
+            kinds <= set("iuf") or kinds <= set("SU")
+        )
 
-    return {name: value if fits(value) else json.dumps(value, default=str) for name, value in attributes.items()}
+    return {
+        name: value if fits(value) else json.dumps(value, default=str)
+        for name, value in attributes.items()
+    }

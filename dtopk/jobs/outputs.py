@@ -34,7 +34,9 @@ def check_path(path: Path, name: str, inputs: Iterable[Input]) -> None:
     around = {_identity(place) for place in (path, *path.parents)} - {None}
     for data in inputs:
         holders = data.local_paths()
-        folders = {folder for parent in {h.parent for h in holders} for folder in (parent, *parent.parents)}
+        folders = {
+            folder for parent in {h.parent for h in holders} for folder in (parent, *parent.parents)
+        }
         holds_input = path.exists() and _identity(path) in map(_identity, folders)
         if holds_input or not around.isdisjoint(map(_identity, holders)):
             raise ValueError(f"cannot write {name}: that would overwrite the input {data.path}")
@@ -72,7 +74,9 @@ def atomically(path: Path) -> Iterator[Path]:
         flush(draft)
         put_in_place(draft, path)
     except (OSError, RuntimeError) as error:  # netCDF reports a full disk as the second
-        raise OSError(f"cannot write {path}: {getattr(error, 'strerror', None) or error}") from error
+        raise OSError(
+            f"cannot write {path}: {getattr(error, 'strerror', None) or error}"
+        ) from error
     finally:
         draft.unlink(missing_ok=True)
 

@@ -13,7 +13,7 @@ import numpy as np
 from dtopk import checks, config
 from dtopk.arrays import Array, TopK, is_cupy, is_masked
 from dtopk.graph.plain import Graph, Step
-from dtopk.io.chunking import extent, whole
+from dtopk.io.chunking import extent
 from dtopk.jobs import boxes
 from dtopk.jobs.boxes import Box
 from dtopk.jobs.question import Candidates, Question

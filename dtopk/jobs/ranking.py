@@ -10,8 +10,8 @@ import numpy as np
 from dtopk import checks, eager
 from dtopk.arrays import Array, TopK
 from dtopk.graph.positions import RowSpace
-from dtopk.io.inputs import Input
 from dtopk.io.chunking import extent, whole
+from dtopk.io.inputs import Input
 from dtopk.jobs import boxes
 from dtopk.jobs.boxes import Box, Grid
 from dtopk.jobs.question import Candidates, Division, Question
@@ -38,11 +38,15 @@ class Ranking(Question):
         options, data = self.options, self._data
         order, k = order_for(data.dtype, options["largest"], options["nan"]), options["k"]
         if "recall_target" not in options:
-            return Query(order, checks.count(k, math.nan if self._is_padded else math.prod(self._row)))
+            return Query(
+                order, checks.count(k, math.nan if self._is_padded else math.prod(self._row))
+            )
         if self._is_padded:
             raise ValueError("--recall-target takes neither a sparse input nor --groupby")
         target, override = options["recall_target"], options["reduction_input_size_override"]
-        k, windows = approximation(data.shape, self._axes, k, target, True, override, options["seed"])
+        k, windows = approximation(
+            data.shape, self._axes, k, target, True, override, options["seed"]
+        )
         return Query(order, k, windows=windows)
 
     @property
@@ -102,7 +106,9 @@ class GroupRanking(Ranking):
         )
 
     def _merge_and_finish(self, is_contiguous: bool) -> tuple[Any, Any]:
-        return partial(_merge_groups, self._query), partial(_finish_groups, self._query, self.answer[0])
+        return partial(_merge_groups, self._query), partial(
+            _finish_groups, self._query, self.answer[0]
+        )
 
 
 def _is_contiguous(along: Grid) -> bool:

@@ -68,7 +68,9 @@ class Store:
     contents: Contents
 
     @classmethod
-    def resume(cls, folder: Folder, job: dict[str, Any], contents: Contents, matches: Callable[[Any], bool]) -> "Store | None":
+    def resume(
+        cls, folder: Folder, job: dict[str, Any], contents: Contents, matches: Callable[[Any], bool]
+    ) -> "Store | None":
         """The store that `job` began in `folder`, or None if there is nothing to go on with.
 
         `matches` says whether a record of the inputs still holds.
@@ -118,7 +120,8 @@ class Store:
                     shape=contents.shape,
                     dtype=np.uint16 if is_bfloat16 else str if dtype.kind in "UO" else dtype,
                     chunks=tuple(max(size, 1) for size in chunks),
-                    attributes={name: _as_json(value) for name, value in attributes.items()} | ({"dtype": "bfloat16"} if is_bfloat16 else {}),
+                    attributes={name: _as_json(value) for name, value in attributes.items()}
+                    | ({"dtype": "bfloat16"} if is_bfloat16 else {}),
                     dimension_names=contents.dims,
                     fill_value=fill_value,
                 )

@@ -40,7 +40,9 @@ def write_csv(path: Path, columns: Mapping[str, Column], indices: Array) -> None
     }
     with path.open("w", encoding="utf-8", newline="") as file:
         print(*names, sep=",", file=file)
-        file.writelines(f"{','.join(line)}\n" for line in text_lines({**columns, **quoted}, indices))
+        file.writelines(
+            f"{','.join(line)}\n" for line in text_lines({**columns, **quoted}, indices)
+        )
 
 
 def write_parquet(path: Path, columns: Mapping[str, Column], indices: Array) -> None:

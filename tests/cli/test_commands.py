@@ -1,8 +1,6 @@
 """`dtopk run`, `knn` and `info` on one machine: answers, outputs, resuming and mistakes."""
 
 import json
-import shutil
-import signal
 import sys
 from importlib.util import find_spec
 from pathlib import Path

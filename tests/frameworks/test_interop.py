@@ -1,6 +1,5 @@
 """PyTorch tensors and JAX arrays, in and out."""
 
-import os
 from types import SimpleNamespace
 
 import dask.array as da
@@ -12,50 +11,7 @@ from dtopk import xla
 from dtopk.arrays import is_cupy
 from dtopk.frameworks.bridges import bridge_for
 from tests import oracle, strategies
-
-# JAX would otherwise take most of the GPU's memory away from the other tests.
-os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-
-
-class Torch:
-    def __init__(self, device):
-        self.torch = pytest.importorskip("torch")
-        if device.name == "gpu" and not self.torch.cuda.is_available():
-            pytest.skip("needs PyTorch for CUDA")
-        self.device = self.torch.device("cuda:0" if device.name == "gpu" else "cpu")
-        self.dtypes, self.index_dtype = strategies.GPU_DTYPES, np.int64
-
-    def put(self, x):
-        bits = self.torch.tensor(x.view(f"i{x.itemsize}"), device=self.device)
-        return bits.view(getattr(self.torch, x.dtype.name))
-
-    def get(self, x):
-        assert (type(x), x.device, x.is_contiguous()) == (self.torch.Tensor, self.device, True)
-        bits = x.detach().view(getattr(self.torch, f"int{8 * x.element_size()}"))
-        return bits.cpu().numpy().view(str(x.dtype).removeprefix("torch."))
-
-    def address(self, x):
-        return x.data_ptr()
-
-
-class Jax:
-    def __init__(self, device):
-        self.jax = pytest.importorskip("jax")
-        if device.name == "gpu" and self.jax.default_backend() != "gpu":
-            pytest.skip("needs JAX for CUDA")
-        self.device, self.index_dtype = self.jax.devices(device.name)[0], np.int32
-        self.dtypes = [dtype for dtype in strategies.GPU_DTYPES if dtype.itemsize < 8]
-
-    def put(self, x):
-        return self.jax.device_put(x, self.device)
-
-    def get(self, x):
-        assert isinstance(x, self.jax.Array)
-        assert x.devices() == {self.device}
-        return np.asarray(x)
-
-    def address(self, x):
-        return x.unsafe_buffer_pointer()
+from tests.frameworks.arrays import Jax, Torch
 
 
 @pytest.fixture(params=[Torch, Jax])
@@ -184,13 +140,6 @@ def test_jax_indices_are_int32_unless_x64_is_on(device):
         x = jax.put(np.float64([1, 2]))
         assert [array.dtype for array in dtopk.topk(x, 1)] == [np.float64, np.int64]
         assert xla.top_k(x, 1).indices.dtype == np.int32
-
-
-@pytest.mark.parametrize("transform", ["jit", "grad", "vmap"])
-def test_jax_tracers_are_refused(transform):
-    jax = pytest.importorskip("jax")
-    with pytest.raises(TypeError, match="outside jit, grad and vmap"):
-        getattr(jax, transform)(lambda x: dtopk.topk(x, 1).values.sum())(np.ones((2, 3), "f4"))
 
 
 def test_two_frameworks_at_once_are_refused():

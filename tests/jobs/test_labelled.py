@@ -57,7 +57,13 @@ def load(path):
 @pytest.mark.parametrize("output", ["o.nc", "o.zarr"])
 @pytest.mark.parametrize(
     ("dims", "groupby"),
-    [("time", None), ("level", None), ("time,city", None), ("time", "time.year"), ("time", "time.season")],
+    [
+        ("time", None),
+        ("level", None),
+        ("time,city", None),
+        ("time", "time.year"),
+        ("time", "time.season"),
+    ],
 )
 def test_a_file_holds_what_the_accessor_gives(output, dims, groupby):
     weather = write_years()
@@ -166,6 +172,8 @@ def test_labelled_jobs_on_a_cluster(device, tmp_path):
 @pytest.mark.parametrize("groupby", [None, "time.year", "time.season"])
 def test_a_labelled_job_on_one_gpu(groupby):
     weather, flags = write_years(), ["--groupby", groupby] if groupby else []
-    assert "on the GPU" in succeed(*HOT, "--dim", "time", *flags, "--device", "gpu", "-o", "o.nc").err
+    assert (
+        "on the GPU" in succeed(*HOT, "--dim", "time", *flags, "--device", "gpu", "-o", "o.nc").err
+    )
     expected = weather.dtopk.topk(3, "time", by="heat", groupby=groupby)
     xr.testing.assert_identical(load("o.nc"), expected)

@@ -1,20 +1,16 @@
 """What an output may replace, and what a job leaves behind."""
 
-import json
 import os
-import shutil
 import signal
 import sys
 from pathlib import Path
 
-import dask
 import numpy as np
 import pytest
 import zarr
 
 from dtopk.jobs.claiming import claimed
-from tests import oracle
-from tests.commands import ROOT, RUN, X, contents, fail, invoke, output_of, read_store, succeed
+from tests.commands import RUN, X, contents, fail, invoke, output_of, succeed
 
 pytestmark = pytest.mark.usefixtures("small_job")
 

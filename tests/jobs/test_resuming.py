@@ -3,8 +3,6 @@
 import json
 import os
 import shutil
-import signal
-import sys
 from pathlib import Path
 
 import dask
@@ -14,7 +12,7 @@ import zarr
 
 import dtopk.eager
 from tests import oracle
-from tests.commands import ROOT, RUN, X, contents, fail, invoke, output_of, read_store, succeed
+from tests.commands import ROOT, RUN, X, contents, fail, read_store, succeed
 
 pytestmark = pytest.mark.usefixtures("small_job")
 

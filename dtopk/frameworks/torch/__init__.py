@@ -155,5 +155,7 @@ def _fetch(rows: Tensor, positions: Tensor, fill: Tensor | None) -> Tensor:
 
 
 def _check_take(x: Tensor, indices: Tensor, axis: checks.Axis, fill_value: Any) -> None:
-    x, indices = (np.broadcast_to(np.empty((), numpy_dtype(a.dtype)), a.shape) for a in (x, indices))
+    x, indices = (
+        np.broadcast_to(np.empty((), numpy_dtype(a.dtype)), a.shape) for a in (x, indices)
+    )
     native.check_take(x, indices, axis, ... if torch.is_tensor(fill_value) else fill_value)

@@ -10,6 +10,7 @@ import torch
 from dtopk.arrays import Array, is_cupy, is_dask
 from dtopk.frameworks import buffers
 from dtopk.frameworks.bridges import ForeignBridge, load_cupy
+from dtopk.frameworks.torch import gradients
 from dtopk.frameworks.torch.gradients import Tensor, is_tracked
 
 SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -22,11 +23,12 @@ class TorchBridge(ForeignBridge):
     So neither side waits for the other, and what a CUDA graph captures stays in that graph's pool.
     """
 
+    gradients = gradients
+
     def __enter__(self) -> Self:
         super().__enter__()
         if self.gpu() is not None:
             cuda = load_cupy().cuda
-            self.entered.callback(cuda.get_current_stream().use)  # `with` forgets a `use()`
             stream = torch.cuda.current_stream(self.device).cuda_stream
             self.entered.enter_context(buffers.on_stream(stream))
             self.entered.enter_context(cuda.using_allocator(self._allocate))

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from dtopk.arrays import TopK
+from dtopk.arrays import Array, TopK
 from dtopk.frameworks import buffers
 from dtopk.frameworks.torch import gradients
-from dtopk.frameworks.torch.bridge import TorchBridge, check_dense, numpy_dtype, ordinal_of
+from dtopk.frameworks.torch.bridge import TorchBridge, as_numpy, check_dense, numpy_dtype, ordinal_of
 from dtopk.frameworks.torch.gradients import Tensor
 from dtopk.frameworks.torch.kernels import BOUNDS
 
@@ -18,6 +18,13 @@ def describe(x: Tensor) -> buffers.Buffer:
     check_dense(x)
     plain = x.is_contiguous() and not x.is_neg()
     return buffers.Buffer(ordinal_of(x.device), x.data_ptr(), numpy_dtype(x.dtype), plain)
+
+
+address_of = torch.Tensor.data_ptr
+
+
+def on_host(x: Tensor) -> Array:
+    return as_numpy(x.detach())
 
 
 def empty(like: Tensor, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Tensor:

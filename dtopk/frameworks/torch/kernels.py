@@ -79,9 +79,9 @@ def merge(
 
 
 def positions(indices: Tensor, n: int, fills: bool) -> Tensor:
-    """`indices` into a row of length `n`, checked and counted from its start. -1 stays if it `fills`.
+    """`indices` into a row of length `n`, checked and counted from its start.
 
-    A CUDA graph cannot wait for the check, and leaves it to `gather`.
+    -1 stays if it `fills`. A CUDA graph cannot wait for the check, and leaves it to `gather`.
     """
     indices = indices.long().contiguous()
     if indices.numel() and not (indices.is_cuda and torch.cuda.is_current_stream_capturing()):

@@ -30,7 +30,9 @@ def apply() -> ExitStack:
     if _patch:
         return undo
     if not hasattr(torch.library, "get_kernel"):
-        raise RuntimeError(f"patch_torch needs PyTorch 2.9 or later, but this is {torch.__version__}")
+        raise RuntimeError(
+            f"patch_torch needs PyTorch 2.9 or later, but this is {torch.__version__}"
+        )
     rules = {"CPU": _gains_on_the_cpu}
     if torch.cuda.is_available() and current_device() is not None:
         rules["CUDA"] = _gains_on_a_gpu
