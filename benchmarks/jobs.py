@@ -145,15 +145,15 @@ class Benchmark:
         yield from self._tenfold("on disk", 250, lambda path: path, "ours.zarr")
 
     def s3(self) -> Iterator[Row]:
-        from tests.s3 import s3_server
+        from tests.s3 import new_bucket, server
 
-        with s3_server() as s3:
+        with server() as endpoint, new_bucket(endpoint) as s3:
 
             def upload(path: Path) -> str:
                 s3.fs.put(str(path), s3.url(path.name), recursive=True)
                 return s3.url(path.name)
 
-            yield from self._tenfold("on S3", 200, upload, s3.url("ours.zarr"), s3.env, s3.fs.get)
+            yield from self._tenfold("on S3", 200, upload, s3.url("ours.zarr"), s3.fs.get)
 
     def labelled(self) -> Iterator[Row]:
         import netCDF4
@@ -181,7 +181,7 @@ class Benchmark:
     def _auto(
         self, label: str, auto: float, job: Sequence[Any], expected: np.ndarray
     ) -> Iterator[Row]:
-        """A device that takes longer than `auto` cannot be the one that beats it, and is stopped."""
+        """A device that takes longer than `auto` cannot beat it, and is stopped."""
         if self._has_gpu:
             times = {}
             for device in "cpu", "gpu":
@@ -198,14 +198,13 @@ class Benchmark:
         rows: int,
         place: Callable[[Path], Any],
         out: str,
-        variables: dict[str, str] | None = None,
         fetch: Callable[..., Any] | None = None,
     ) -> Iterator[Row]:
-        costs, environment = [], os.environ | (variables or {})
+        costs = []
         for shape in (rows, 262144), (10 * rows, 262144):
             job = "run", place(self._inputs.zarr(shape)), "-k", K, "-o", out, "--overwrite"
             command = sys.executable, "-c", PEAK_MEMORY, *DTOPK, *job
-            costs.append((self._time(*command, env=environment), float(Path("out").read_text())))
+            costs.append((self._time(*command), float(Path("out").read_text())))
             if fetch:
                 fetch(out, local := f"fetched-{shape[0]}.zarr", recursive=True)
             check(local if fetch else out, self._inputs.best(shape, K))

@@ -27,7 +27,7 @@ METRICS = ("l2", "ip", "cosine")
 ELEMENTS = ("float64", "float32", "float16", "bfloat16", "int8", "uint8")
 
 LANES = 32
-# Where a sum of squares is beyond RESCALE ** 2 or its inverse, the terms are scaled and summed anew.
+# Where a sum of squares is beyond RESCALE ** 2 or its inverse, its terms are scaled and added anew.
 RESCALE = 2.0**250
 RESCALINGS = 4
 

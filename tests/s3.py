@@ -4,7 +4,9 @@ import os
 import socket
 import sys
 import uuid
+from contextlib import contextmanager
 from typing import Any, NamedTuple
+from unittest import mock
 
 import pytest
 
@@ -36,34 +38,44 @@ def _answers(port):
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
-@pytest.fixture(scope="session")
-def s3_endpoint():
-    pytest.importorskip("s3fs")
-    pytest.importorskip("moto")
+@contextmanager
+def server():
+    """Yields its endpoint."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    server = sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", port
-    with commands.Process(*server, **ISOLATION):
+    command = sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", port
+    with commands.Process(*command, **ISOLATION):
         commands.eventually(lambda: _answers(port), "the S3 server")
         yield f"http://127.0.0.1:{port}"
 
 
-@pytest.fixture
-def s3(s3_endpoint, monkeypatch):
-    """An empty bucket."""
+@contextmanager
+def new_bucket(endpoint):
     import s3fs
 
-    for name in [name for name in os.environ if name.startswith("AWS_")]:
-        monkeypatch.delenv(name)
     env = ISOLATION | {
         "AWS_ACCESS_KEY_ID": "dummy",
         "AWS_SECRET_ACCESS_KEY": "dummy",
-        "AWS_ENDPOINT_URL": s3_endpoint,
+        "AWS_ENDPOINT_URL": endpoint,
     }
-    for name, value in env.items():
-        monkeypatch.setenv(name, value)
-    options = {"key": "dummy", "secret": "dummy", "endpoint_url": s3_endpoint}
-    s3fs.S3FileSystem.clear_instance_cache()  # of clients that another endpoint was set for
-    bucket = Bucket(uuid.uuid4().hex, options, env, s3fs.S3FileSystem(**options))
-    bucket.fs.mkdir(bucket.name)
-    return bucket
+    others = {name: value for name, value in os.environ.items() if not name.startswith("AWS_")}
+    with mock.patch.dict(os.environ, others | env, clear=True):
+        options = {"key": "dummy", "secret": "dummy", "endpoint_url": endpoint}
+        s3fs.S3FileSystem.clear_instance_cache()  # of clients that another endpoint was set for
+        bucket = Bucket(uuid.uuid4().hex, options, env, s3fs.S3FileSystem(**options))
+        bucket.fs.mkdir(bucket.name)
+        yield bucket
+
+
+@pytest.fixture(scope="session")
+def s3_endpoint():
+    pytest.importorskip("s3fs")
+    pytest.importorskip("moto")
+    with server() as endpoint:
+        yield endpoint
+
+
+@pytest.fixture
+def s3(s3_endpoint):
+    with new_bucket(s3_endpoint) as bucket:
+        yield bucket

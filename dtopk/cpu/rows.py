@@ -89,7 +89,8 @@ def allocate_up_to(n: int, k: int, dtype: Any) -> tuple[tuple[Array, ...], Array
 
 
 def select(rows: Array, k: int, order: Constants, sorted: bool, out: Candidates) -> None:
-    _select(rows, *_arguments(rows.shape[-1], rows.dtype, k, order, sorted), *out)
+    arguments: tuple[Any, ...] = (*_arguments(rows.shape[-1], rows.dtype, k, order, sorted), *out)
+    _select(rows, *arguments)
 
 
 @lru_cache(maxsize=64)

@@ -13,6 +13,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.core.datamodel import default_manager
+from numba.core.registry import cpu_target
 from numba.extending import intrinsic, models, register_model
 
 LANES = 16
@@ -153,7 +154,8 @@ def prefetch(builder: Any, pointer: Any, index: Any) -> None:
     function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
     for_reading, keep_close, data_cache = _INT32(0), _INT32(3), _INT32(1)
     # Asking for only every other line is far worse than asking for none.
-    for offset in range(0, LANES * pointer.type.pointee.width // 8, CACHE_LINE):
+    size = pointer.type.pointee.get_abi_size(cpu_target.target_context.target_data)
+    for offset in range(0, LANES * size, CACHE_LINE):
         line = builder.gep(address, [_INT32(offset)])
         builder.call(function, [line, for_reading, keep_close, data_cache])
 

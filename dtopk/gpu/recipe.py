@@ -23,10 +23,10 @@ class Limits(NamedTuple):
 
 
 class Segments(NamedTuple):
-    """Cuts every row alike into `count` parts, each of which gets its own row of the result."""
+    """Cuts every row alike into parts, each of which gets its own row of the result."""
 
-    count: int
-    bound_bytes: int  # the width of the `count + 1` offsets, or of the group of each position
+    per_row: int
+    bound_bytes: int  # the width of the `per_row + 1` offsets, or of the group of each position
     shuffled: bool  # whether they are given by groups
     label_bytes: int = 0  # of the integers that the result holds in place of positions
 
@@ -77,7 +77,7 @@ class RecipeBuilder:
         self.device, self.tuning = device, tuning
         order, (outer, inner, n) = problem.order, problem.shape
         limits, segments = problem.limits or Limits(), problem.segments
-        self.rows = outer * inner * (segments.count if segments else 1)
+        self.rows = outer * inner * (segments.per_row if segments else 1)
         self.n, self.key_bytes = n, order.unsigned.itemsize
         self.vector = tuning.vector_bytes // self.key_bytes
         strides = [stride // self.key_bytes for stride in problem.strides]
@@ -108,7 +108,11 @@ class RecipeBuilder:
                 *(self.rows, outer, inner, n, self.k, *strides),
                 *(problem.sorted, problem.index_bytes, self.slot_bits, *_order_fields(order)),
                 *(limits.starts_bytes, limits.lengths_bytes, *where_strides),
-                *((segments.count, segments.bound_bytes, segments.label_bytes) if segments else ()),
+                *(
+                    (segments.per_row, segments.bound_bytes, segments.label_bytes)
+                    if segments
+                    else ()
+                ),
             )
         )
         self._launches: list[Launch] = []

@@ -16,7 +16,7 @@ def solve(rows: Array, problem: Problem, length: int, **others: Array) -> Candid
     cupy, memory = sys.modules["cupy"], rows.data
     program = program_for(problem, memory.device_id)
     outer, inner, _ = problem.shape
-    shape = (outer * inner, *([problem.segments.count] if problem.segments else []), length)
+    shape = (outer * inner, *([problem.segments.per_row] if problem.segments else []), length)
     bits, indices = cupy.ndarray(shape, problem.order.unsigned), cupy.ndarray(shape, _INDEX)
     pointers = {name: array.data.ptr for name, array in others.items() if array is not None}
     program(memory.ptr, bits.data.ptr, indices.data.ptr, **pointers)

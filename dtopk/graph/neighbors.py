@@ -5,10 +5,10 @@ from functools import partial
 from itertools import accumulate
 from typing import Any
 
-import dask
 import dask.array as da
 import numpy as np
 from dask.array.utils import meta_from_array
+from dask.base import persist
 from dask.task_spec import DataNode, TaskRef
 
 from dtopk.arrays import Array, TopK, is_cupy, is_dask, is_masked
@@ -76,7 +76,8 @@ def prepare(base: Array, metric: str) -> tuple[Array, Array]:
     """The persisted base, and an array whose chunks are the tuples of parts of its chunks."""
     base = _whole_vectors(base)
     prepared = base.map_blocks(prepare_chunk, base.dtype, metric, meta=base._meta)
-    return dask.persist(base, prepared, optimize_graph=False)  # type: ignore[no-any-return]
+    base, prepared = persist(base, prepared, optimize_graph=False)
+    return base, prepared
 
 
 def added_bytes(prepared: Array) -> int:

@@ -213,8 +213,8 @@ def _ask_netcdf(
         points = points[points == points]
         with netCDF4.Dataset("probe", "w", memory=0, format="NETCDF3_64BIT_DATA") as file:
             file.createDimension("points", len(points))
-            fill = attrs.pop("_FillValue", np.empty(0))
-            fill = fill.astype(dtype)[0] if fill.size and fill.dtype.kind in "iuf" else None
+            fills = attrs.pop("_FillValue", np.empty(0))
+            fill = fills.astype(dtype)[0] if fills.size and fills.dtype.kind in "iuf" else None
             variable = file.createVariable("probe", dtype, "points", fill_value=fill)
             variable[:] = points
             variable.setncatts(plain(attrs))

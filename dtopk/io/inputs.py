@@ -210,16 +210,3 @@ class Input:
     def labels(self) -> Labels:
         """Has coordinates only if it was opened with `dims`."""
         return labels.joined(self._shards, self.axis)
-
-
-# Until the command uses `open_input`.
-def open_shards(paths: Sequence[PathLike], key: str | None) -> list[Any]:
-    return open_input(paths, key).shards
-
-
-def shape_of(source: Any) -> tuple[int, ...]:
-    return tuple(source.shape)
-
-
-def lazy_array(shards: Sequence[Any], device: str, axes: Collection[int] = ()) -> Array:
-    return Input([Shard(source) for source in shards], 0).lazy(device, axes)

@@ -15,7 +15,8 @@ from typing import IO, Any, ParamSpec, TypeVar
 from dtopk.io.errors import check_length
 
 Arguments = ParamSpec("Arguments")
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 PAUSES = (0.1, 0.3, 1.0, 3.0)  # seconds before each further attempt
 PATIENCE = 10  # seconds after which no attempt begins, since most clients also retry by themselves

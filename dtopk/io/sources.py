@@ -115,16 +115,3 @@ class Source(ABC):
 
     def _as_stored(self, box: Box) -> Box:
         return tuple(box[axis] for axis in np.argsort(self.order)) if self.order else box
-
-
-# Until the command uses `open_input`.
-def __getattr__(name: str) -> Any:
-    from importlib import import_module
-
-    if name == "BFLOAT16":
-        return np.dtype(import_module("ml_dtypes").bfloat16)
-    if name == "Zarr":
-        return import_module("dtopk.io.formats.zarr_storage").Chunks
-    if name == "SHORTEST_READ":
-        return 0
-    raise AttributeError(name)

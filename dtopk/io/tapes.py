@@ -65,14 +65,15 @@ def read_into(
     view = memoryview(out)
     if len(view) == size:
         done = 0
-        for piece in map(memoryview, decode()):
+        for piece in (memoryview(decoded) for decoded in decode()):
             view[done : done + len(piece)] = piece
             done += len(piece)
         if done < size:
             raise ValueError("it is truncated")
         return
     with _lock:
-        tape = _tapes[name] = _tapes.pop(name, None) or _Tape(decode(), size)
+        tape = _tapes.pop(name) if name in _tapes else _Tape(decode(), size)
+        _tapes[name] = tape  # last, as the most recent
         tape.unread -= len(view)
         if tape.unread <= 0:
             del _tapes[name]

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Sequence
 from itertools import accumulate, pairwise, product
 from typing import TypeAlias
 
-Box: TypeAlias = tuple[slice, ...]
+from dtopk.graph.blocks import Box
+
 Grid: TypeAlias = tuple[list[int], ...]  # along each axis, where the cuts are
 
 

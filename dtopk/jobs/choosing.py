@@ -28,9 +28,9 @@ def choose(question: Question, share: float, device: str, cores: int, on_cluster
     for data in question.operands:
         if device == "gpu" and data.dtype.kind in "mM":
             raise TypeError(f"{data.path} has dtype {data.dtype}, which only the CPU takes")
-    if reason := next(filter(None, (data.host_only for data in question.operands)), None):
-        if device != "cpu":
-            return Choice("cpu", reason=f"the input stays on the host: {reason}")
+    reason = next(filter(None, (data.host_only for data in question.operands)), None)
+    if reason and device != "cpu":
+        return Choice("cpu", reason=f"the input stays on the host: {reason}")
     if on_cluster or device == "cpu":
         return Choice(device, reason="the cluster's workers have it" if device == "auto" else None)
     if device == "gpu":

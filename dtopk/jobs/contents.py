@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from dtopk.arrays import Array, TopK
-from dtopk.jobs.boxes import Box
+from dtopk.graph.blocks import Box
 from dtopk.jobs.question import Question
 from dtopk.jobs.tables import Column
 

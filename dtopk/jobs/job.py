@@ -13,10 +13,10 @@ import numpy as np
 from dask.utils import format_bytes
 
 from dtopk.arrays import Array, TopK, with_fill_value
+from dtopk.graph.blocks import Box
 from dtopk.io.chunking import extent, whole
 from dtopk.io.places import Place
 from dtopk.jobs import boxes, outputs, planning, tables
-from dtopk.jobs.boxes import Box
 from dtopk.jobs.choosing import Choice
 from dtopk.jobs.claiming import claimed
 from dtopk.jobs.contents import Contents, in_output_order

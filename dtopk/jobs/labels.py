@@ -13,8 +13,8 @@ import numpy as np
 import xarray as xr
 
 from dtopk.arrays import Array, TopK
-from dtopk.io.inputs import Labels
-from dtopk.jobs.boxes import Box
+from dtopk.graph.blocks import Box
+from dtopk.io.labels import Labels
 from dtopk.jobs.contents import Contents, Field, in_output_order
 from dtopk.jobs.question import Question
 from dtopk.jobs.tables import Column
@@ -119,7 +119,7 @@ class Labelled(Contents):
     def _finder(self, rows: Box) -> Callable[[TopK], dict[Hashable, xr.Variable]]:
         """Gives the place of each winner's labels, or -1."""
         box = dict(zip(self._batch_dims, rows, strict=True))
-        places = {
+        places: dict[Hashable, xr.Variable] = {
             name: _places(label).isel(box, missing_dims="ignore")
             for name, label in self._along.items()
         }

@@ -21,8 +21,9 @@ def write_netcdf(path: Path, contents: Contents, result: TopK) -> None:
         contents.mend(name, array, attributes)
         encoding = {"dtype": str} if array.dtype == object else {}
         dataset[name] = xr.Variable(contents.dims, widened(array), attributes, encoding)
-    for holder in dataset, *dataset.variables.values():
-        holder.attrs = _for_netcdf(holder.attrs)
+    dataset.attrs = _for_netcdf(dataset.attrs)
+    for variable in dataset.variables.values():
+        variable.attrs = _for_netcdf(variable.attrs)
     # `to_netcdf` would load all of `distributed`, only to ask it which lock to use.
     with xr.backends.NetCDF4DataStore.open(path, "w", lock=False) as file:
         dataset.dump_to_store(file)

@@ -12,10 +12,10 @@ import numpy as np
 
 from dtopk import checks, config
 from dtopk.arrays import Array, TopK, is_cupy, is_masked
+from dtopk.graph.blocks import Box
 from dtopk.graph.plain import Graph, Step
 from dtopk.io.chunking import extent
 from dtopk.jobs import boxes
-from dtopk.jobs.boxes import Box
 from dtopk.jobs.question import Candidates, Question
 
 LEAST_PART_BYTES = 8 << 20  # less is ranked in the time that a task takes to be scheduled

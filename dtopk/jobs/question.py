@@ -8,8 +8,9 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from dtopk.arrays import Array, TopK
+from dtopk.graph.blocks import Box
 from dtopk.io.inputs import Input
-from dtopk.jobs.boxes import Box, Grid
+from dtopk.jobs.boxes import Grid
 
 Candidates: TypeAlias = tuple[Array, ...]  # a plain tuple, which survives any trip between workers
 

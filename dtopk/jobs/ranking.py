@@ -9,11 +9,12 @@ import numpy as np
 
 from dtopk import checks, eager
 from dtopk.arrays import Array, TopK
+from dtopk.graph.blocks import Box
 from dtopk.graph.positions import RowSpace
 from dtopk.io.chunking import extent, whole
 from dtopk.io.inputs import Input
 from dtopk.jobs import boxes
-from dtopk.jobs.boxes import Box, Grid
+from dtopk.jobs.boxes import Grid
 from dtopk.jobs.question import Candidates, Division, Question
 from dtopk.native import approximation
 from dtopk.order import Order, order_for
@@ -153,8 +154,8 @@ def _merge_groups(query: Query, parts: Sequence[Candidates]) -> Candidates:
     merged = _spread(parts, held, query.order)
     if len(shared := held[counts > 1]):
         rivals = [_spread([part], shared, query.order) for part in parts]
-        for whole, best in zip(merged, eager.merge(rivals, query, in_order=True), strict=True):
-            whole[..., np.flatnonzero(counts > 1), :] = best
+        for array, best in zip(merged, eager.merge(rivals, query, in_order=True), strict=True):
+            array[..., np.flatnonzero(counts > 1), :] = best
     return *merged, held
 
 
@@ -168,6 +169,6 @@ def _spread(parts: Sequence[Candidates], wanted: Array, order: Order) -> tuple[A
     spread = eager.padding(parts[0][0], (*batch, len(wanted), k), order)
     for *candidates, held in parts:
         _, to, source = np.intersect1d(wanted, held, assume_unique=True, return_indices=True)
-        for whole, part in zip(spread, candidates, strict=True):
-            whole[..., to, :] = part[..., source, :]
+        for array, part in zip(spread, candidates, strict=True):
+            array[..., to, :] = part[..., source, :]
     return spread

@@ -21,7 +21,7 @@ def draft_of(path: Path) -> Path:
 
 def drafts_of(path: Path) -> list[Path]:
     pattern = re.compile(rf"\.{re.escape(path.name)}\.[0-9a-f]{{8}}\.partial")
-    return [path.with_name(name) for name in os.listdir(path.parent) if pattern.fullmatch(name)]
+    return [other for other in path.parent.iterdir() if pattern.fullmatch(other.name)]
 
 
 def put_in_place(draft: Path, path: Path) -> None:

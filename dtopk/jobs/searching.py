@@ -9,9 +9,9 @@ import numpy as np
 
 from dtopk.arrays import Array, TopK
 from dtopk.eager import neighbors
+from dtopk.graph.blocks import Box
 from dtopk.io.inputs import Input
 from dtopk.jobs import boxes
-from dtopk.jobs.boxes import Box
 from dtopk.jobs.question import Candidates, Division, Question
 from dtopk.scoring import Search
 
@@ -64,7 +64,9 @@ class Searching(Question):
 
         def parts_of(band: Box) -> Iterator[Callable[[], Candidates]]:
             read_queries = queries.reader((*band, slice(0, width)), device)
-            read_exclude = exclude and exclude.reader((*band, slice(0, exclude.shape[1])), "cpu")
+            read_exclude = None
+            if exclude:
+                read_exclude = exclude.reader((*band, slice(0, exclude.shape[1])), "cpu")
             for start, stop in pairwise(cuts):
                 read_base = base.reader((slice(start, stop), slice(0, width)), device)
                 search = self._search._replace(first_row=start)

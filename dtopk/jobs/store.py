@@ -137,7 +137,9 @@ class Store:
 
     def chunks(self) -> tuple[int, ...]:
         with _blamed(self.folder):
-            return self.folder.attempt(lambda: _array(self.folder, self.contents.names[0]).chunks)
+            return tuple(
+                self.folder.attempt(lambda: _array(self.folder, self.contents.names[0])).chunks
+            )
 
     def finished(self) -> set[Block]:
         with _blamed(self.folder):
@@ -158,7 +160,7 @@ class Store:
             raise FileExistsError("another run has replaced or finished it")
         self.contents.end_store(_group(self.folder, "r+"))
         # Without its random name, a finished store is the same however its job went.
-        ending = {"progress": "finished", "complete": True}
+        ending: dict[str, Any] = {"progress": "finished", "complete": True}
         zarr.open_group(str(self.folder), mode="r+").attrs["dtopk"] = self.record | ending
         self.folder.flush("zarr.json")
 

@@ -57,7 +57,9 @@ class Emulator:
         pointers = pack_pointers(*(0 if x is None else x.ctypes.data for x in arrays))
         for launch in recipe.launches:
             params = pointers + launch.params.pack()
-            self.launch(launch.kernel, params, launch.blocks, launch.shared_bytes, launch.cooperative)
+            self.launch(
+                launch.kernel, params, launch.blocks, launch.shared_bytes, launch.cooperative
+            )
         assert all(buffer.is_intact() for buffer in buffers)
         return [buffer.array for buffer in buffers]
 

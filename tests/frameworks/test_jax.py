@@ -88,7 +88,8 @@ def test_a_sharded_array_gives_the_unsharded_answer(spec, kind):
 
 def test_only_candidates_travel():
     x = jax.device_put(
-        np.zeros((2, 4000), np.float32), jax.NamedSharding(mesh_of(4, kind="Explicit"), P(None, "a"))
+        np.zeros((2, 4000), np.float32),
+        jax.NamedSharding(mesh_of(4, kind="Explicit"), P(None, "a")),
     )
     program = jax.jit(lambda x: dtopk.topk(x, 3)).lower(x).compile().as_text()
     assert "all-gather" in program

@@ -120,14 +120,14 @@ def test_export(scores, ours, theirs):
 
 
 def test_opcheck(scores):
-    import dtopk.frameworks.torch.operators  # noqa: F401
+    import dtopk.frameworks.torch.operators
 
     x, operators = scores(4, 300).requires_grad_(), torch.ops.dtopk
     numbers = torch.arange(300, device=x.device)
     part = dtopk.topk(x.detach(), K)
     for operator, *arguments in [
         (operators.topk, x, None, None, None, K, True, True, "last"),
-        (operators.topk, x, numbers[:4], numbers[:4], x.detach() > 5, K, False, True, "last"),
+        (operators.topk, x, numbers[:4], numbers[99:103], x.detach() > 5, K, False, True, "last"),
         (operators.approx_topk, x, K, True, "last", 0.9, False, -1, 0, 0),
         (operators.group_topk, x, numbers % 7, None, 7, -1, K, True, True, "last"),
         (operators.group_topk, x, None, numbers[::50], None, -1, K, True, True, "last"),
@@ -254,7 +254,7 @@ def test_a_cuda_graph_replays_with_new_lengths(scores, k):
 def test_cupys_per_thread_default_stream():
     script = (
         "import dtopk, torch; x = torch.arange(9.0, device='cuda');"
-        "print(dtopk.topk(x, 1).indices.item(), dtopk.knn(x[:1, None], x[:, None], 1).indices.item())"
+        "print(int(dtopk.topk(x, 1).indices), int(dtopk.knn(x[:1, None], x[:, None], 1).indices))"
     )
     environment = os.environ | {"CUPY_CUDA_PER_THREAD_DEFAULT_STREAM": "1"}
     assert subprocess.check_output([sys.executable, "-c", script], env=environment) == b"8 0\n"

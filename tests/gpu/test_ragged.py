@@ -175,5 +175,5 @@ def test_no_offsets_make_a_kernel_leave_its_arrays(run, k):
     (values, indices), _ = solve(run, x, k, order, changes, False, arrays, segments=segments)
     expected = best_among(x, np.broadcast_to(abs(np.arange(n) - 27) < 23, x.shape), k, order)
     if k <= 32:  # a short segment needs no place in the queue, which the others have overfilled
-        oracle.assert_same((values[:: segments.count], indices[:: segments.count]), expected)
-    assert values.shape == (2 * segments.count, k)
+        oracle.assert_same((values[:: segments.per_row], indices[:: segments.per_row]), expected)
+    assert values.shape == (2 * segments.per_row, k)

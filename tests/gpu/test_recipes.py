@@ -8,7 +8,9 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from dtopk.gpu import nvrtc, recipe, sampling, strategy
+from dtopk import scoring
+from dtopk.gpu import neighbors, nvrtc, recipe, sampling, strategy
+from dtopk.gpu.neighbors.params import FIELDS as SEARCH_FIELDS
 from dtopk.gpu.params import KernelParams
 from dtopk.gpu.recipe import Limits, Problem, Segments
 from dtopk.gpu.strategy import approximate, pruning, radix, segments, sieving
@@ -55,7 +57,12 @@ def launches_of(card, dtype):
 def compiled(source, card):
     core = pytest.importorskip("cuda.core", reason="needs NVRTC, from the dev extra")
     options = core.ProgramOptions(
-        arch=card, std="c++17", device_int128=True, include_path=str(nvrtc.DIRECTORY)
+        arch=card,
+        std="c++17",
+        device_int128=True,
+        fma=False,
+        include_path=str(nvrtc.DIRECTORY),
+        device_as_default_execution_space=True,  # as CuPy compiles
     )
     return bytes(core.Program(source, "c++", options).compile("cubin").code)
 
@@ -84,6 +91,37 @@ def test_every_kernel_compiles_and_fits_shared_memory(card, dtype):
         assert needed <= CARDS[card].shared_bytes, kernel
 
 
+def launches_of_searches(monkeypatch, device, dtype):
+    """The shared bytes of each kernel that searches of few and of many queries launch."""
+    launches = {}
+
+    def launch(kernel, blocks, params, shared_bytes=0):
+        launches[kernel] = shared_bytes
+        if "unsettled" in params.arrays:
+            params.arrays["unsettled"][...] = False
+
+    monkeypatch.setattr(neighbors.card, "describe", lambda: device)
+    monkeypatch.setattr(neighbors.card, "launch", launch)
+    monkeypatch.setattr(neighbors.card, "multiply", lambda *arrays: None)
+    for count, n in (3, 5000), (300, 5000), (3, 50):
+        queries, base = np.empty((count, 64), dtype), np.empty((n, 64), dtype)
+        neighbors.nearest(queries, base, scoring.Search("l2", 5), None, 1 << 26)
+    neighbors.narrow(np.empty(1))
+    return launches
+
+
+@pytest.mark.parametrize(("card", "dtype"), [("sm_75", "f8"), ("sm_86", "i1"), ("sm_90", "f4")])
+def test_the_kernels_of_a_search_compile_and_fit_shared_memory(monkeypatch, card, dtype):
+    launches = launches_of_searches(monkeypatch, CARDS[card], dtype)
+    unused = {path.stem for path in nvrtc.DIRECTORY.glob("neighbors/*.cu")}
+    for kernel, shared_bytes in launches.items():
+        cubin = compiled(nvrtc.source_of(kernel), card)
+        needed = static_shared_bytes(cubin, kernel.function) + shared_bytes
+        assert needed <= CARDS[card].shared_bytes, kernel
+        unused.discard(kernel.function)
+    assert unused == ({"scan_raw", "scan_tiles"} if card == "sm_75" else set())
+
+
 def sizes(bits):
     return st.floats(0, bits).map(lambda exponent: int(2**exponent))
 
@@ -104,7 +142,7 @@ def test_any_problem_gets_launches_that_its_card_can_run(card, data, dtype, stri
     n = data.draw(sizes(34))
     batch, k = data.draw(sizes(35 - n.bit_length())), min(data.draw(sizes(n.bit_length())), n)
     fields = data.draw(further_fields(n, k))
-    rows = batch * (fields["segments"].count if "segments" in fields else 1)
+    rows = batch * (fields["segments"].per_row if "segments" in fields else 1)
     assume(rows * k < 2**34 and rows < 2**31)  # a larger result fits on no card
     chosen = recipe_for(card, dtype, batch, n, k, strided, **fields)
     for launch in chosen.launches:
@@ -122,6 +160,9 @@ def test_python_and_cuda_agree_on_the_params():
     text = (nvrtc.DIRECTORY / "params.cuh").read_text()
     body = text[text.index("*labels;") : text.index("template <class T> __device__ T*")]
     assert re.findall(r"(\w+)[,;]", body) == ["labels", *KernelParams._fields]
+    text = (nvrtc.DIRECTORY / "neighbors/search.cuh").read_text()
+    body = re.sub("//.*", "", text[text.index("struct Search") : text.index("// The frame")])
+    assert tuple(re.findall(r"(\w+)[,;]", body)) == SEARCH_FIELDS
 
 
 @pytest.mark.parametrize(
@@ -151,9 +192,30 @@ def test_python_and_cuda_agree_on_the_params():
             "list_members",
             {"kCount": segments.COUNT, "kReserve": segments.RESERVE, "kPlace": segments.PLACE},
         ),
+        ("find_frame", {"kSample": scoring.FRAME_SAMPLE, "kRawCosine": neighbors.RAW_COSINE}),
+        ("place_queries", {"kShortestQuery": scoring.SHORTEST_QUERY, "kTame": scoring.TAME}),
+        ("scan_raw", {"kSpan": neighbors.plan.RAW_SPAN}),
+        ("scan_products", {"kLoads": neighbors.scans.PRODUCT_LOADS}),
+        (
+            "scan_tiles",
+            {
+                "kSpan": neighbors.plan.TILE_SPAN,
+                "kDepth": neighbors.plan.DEPTH,
+                "kQueued": neighbors.plan.QUEUED_HITS,
+            },
+        ),
+        (
+            "score",
+            {
+                "kTeam * kPack": scoring.LANES,
+                "kRescale": scoring.RESCALE,
+                "kRescalings": scoring.RESCALINGS,
+            },
+        ),
     ],
 )
-def test_python_and_cuda_agree_on_constants(kernel, copies):
-    source = nvrtc.source_of(next(k for k in launches_of("sm_90", "f4") if k.name == kernel))
+def test_python_and_cuda_agree_on_constants(monkeypatch, kernel, copies):
+    kernels = launches_of("sm_90", "f4") | launches_of_searches(monkeypatch, CARDS["sm_90"], "f4")
+    source = nvrtc.source_of(next(k for k in kernels if k.function == kernel))
     claims = "".join(f"static_assert({name} == {value});\n" for name, value in copies.items())
     assert compiled(source + claims, "sm_90")

@@ -12,27 +12,17 @@ import numpy as np
 import pytest
 import xarray as xr
 import zarr
-from dask.array.core import slices_from_chunks
 from dask.callbacks import Callback
 from hypothesis import given
 from hypothesis import strategies as st
 
 import dtopk
-from dtopk.io import plain, upload
 from dtopk.io.chunking import box_shape, cut
 from dtopk.io.formats import open_shard
 from dtopk.io.inputs import open_input
 from tests import commands, oracle
+from tests.io.reading import read
 from tests.strategies import make
-
-
-@pytest.fixture(autouse=True)
-def small_chunks(monkeypatch, tmp_path):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(plain, "SHORTEST_READ", 64)
-    monkeypatch.setattr(upload, "PIECE_BYTES", 1000)
-    with dask.config.set({"dtopk.chunk-size": {"cpu": 4000, "gpu": 4000}}):
-        yield
 
 
 def save_hdf5(x, **options):
@@ -55,18 +45,6 @@ FORMATS = {
     "zarr 3": ("x.zarr", save_zarr),
     "sharded zarr": ("x.zarr", lambda x: save_zarr(x, shards=(8, 10, 20))),
 }
-
-
-def read(path, key=None, device="cpu"):
-    """The chunks, one by one, joined on the host."""
-    lazy = dtopk.read_array(path, key, device=device)
-    whole = np.empty(lazy.shape, lazy.dtype)
-    chunks = dask.compute(*lazy.to_delayed().ravel())
-    for box, chunk in zip(slices_from_chunks(lazy.chunks), chunks, strict=True):
-        assert (type(chunk), chunk.dtype) == (type(lazy._meta), lazy.dtype)
-        assert isinstance(chunk, np.ndarray) == (device == "cpu")
-        whole[box] = oracle.to_host(chunk.view(f"u{chunk.itemsize}")).view(lazy.dtype)
-    return whole
 
 
 @pytest.mark.parametrize("dtype", ["f4", ">i2", "?"])

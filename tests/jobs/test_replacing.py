@@ -101,7 +101,7 @@ def test_overwrite_replaces_an_empty_folder_but_no_pipe(output):
     Path(output).unlink()
     Path(output).mkdir()
     succeed(*RUN, "-o", output, "--overwrite")
-    assert sorted(os.listdir()) == [output, "x.npy"]
+    assert sorted(path.name for path in Path().iterdir()) == [output, "x.npy"]
 
 
 def test_overwrite_spares_the_external_data_of_an_input():
@@ -117,7 +117,11 @@ def test_what_a_killed_run_left_is_removed_by_the_next():
     for name in ".o.zarr.lock", ".other.zarr.0123abcd.partial":
         Path(name).write_text("process 1 on a host")
     succeed(*RUN, "-o", "o.zarr")
-    assert sorted(os.listdir()) == [".other.zarr.0123abcd.partial", "o.zarr", "x.npy"]
+    assert sorted(path.name for path in Path().iterdir()) == [
+        ".other.zarr.0123abcd.partial",
+        "o.zarr",
+        "x.npy",
+    ]
 
 
 def test_a_second_run_names_the_first():

@@ -58,7 +58,7 @@ def test_any_search_finds_what_scoring_every_pair_does(device, data, kind, dtype
     queries, base = vectors.make(kind, count, n, width, dtype, seed)
 
     rng, barred, limits = np.random.default_rng(seed), np.zeros((count, n), bool), {}
-    if data.draw(st.booleans(), "where"):
+    if data.draw(st.booleans(), label="where"):
         barred |= ~(where := rng.random(n) < data.draw(st.sampled_from([0.01, 0.7])))
         limits["where"] = device.put(where)
     if form := data.draw(st.sampled_from([None, "rows", "sparse"])):
@@ -73,7 +73,7 @@ def test_any_search_finds_what_scoring_every_pair_does(device, data, kind, dtype
 
     left = place(queries, data.draw(st.sampled_from([0, 0, 0, 17])))
     right = place(base, data.draw(st.sampled_from([0, 0, 0, n // 3 + 1])))
-    if data.draw(st.booleans(), "index"):
+    if data.draw(st.booleans(), label="index"):
         found = dtopk.Index(right, metric).search(left, k, **limits)
     else:
         found = dtopk.knn(left, right, k, metric=metric, **limits)

@@ -4,6 +4,8 @@ A heap holds the k greatest lower bounds so far, and a row is listed if its uppe
 least of them. A list that stays crowded, as with near copies, is scored and cut down to k.
 """
 
+from typing import Any
+
 import numpy as np
 
 from dtopk import cpu
@@ -48,19 +50,18 @@ class Lists:
         self.lowers = np.full((count, search.k), -np.inf, np.float32)
         self.counts = np.zeros(count, np.int64)
         exclusions = search.exclusions[:3] if search.exclusions else [np.zeros(count, np.int64)] * 3
-        self.exclusions = [np.require(x, requirements="CAW") for x in exclusions]
+        self.exclusions = [np.require(x, requirements=["C", "A", "W"]) for x in exclusions]
 
     def scan(self, rows: slice) -> None:
         products, half_squares, margins = self.proposer.tile(self.directions, rows)
         if self.search.where is not None:
             margins[~self.search.where[rows]] = np.nan
         is_last = rows.stop == len(self.base)
-        _scan(
-            *(products[None], half_squares, margins, rows.start),
-            *(*self.query_terms, np.float32(self.proposer.bound.summing)),
-            *(*self.exclusions, int(self.search.first_row)),
-            *(self.lowers, self.rows, self.uppers, self.counts, 0 if is_last else self.crowd),
-        )
+        tile = products[None], half_squares, margins, rows.start
+        terms = *self.query_terms, np.float32(self.proposer.bound.summing)
+        lists = self.lowers, self.rows, self.uppers, self.counts, 0 if is_last else self.crowd
+        arguments: list[Any] = [*tile, *terms, *self.exclusions, int(self.search.first_row), *lists]
+        _scan(*arguments)
         if is_last:
             return
         for group in self._groups(np.flatnonzero(self.counts > self.crowd)):
@@ -163,10 +164,11 @@ def _holds(ascending: Array, low: int, high: int, wanted: int) -> bool:
 
 @inlined
 def _replace_least(heap: Pointer, size: int, value: np.float32) -> None:
-    place = 0
-    while (child := 2 * place + 1) < size:
-        child += child + 1 < size and heap[child + 1] < heap[child]
+    place, child = 0, 1
+    while child < size:
+        if child + 1 < size and heap[child + 1] < heap[child]:
+            child += 1
         if heap[child] >= value:
             break
-        heap[place], place = heap[child], child
+        heap[place], place, child = heap[child], child, 2 * child + 1
     heap[place] = value

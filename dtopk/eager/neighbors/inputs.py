@@ -52,7 +52,7 @@ def exclusions_of(exclude: Array, like: Array, n: int) -> Exclusions:
             for end in int(rows[:, 0].min()), int(rows[:, -1].max()):
                 if not -1 <= end < n:
                     raise ValueError(
-                        f"exclude holds {end}, which is neither -1 nor one of the n={n} rows of base"
+                        f"exclude holds {end}, which is neither -1 nor among the n={n} rows of base"
                     )
         bounds = xp.arange(count + 1, dtype=np.int64) * most
         return Exclusions(moved(rows, like, np.int64).ravel(), bounds[:-1], bounds[1:], most)
@@ -83,6 +83,6 @@ def _check_exact(x: Array) -> None:
     inexact = (rounded.astype(x.dtype) != x) | (rounded >= float(np.iinfo(x.dtype).max))
     if inexact.any():
         raise ValueError(
-            f"float64, in which neighbours are ranked, cannot hold the integer {int(x[inexact][0])}; "
-            "subtract a common offset, or round with astype(float)"
+            f"float64, in which neighbours are ranked, cannot hold the integer "
+            f"{int(x[inexact][0])}; subtract a common offset, or round with astype(float)"
         )

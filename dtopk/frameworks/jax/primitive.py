@@ -51,7 +51,8 @@ def _on_the_cpu(model: Array, x: Array, *limits: Array, names: Any, **options: A
 
     def run(context: Any, out: Any, x: Any, within: Within) -> None:
         arrays = jax.tree.map(np.asarray, within) if limits else None
-        call.run(np.asarray(x), *map(np.asarray, out), arrays)
+        values, indices = map(np.asarray, out)
+        call.run(np.asarray(x), values, indices, arrays)
 
     results = [jax.ShapeDtypeStruct(call.shape, a.dtype) for a in (x, model)]
     return buffer_callback(run, results)(x, within)

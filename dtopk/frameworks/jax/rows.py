@@ -1,6 +1,5 @@
 """Selection along the last axis of what one device holds, with rules for `vmap` and derivatives."""
 
-from functools import partial
 from typing import Any
 
 import jax
@@ -16,7 +15,6 @@ def index_dtype() -> np.dtype[Any]:
     return np.dtype(np.int64 if jax.config.jax_enable_x64 else np.int32)
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(2, 3))
 def select(x: Array, within: Within, query: Query, start: int = 0) -> TopK:
     """The limits have their full shapes. `start` is where the rows begin in the whole row."""
 
@@ -35,17 +33,21 @@ def select(x: Array, within: Within, query: Query, start: int = 0) -> TopK:
 
         return call(*jax.tree.map(in_front, list(operands), is_mapped)), TopK(True, True)
 
-    result: TopK = call(x, within)
-    return result
+    values, indices = call(jax.lax.stop_gradient(x), within)
+    if jnp.issubdtype(x.dtype, jnp.floating):
+        values = _found_in(x, values, indices)
+    return TopK(values, indices)
 
 
-@select.defjvp
-def _with_tangents(query: Query, start: int, primals: Any, tangents: Any) -> tuple[TopK, TopK]:
-    values, indices = result = select(*primals, query, start)
-    nothing = np.zeros(indices.shape, jax.dtypes.float0)
-    if not jnp.issubdtype(values.dtype, jnp.floating):
-        return result, TopK(nothing, nothing)
-    return result, TopK(fetch(tangents[0], indices, 0), nothing)
+@jax.custom_jvp
+def _found_in(x: Array, values: Array, indices: Array) -> Array:
+    """`values`, with the derivatives of the entries of `x` at `indices`."""
+    return values
+
+
+@_found_in.defjvp
+def _with_tangents(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    return _found_in(*primals), fetch(tangents[0], primals[2], 0)
 
 
 def fetch(rows: Array, places: Array, fill: int) -> Array:

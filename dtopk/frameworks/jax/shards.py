@@ -90,8 +90,8 @@ def _select_in_shard(
         values, indices = _best(values, indices, Query(query.order, 1))
         if query.k is None:
             return TopK(values[..., 0], indices[..., 0])
-    flat = (jax.lax.collapse(a, a.ndim - 2) for a in (values, indices))
-    return _best(*flat, query=query._replace(windows=None))
+    values, indices = (jax.lax.collapse(a, a.ndim - 2) for a in (values, indices))
+    return _best(values, indices, query._replace(windows=None))
 
 
 def _from(origin: Array, n: int, within: Within) -> Within:

@@ -9,7 +9,13 @@ import torch
 from dtopk.arrays import Array, TopK
 from dtopk.frameworks import buffers
 from dtopk.frameworks.torch import gradients
-from dtopk.frameworks.torch.bridge import TorchBridge, as_numpy, check_dense, numpy_dtype, ordinal_of
+from dtopk.frameworks.torch.bridge import (
+    TorchBridge,
+    as_numpy,
+    check_dense,
+    numpy_dtype,
+    ordinal_of,
+)
 from dtopk.frameworks.torch.gradients import Tensor
 from dtopk.frameworks.torch.kernels import BOUNDS
 

@@ -197,8 +197,8 @@ def _with_derivatives(operator: Any, tracked: Callable[..., Tensor]) -> Callable
     return kernel
 
 
-def _empty(x: Tensor, shape: Sequence[int]) -> Any:
-    return x.new_empty(shape), x.new_empty(shape, dtype=torch.int64)
+def _empty(x: Tensor, shape: Sequence[int]) -> TopK:
+    return TopK(x.new_empty(shape), x.new_empty(shape, dtype=torch.int64))
 
 
 def _replaced(shape: Sequence[int], axis: int, *sizes: int) -> Sequence[int]:

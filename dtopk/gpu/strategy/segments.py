@@ -12,7 +12,7 @@ COUNT, RESERVE, PLACE = range(3)
 def select(builder: RecipeBuilder, segments: Segments) -> None:
     tuning = builder.tuning
     if segments.shuffled:
-        _list_members(builder, segments.count)
+        _list_members(builder, segments.per_row)
     builder.set(least_listed=builder.k)
     # Pieces are as long as a small block can take, but many times as long as their k winners.
     length = min(max(tuning.piece_n // 8, 16 * builder.k), tuning.piece_n, builder.n)
@@ -26,8 +26,8 @@ def select(builder: RecipeBuilder, segments: Segments) -> None:
     sieving.use_list(builder, length, threads)
 
     by_warps = builder.k <= WARP
-    input_rows = builder.rows // segments.count
-    queued = min(segments.count, builder.n // tuning.segment_n) if by_warps else segments.count
+    input_rows = builder.rows // segments.per_row
+    queued = min(segments.per_row, builder.n // tuning.segment_n) if by_warps else segments.per_row
     pieces, partials = (
         input_rows * (others + builder.n // length) for others in (queued, builder.n // length)
     )

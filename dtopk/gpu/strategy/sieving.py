@@ -63,7 +63,12 @@ def launch(
     """Adds a kernel that includes `kernels/sieve.cuh`."""
     tuning = builder.tuning
     builder.launch(
-        *(name, blocks, threads, _shared_bytes(builder, threads), False, starts_early),
+        name,
+        blocks,
+        threads,
+        _shared_bytes(builder, threads),
+        cooperative=False,
+        starts_early=starts_early,
         HELD=capacity_of(builder, 1),
         LOADS=clamp(tuning.sieve_elements // builder.vector, 1, 4),
         AHEAD=tuning.sieve_ahead,

@@ -124,12 +124,3 @@ def _module_for(place: Place, size: int, named: str | None, format: str | None) 
         "it is not .npy, .npz, Zarr, HDF5, netCDF, Parquet or safetensors (text and pickles are "
         "not read; vectors such as .fvecs and .fbin go by their ending or by --format)"
     )
-
-
-# Until the command uses `open_input`.
-def open_source(path: str, key: str | None) -> Any:
-    return open_shard(path, key).source
-
-
-def is_url(path: str) -> bool:
-    return "://" in path

@@ -63,7 +63,7 @@ def _is_array(node: Any) -> bool:
         return anndata.sparse_layout(_attrs(node)) is not None
     if not isinstance(node, h5py.Dataset):
         return False
-    return not (node.is_scale and _BARE_DIMENSION in np.bytes_(node.attrs.get("NAME", b"")))
+    return not (node.is_scale and _BARE_DIMENSION in bytes(np.bytes_(node.attrs.get("NAME", b""))))
 
 
 def _dense(place: Place, key: str, data: Any, labelled: bool) -> Shard:

@@ -73,10 +73,11 @@ class Chunks(Tiled):
 
     def locate(self, tiles: Sequence[Block]) -> list[Stored | None]:
         with _indexing:
-            index = _indexes[self.token] = _indexes.pop(self.token, None) or (self._index(),)
+            index = _indexes.pop(self.token) if self.token in _indexes else self._index()
+            _indexes[self.token] = index  # last, as the most recent
             if len(_indexes) > _INDEXES_KEPT:
                 del _indexes[next(iter(_indexes))]
-        return [self._stored(*index[0][tile].tolist()) for tile in tiles]
+        return [self._stored(*index[tile].tolist()) for tile in tiles]
 
     def _stored(self, start: int, size: int, skipped: int) -> Stored | None:
         applied = [codec for bit, codec in enumerate(self.filters) if not skipped >> bit & 1]
@@ -95,7 +96,7 @@ class Chunks(Tiled):
         return index
 
 
-_indexes: dict[str, tuple[Array]] = {}
+_indexes: dict[str, Array] = {}
 _indexing = threading.Lock()
 
 

@@ -6,6 +6,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -107,7 +108,8 @@ def open_shard(place: Place, request: Request) -> Shard:
 def _member(place: Place, archive: zipfile.ZipFile, key: str) -> Source:
     member = archive.getinfo(f"{key}.npy")
     with archive.open(member) as stream:
-        fields, header = npy.layout(stream) | {"place": place, "key": key}, stream.tell()
+        fields: dict[str, Any] = npy.layout(stream) | {"place": place, "key": key}
+        header = stream.tell()
     if member.file_size - header < math.prod(fields["stored_shape"]) * fields["stored"].itemsize:
         raise ValueError(f"its array {key!r} is truncated")
     if member.compress_type != zipfile.ZIP_STORED:

@@ -86,15 +86,16 @@ class Shards(Chunks):
     index_has_checksum: bool
 
     def locate(self, tiles: Sequence[Block]) -> list[Stored | None]:
-        def shard_and_spot(tile: Block) -> tuple[Block, ...]:
-            return tuple(zip(*map(divmod, tile, self.tiles_in_shard), strict=True))
+        def shard_and_spot(tile: Block) -> tuple[Block, Block]:
+            shard, spot = zip(*map(divmod, tile, self.tiles_in_shard), strict=True)
+            return shard, spot
 
         spots = [shard_and_spot(tile) for tile in tiles]
-        files = {shard: self.folder / self.naming.format(*shard) for shard in dict(spots)}
+        files = {shard: self.folder / self.naming.format(*shard) for shard, _ in spots}
         read = each(self._index, files.values(), self.place.is_remote)
         indexes = dict(zip(files, read, strict=True))
-        found = [(files[shard], *indexes[shard][spot].tolist()) for shard, spot in spots]
-        return [None if at == _ABSENT else Stored(f, at, n, self.codecs) for f, at, n in found]
+        found = [(files[shard], indexes[shard][spot].tolist()) for shard, spot in spots]
+        return [None if at == _ABSENT else Stored(f, at, n, self.codecs) for f, (at, n) in found]
 
     def _index(self, file: Place) -> Array:
         shape = (*self.tiles_in_shard, 2)
