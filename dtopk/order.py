@@ -91,7 +91,7 @@ class Order:
 
 
 def is_supported(dtype: np.dtype[Any]) -> bool:
-    return dtype.kind in "biumM" or dtype.name in _MANTISSA_BITS
+    return dtype.kind in "biumM" or dtype.type.__name__ in _MANTISSA_BITS
 
 
 def check_nan_rule(nan: object) -> None:

@@ -14,7 +14,8 @@ which a matrix product of low precision gives to within a `Bound`. docs/neighbor
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple, Self, TypeAlias
+from functools import cache
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
@@ -101,6 +102,12 @@ class Bound(NamedTuple):
         underflow = math.sqrt(width) * tiny
         relative = 1.01 * (rounding + underflow + summing) / (1 - summing)
         return cls(relative, 4 * underflow, summing, (width / 8 + 16) * 2.0**-53, longest)
+
+
+@cache  # NumPy takes microseconds to find a name
+def element_of(dtype: np.dtype[Any]) -> str:
+    """The one of `ELEMENTS` that this is, or nothing."""
+    return dtype.name if dtype.isnative and dtype.name in ELEMENTS else ""
 
 
 def slices(length: int, step: int) -> Iterator[slice]:

@@ -51,8 +51,48 @@ struct Held {
 #pragma unroll
     for (int i = 0; i < HELD; ++i) of[i] = place(i) < count ? distribution().list[place(i)] : 0;
   }
-  template <class Visit> __device__ void for_each_batch(Block, Visit visit) const { visit(of); }
 };
+
+// How the keys of a list differ. Each field only grows as more keys come in.
+struct Spread {
+  Key least_flipped, most, ones, zeros;
+
+  __device__ Spread over_warp() const {
+    return {group_max<kWarp>(least_flipped), group_max<kWarp>(most), warp_or(ones), warp_or(zeros)};
+  }
+
+  __device__ static Spread of(const KernelParams& params, const Held& held) {
+    __shared__ Spread of_warps[kWarps];
+    Spread own = {};
+#pragma unroll
+    for (const Entry entry : held.of) {
+      const Key key = key_in(params, entry), flipped = entry ? ~key : 0;
+      own = {larger(own.least_flipped, flipped), larger(own.most, key), own.ones | key,
+             own.zeros | flipped};
+    }
+    own = own.over_warp();
+    if (lane_id() == 0) of_warps[warp_id()] = own;
+    __syncthreads();
+    return of_warps[lane_id() % kWarps].over_warp();
+  }
+};
+
+// Bins for the first round, by the leading bits of the keys. Where keys end alike, as rounded scores
+// with many ties do, the leading bits of the slots take the places of those that say nothing.
+__device__ inline void spread_out(const Row& row, const Held& held, u32 (&bins)[HELD]) {
+  const Spread spread = Spread::of(row.params, held);
+  const Key varying = spread.ones & spread.zeros;
+  const int bin_bits = bit_width(kCapacity - 1);
+  const int width = bit_width(Key(spread.most - ~spread.least_flipped));
+  const int telling = width - larger(bit_width(Key(varying & -varying)) - 1, 0);
+  const int down = larger(width - bin_bits, 0), up = larger(bin_bits - width, 0);
+  const int slot_shift = larger(bit_width(row.end - 1) - larger(bin_bits - telling, 0), 0);
+#pragma unroll
+  for (int i = 0; i < HELD; ++i) {
+    const Key depth = spread.most - key_in(row.params, held.of[i]);
+    bins[i] = u32(depth >> down) << up | slot_in(row.params, held.of[i]) >> slot_shift;
+  }
+}
 
 // Turns each bin's count into its bucket. Notes where the last bucket that is wanted ends.
 __device__ inline void lay_out_buckets(u32 k, u32& placed) {
@@ -104,22 +144,15 @@ __device__ inline void split_crowds(const Held& held, Wanted wanted, u32 (&bins)
 
 // Deals the first `count` of the list, which are distinct or none, until no bucket is crowded.
 // Returns how many places are filled: k or more, unless the entries are fewer.
-//
-// A short kernel waits longer for its instructions than it runs them, so there is only one copy.
-__device__ __noinline__ u32 distribute(const KernelParams& params, u32 count, Wanted wanted) {
+__device__ inline u32 distribute(const Row& row, u32 count, Wanted wanted) {
   __shared__ u32 placed;
   Distribution& shared = distribution();
   u32* const counts = shared.counts[0].of;
   Held held;
   held.load(count);
   shared.counts[threadIdx.x] = {};
-  const Range range = range_of(params, held);
-  __syncthreads();
-
   u32 bins[HELD];
-  const int shift = larger(bit_width(range.high - range.low) - bit_width(kCapacity - 1), 0);
-#pragma unroll
-  for (int i = 0; i < HELD; ++i) bins[i] = (range.high - held.of[i]) >> shift;
+  spread_out(row, held, bins);
   while (true) {
     u32 arrivals[HELD];
 #pragma unroll
@@ -148,9 +181,9 @@ __device__ __noinline__ u32 distribute(const KernelParams& params, u32 count, Wa
 // Calls `take(rank, entry)` for the best k of the first `count` of the list, which must be visible
 // to the thread whose `Held::place` they are in. Returns how many there were.
 template <class Take>
-__device__ u32 take_best(const KernelParams& params, u32 count, Wanted wanted, Take take) {
+__device__ u32 take_best(const Row& row, u32 count, Wanted wanted, Take take) {
   const Distribution& shared = distribution();
-  const u32 placed = distribute(params, count, wanted);
+  const u32 placed = distribute(row, count, wanted);
 #pragma unroll 1
   for (u32 place = threadIdx.x; place < placed; place += THREADS) {
     const Entry entry = shared.list[place];

@@ -7,53 +7,79 @@
 #include "gather.cuh"
 
 constexpr u32 kRun = 8;  // neighbouring elements that are drawn together, as they cost one read
-constexpr u32 kSampledWinners = 192;  // a sample need not be expected to hold more than these
+constexpr u32 kSlack = 32;  // the bound may be a rank too low for every so many
 constexpr int kTile = LOADS * kWarp;
+static_assert(LOADS * kVector <= 32, "a lane has a bit for each of its elements in a tile");
 
 // An element that reached the bound. Few do, so only they are made into entries, afterwards.
 struct alignas(sizeof(Entry)) Hit {
-  Key raw;
+  Key word;  // that holds the element
   u32 slot;
 };
 static_assert(sizeof(Hit) == sizeof(Entry));
 
-__device__ inline Hit* hits() { return reinterpret_cast<Hit*>(distribution().list); }
+// The block's dynamic shared memory during the read. Each hit lies where its entry will.
+struct Sifting {
+  Hit hits[kCapacity];
+  Vector tiles[kWarps][kTile];  // as registers that can be indexed
+};
 
+__device__ inline Sifting& sifting() { return *dynamic_shared<Sifting>(); }
+
+// One entry in each thread, as a source.
+struct OneEach {
+  Entry of[1];
+  template <class Visit> __device__ void for_each_batch(Block, Visit visit) const { visit(of); }
+};
+
+// Each thread keeps the best of a few draws, so few that most threads hold no winner.
 struct Sample {
-  u32 draws, rank;  // the entry of this rank among the draws is the bound
+  Entry best = 0;
+  u32 rank;  // among the threads, of the one whose entry is the bound
 
   __device__ Sample(const Row& row) {
-    const float n = row.n, k = row.params.least_listed;
-    const u32 most = smaller(smaller(kSampledWinners * n / k, n / 8), float(kCapacity));
-    draws = 1u << (bit_width(most) - 1);
-    // The square root of a count of rare events is nearly normal, with deviation 1/2.
-    const float root = sqrtf(draws * k / n) + u32(row.params.sigmas) / 2.f;
-    rank = larger(u32(root * root) + 1, 2 * kRun);
-  }
+    const u32 n = row.n, k = row.params.least_listed;
+    const int doublings = bit_width(smaller(n / larger<u32>(4 * k, 4 * THREADS), u32(DRAWS)) / 2);
+    draw(row, doublings);
 
-  // One run from a place of chance in each of many equal strata.
-  __device__ void draw(const Row& row) const {
-    const u32 stratum = u32(row.n) >> (bit_width(draws / kRun) - 1);
-    const u32 skipped = row.n - stratum * (draws / kRun);
-    Entry drawn[HELD];
-#pragma unroll
-    for (int i = 0; i < HELD; ++i) {
-      const u32 run = Held::place(i) / kRun, hash = (run * run + u32(row.number)) * 0x9E3779B1u;
-      const u32 first = run * stratum + smaller(run, skipped) + __umulhi(hash, stratum / kRun) * kRun;
-      drawn[i] = Held::place(i) < draws ? row.entry_at(first + threadIdx.x % kRun) : 0;
-    }
-#pragma unroll
-    for (int i = 0; i < HELD; ++i) distribution().list[Held::place(i)] = drawn[i];
+    float losing = 1 - float(k) / n;
+    for (int i = 0; i < doublings; ++i) losing *= losing;
+    // The square root of a count of rare events is nearly normal, with deviation 1/2.
+    const float root = sqrtf(THREADS * (1 - losing)) + u32(row.params.sigmas) * sqrtf(losing) / 2;
+    rank = larger(u32(root * root) + 1, 2 * kRun);
   }
 
   // The bound, or the least of all entries if a mask has left too few draws.
   __device__ Entry bound(const KernelParams& params) const {
-    __shared__ Entry last;
-    const u32 found = take_best(params, draws, {rank, false}, [&](u32 place, Entry entry) {
-      if (place == rank - 1) last = entry;
-    });
-    __syncthreads();
-    return found < rank ? 1 : last;
+    if (__syncthreads_count(best != 0) < rank) return 1;
+    Range range = all_entries(params);
+    for (u32 wanted = rank;;) {
+      // Ties leave a bin with one key, and a tight range then goes straight on to their slots.
+      const OneEach source{range.holds(best) ? best : 0};
+      const Range tight = range_of(params, source);
+      range = {larger(range.low, tight.low), smaller(range.high, tight.high)};
+      const Bin bin = radix_narrow(source, Block{}, range, wanted, [](Bin) { return true; });
+      if (bin.reached <= wanted + rank / kSlack) return bin.range.low;
+      range = bin.range, wanted -= bin.above;
+    }
+  }
+
+ private:
+  // One run from a place of chance in each of many equal strata.
+  __device__ void draw(const Row& row, int doublings) {
+    const u32 runs = THREADS / kRun << doublings;
+    const u32 stratum = u32(row.n) / (THREADS / kRun) >> doublings;
+    const u32 skipped = row.n - stratum * runs;
+    Entry drawn[DRAWS];
+#pragma unroll
+    for (int i = 0; i < DRAWS; ++i) {
+      const u32 run = (i * THREADS + threadIdx.x) / kRun & (runs - 1);
+      const u32 hash = (run * run + u32(row.number)) * 0x9E3779B1u;
+      const u32 within = __umulhi(hash, stratum / kRun) * kRun + threadIdx.x % kRun;
+      drawn[i] = row.entry_at(run * stratum + smaller(run, skipped) + within);
+    }
+#pragma unroll
+    for (const Entry entry : drawn) best = larger(best, entry);
   }
 };
 
@@ -85,7 +111,9 @@ __device__ inline u32 sift(const Row& row, Entry bound, Turns turns) {
   const KernelParams& params = row.params;
   const Key key = key_in(params, bound);
   const u32 last_tie = slot_in(params, bound) / kVector;
-  const u32 end = key == Key(params.ceiling) ? last_tie + 1 : row.vectors();
+  // Nothing can beat a bound at the ceiling.
+  const u32 end = smaller<u32>(key == Key(params.ceiling) ? last_tie + 1 : ~0u, row.vectors());
+  Vector* const kept = sifting().tiles[warp_id()];
   Vector tile[LOADS];
   row.load_tile(turns.first, tile);
   if (threadIdx.x == 0) count = 0;
@@ -94,38 +122,32 @@ __device__ inline u32 sift(const Row& row, Entry bound, Turns turns) {
 #pragma unroll 1
   for (u32 first = turns.first; first < end; first += turns.step) {
     const u32 vector = first + lane_id();
-    Key raw[LOADS][kVector], needed[LOADS];
-    u32 mine = 0;
+    u32 reached = 0;
 #pragma unroll
     for (int i = 0; i < LOADS; ++i) {
-      needed[i] = (key + (vector + i * kWarp > last_tie)) << kSpareBits;
-#pragma unroll
-      for (int j = 0; j < kVector; ++j) raw[i][j] = raw_key(params, tile[i].on_top(j));
-    }
-    if (first + kTile > end) {  // nothing can beat a bound at the ceiling
-#pragma unroll
-      for (int i = 0; i < LOADS; ++i) {
-        if (vector + i * kWarp < end) continue;
-        needed[i] = 1;
-#pragma unroll
-        for (Key& one : raw[i]) one = 0;
-      }
-    }
-    if (first + turns.step < end) row.load_tile(first + turns.step, tile);
-    if (AHEAD > 1 && lane_id() == 0) row.prefetch(first + AHEAD * turns.step, kTile);
-#pragma unroll
-    for (int i = 0; i < LOADS * kVector; ++i) mine += raw[i / kVector][i % kVector] >= needed[i / kVector];
-
-    if (mine == 0) continue;
-    const u32 place = atomicAdd(&count, mine);
-    if (place + mine > kCapacity) continue;
-    Hit* free = hits() + place;
-#pragma unroll
-    for (int i = 0; i < LOADS; ++i) {
+      const Key needed = (key + (vector + i * kWarp > last_tie)) << kSpareBits;
 #pragma unroll
       for (int j = 0; j < kVector; ++j) {
-        if (raw[i][j] >= needed[i]) *free++ = {raw[i][j], (vector + i * kWarp) * kVector + j};
+        if (raw_key(params, tile[i].on_top(j)) >= needed) reached |= 1u << (i * kVector + j);
       }
+      kept[i * kWarp + lane_id()] = tile[i];
+    }
+    if (first + turns.step < end) {
+      row.load_tile(first + turns.step, tile);
+      if (AHEAD > 1 && lane_id() == 0) row.prefetch(first + AHEAD * turns.step, kTile);
+    } else if (vector + kTile - kWarp >= end) {
+      reached &= (1u << (end + kWarp - 1 - smaller(vector, end)) / kWarp * kVector) - 1;
+    }
+
+    if (reached == 0) continue;
+    const u32 mine = __popc(reached), place = atomicAdd(&count, mine);
+    if (place + mine > kCapacity) continue;
+#pragma unroll 1
+    for (Hit* free = sifting().hits + place; reached; ++free) {
+      const u32 bit = bit_width(reached) - 1;
+      const u32 element = lane_id() * kVector + bit + bit / kVector * (kWarp - 1) * kVector;
+      *free = {reinterpret_cast<const Key*>(kept)[element / kPerWord], first * kVector + element};
+      reached ^= 1u << bit;
     }
   }
   __syncthreads();
@@ -133,7 +155,8 @@ __device__ inline u32 sift(const Row& row, Entry bound, Turns turns) {
 }
 
 __device__ inline Entry entry_of(const KernelParams& params, Hit hit) {
-  return make_entry(params, settle(params, hit.raw), hit.slot);
+  const Bits bits = hit.word >> hit.slot % kPerWord * 8 * sizeof(Bits);
+  return make_entry(params, key_of(params, bits), hit.slot);
 }
 
 // Counts the entries that reach `bound`, and lists them if they fit.
@@ -143,7 +166,7 @@ __device__ inline u32 list_reaching(const Row& row, Entry bound) {
   const u32 count = sift(row, bound, Turns(0, 1));
 #pragma unroll 2
   for (u32 place = threadIdx.x; place < count && count <= kCapacity; place += THREADS) {
-    list[place] = entry_of(row.params, hits()[place]);
+    list[place] = entry_of(row.params, sifting().hits[place]);
   }
   return count;
 }
@@ -165,17 +188,16 @@ __device__ inline u32 list_candidates(const Row& row) {
     return row.n;
   }
 
-  Sample sample(row);
   Turns(0, 1).prefetch(row);
+  Sample sample(row);
 #pragma unroll 1
   for (int tries = 0; tries < 2; ++tries) {
-    sample.draw(row);
     const Entry bound = sample.bound(params);
     const u32 count = list_reaching(row, bound);
     if (is_enough(params, count) || (bound == 1 && count <= kCapacity)) return count;
     // Neighbours that are alike make a sample worth less. The count tells by how much it erred.
     const float aim = sqrtf(float(params.least_listed) * kCapacity);
-    sample.rank = smaller(sample.rank * aim / (count + 1) + 1, float(sample.draws));
+    sample.rank = smaller(sample.rank * aim / (count + 1) + 1, float(THREADS));
     __syncthreads();
   }
   return gather_best(params, entries_of(row), params.least_listed, list, kCapacity);
@@ -183,5 +205,5 @@ __device__ inline u32 list_candidates(const Row& row) {
 
 __device__ inline void write_best(const Row& row, u32 count) {
   const Wanted wanted{u32(row.params.k), bool(row.params.sorted)};
-  row.pad(take_best(row.params, count, wanted, [&](u32 rank, Entry entry) { row.write(rank, entry); }));
+  row.pad(take_best(row, count, wanted, [&](u32 rank, Entry entry) { row.write(rank, entry); }));
 }

@@ -9,14 +9,13 @@ KERNEL(sift_parts, BLOCKS) {
   const Turns turns(blockIdx.x % parts, parts);
   u32 count = 0;  // too few, which has `sieve.cu` read the row itself
   if (row.n > kCapacity) {
-    const Sample sample(row);
-    sample.draw(row);
     turns.prefetch(row);
-    const Entry bound = sample.bound(params);
+    const Entry bound = Sample(row).bound(params);
     if (can_sift(params, bound)) count = smaller(sift(row, bound, turns), kCapacity + 1);
   }
   if (threadIdx.x == 0) params[params.tallies][blockIdx.x] = count;
   for (u32 place = threadIdx.x; place < count && count <= kCapacity; place += THREADS) {
-    params[params.partials][u64(blockIdx.x) * kCapacity + place] = entry_of(params, hits()[place]);
+    const Entry entry = entry_of(params, sifting().hits[place]);
+    params[params.partials][u64(blockIdx.x) * kCapacity + place] = entry;
   }
 }

@@ -73,6 +73,15 @@ template <int Lanes, class T> __device__ T group_max(T x) {
   return x;
 }
 
+template <class T> __device__ T warp_or(T x) {
+#if __CUDA_ARCH__ >= 800
+  if (sizeof(T) == 4) return __reduce_or_sync(kAllLanes, u32(x));
+#endif
+#pragma unroll
+  for (int distance = 1; distance < kWarp; distance *= 2) x |= shuffle_xor(x, distance);
+  return x;
+}
+
 template <class T> __device__ T warp_inclusive_sum(T x) {
 #pragma unroll
   for (int distance = 1; distance < kWarp; distance *= 2) {

@@ -51,8 +51,8 @@ def fail(*arguments):
     status, out, err = invoke(*arguments)
     assert status != 0
     assert not out
-    (line,) = err.splitlines()
-    return line
+    assert len(err.splitlines()) == 1, err
+    return err.removesuffix("\n")
 
 
 def read_store(path):

@@ -9,8 +9,8 @@ def unravel(flat: Array, shape: Sequence[int]) -> list[Array]:
     """As `unravel_index`, which refuses an empty shape, and on the GPU waits to check bounds."""
     coordinates = []
     for size in reversed(shape[1:]):
-        coordinates.append(flat % size)
-        flat = flat // size
+        coordinates.append(flat % (size or 1))
+        flat = flat // (size or 1)
     return [flat, *reversed(coordinates)] if shape else []
 
 

@@ -7,8 +7,6 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from dtopk.gpu.recipe import Launch
-
 # A `CUlaunchConfig`: the grid, the block, shared bytes; then the stream; then the attributes.
 _SHAPE, _ATTRIBUTES = struct.Struct("7I4x"), struct.Struct("QI4x")
 pack_stream = struct.Struct("Q").pack
@@ -20,18 +18,26 @@ _COOPERATIVE, _PROGRAMMATIC_STREAM_SERIALIZATION = (
 _NO_CONTEXT = 201
 
 
-def launcher(function: int, launch: Launch, ordinal: int) -> Callable[[bytes, bytes], None]:
-    """A function of the packed stream and pointers. Its calls share nothing that they change."""
-    shape = _SHAPE.pack(launch.blocks, 1, 1, launch.threads, 1, 1, launch.shared_bytes)
+def launcher(
+    function: int,
+    ordinal: int,
+    blocks: int,
+    threads: int,
+    shared_bytes: int,
+    params: bytes,
+    cooperative: bool = False,
+    starts_early: bool = False,
+) -> Callable[[bytes, bytes], None]:
+    """A function of the packed stream, and of the pointers that go before `params`.
+
+    Its calls share nothing that they change.
+    """
+    shape = _SHAPE.pack(blocks, 1, 1, threads, 1, 1, shared_bytes)
     attributes = _ATTRIBUTES.pack(0, 0)
-    if launch.cooperative or launch.starts_early:
-        attribute = _COOPERATIVE if launch.cooperative else _PROGRAMMATIC_STREAM_SERIALIZATION
+    if cooperative or starts_early:
+        attribute = _COOPERATIVE if cooperative else _PROGRAMMATIC_STREAM_SERIALIZATION
         attributes = _ATTRIBUTES.pack(ctypes.addressof(attribute), 1)
-    handle, params, launch_kernel = (
-        ctypes.c_void_p(function),
-        launch.params.pack(),
-        _launch_kernel(),
-    )
+    handle, launch_kernel = ctypes.c_void_p(function), _launch_kernel()
     address_of, by_reference = ctypes.c_char_p, ctypes.byref
 
     def run(stream: bytes, pointers: bytes) -> None:

@@ -1,13 +1,14 @@
 """Compiles a recipe through CuPy, and launches it. Nothing here waits for the device."""
 
 import sys
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, lru_cache, partial
 from typing import Any
 
 from dtopk.gpu import driver, nvrtc, strategy
 from dtopk.gpu.params import pack_pointers
-from dtopk.gpu.recipe import Kernel, Problem, Recipe
+from dtopk.gpu.recipe import Kernel, Launch, Problem, Recipe
 from dtopk.gpu.tuning import Device
 
 _loaded: dict[tuple[Kernel, int], Any] = {}  # CuPy's functions, by kernel and GPU
@@ -20,10 +21,7 @@ class Program:
         if missing := {s.kernel for s in recipe.launches if (s.kernel, ordinal) not in _loaded}:
             _load_all(missing, ordinal)
         self.workspace_bytes = recipe.workspace_bytes
-        self._launchers = [
-            driver.launcher(_loaded[launch.kernel, ordinal].ptr, launch, ordinal)
-            for launch in recipe.launches
-        ]
+        self._launchers = [_launcher(launch, ordinal) for launch in recipe.launches]
 
     def run(
         self,
@@ -63,11 +61,14 @@ def program_for(problem: Problem, ordinal: int) -> Program:
     return Program(strategy.choose(problem, describe(ordinal)), ordinal)
 
 
-def function_of(kernel: Kernel, ordinal: int) -> Any:
-    """CuPy's function for a kernel that is launched by itself."""
-    if (kernel, ordinal) not in _loaded:
+def launch_alone(kernel: Kernel, blocks: int, shared_bytes: int, params: bytes) -> None:
+    """Launches a kernel that is no part of a recipe, on CuPy's current GPU and stream."""
+    cuda = sys.modules["cupy"].cuda
+    if (kernel, ordinal := cuda.runtime.getDevice()) not in _loaded:
         _load(kernel, ordinal)
-    return _loaded[kernel, ordinal]
+    function, threads = _loaded[kernel, ordinal].ptr, int(dict(kernel.macros)["THREADS"])
+    launch = driver.launcher(function, ordinal, blocks, threads, shared_bytes, params)
+    launch(driver.pack_stream(cuda.get_current_stream().ptr), b"")
 
 
 def current_device() -> int | None:
@@ -91,6 +92,14 @@ def describe(ordinal: int) -> Device:
         attributes["MaxThreadsPerMultiProcessor"],
         attributes["MaxSharedMemoryPerBlockOptin"],
         int(device.compute_capability),
+    )
+
+
+def _launcher(launch: Launch, ordinal: int) -> Callable[[bytes, bytes], None]:
+    kernel, blocks, threads, shared_bytes, cooperative, starts_early, params = launch
+    function = _loaded[kernel, ordinal].ptr
+    return driver.launcher(
+        function, ordinal, blocks, threads, shared_bytes, params.pack(), cooperative, starts_early
     )
 
 

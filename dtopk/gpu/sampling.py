@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 # These repeat constants of `kernels/sieve.cuh`.
 RUN = 8
-SAMPLED_WINNERS = 192
+SLACK = 32
 
 
 class Bracket(NamedTuple):
@@ -40,10 +40,18 @@ def bracket(n: int, k: int, groups: int, group_size: int, sigmas: float) -> Brac
     return Bracket(low_rank if low_rank <= groups else 0, high_rank, min(capacity, n))
 
 
-def most_candidates(n: int, k: int, capacity: int, sigmas: int) -> float:
+def draws_for(n: int, k: int, groups: int, most: int) -> int:
+    """How many draws each group of `kernels/sieve.cuh` keeps the best of."""
+    return 1 << (min(n // (4 * max(k, groups)), most) // 2).bit_length()
+
+
+def most_candidates(n: int, k: int, groups: int, draws: int, sigmas: int) -> float:
     """Very likely, no more entries of a row than this reach the bound of `kernels/sieve.cuh`."""
-    if n <= capacity:
-        return n
-    draws = 1 << int(min(SAMPLED_WINNERS * n / k, n / 8, capacity)).bit_length() - 1
-    rank = max(int((math.sqrt(draws * k / n) + sigmas / 2) ** 2) + 1, 2 * RUN)
-    return (math.sqrt(rank) + sigmas / 2) ** 2 * n / draws
+
+    def raised(count: float) -> float:
+        deviation = math.sqrt(max(1 - count / groups, 0)) / 2
+        return (math.sqrt(count) + sigmas * deviation) ** 2
+
+    rank = max(int(raised(groups * (1 - math.pow(1 - min(k / n, 1), draws)))) + 1, 2 * RUN)
+    reaching = min(raised(rank + rank // SLACK) / groups, 1)
+    return n * (1 - math.pow(1 - reaching, 1 / draws))

@@ -25,8 +25,11 @@ class Tuning(NamedTuple):
     sieve_k: int = 384
     sieve_threads: int = 128  # at least
     sieve_residents: int = 1024
-    sieve_elements: int = 16  # in flight in each thread
-    sieve_ahead: int = 2  # tiles that each warp has the cache fetch early
+    sieve_loads: int = 4  # in flight in each thread, at most
+    sieve_draws: int = 8  # of each thread, at most
+    few_rows_draws: int = 16
+    few_rows_held: int = 4  # entries of the list in each thread, if that is enough
+    sieve_ahead: int = 1  # tiles that each warp has the cache fetch early
     sieve_sigmas: tuple[int, ...] = (5, 4, 3)  # margins: the first that the list has room for
     whole_row_bytes: int = 131072  # one block reads this much sooner than a second launch starts
 

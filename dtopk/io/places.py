@@ -119,11 +119,11 @@ class Place:
         inner = f"{root.rstrip('/')}/{self.name}" if root and self.name else root or self.name
         return filesystem, inner
 
-    def ask(self, question: str, **options: Any) -> Any:
+    def ask(self, question: str, *arguments: Any, **options: Any) -> Any:
         """Calls a method of the fsspec file system, past its cache of listings."""
         filesystem, path = self.located()
         filesystem.invalidate_cache(path)
-        return retrying(getattr(filesystem, question), path, **options)
+        return retrying(getattr(filesystem, question), path, *arguments, **options)
 
     def on_disk(self) -> Path | None:
         """Where it lies on this file system, if it does. For a member, that is its archive."""

@@ -129,7 +129,7 @@ class RemoteFolder:
     def _put(self, file: str, contents: bytes) -> None:
         if not self.place.located()[0].async_impl:  # unlike object stores, those have real folders
             (self.place / file.rpartition("/")[0]).ask("makedirs", exist_ok=True)
-        (self.place / file).ask("pipe_file", value=contents)
+        (self.place / file).ask("pipe_file", contents)
 
     def _delete(self, files: list[str]) -> None:
         if paths := [(self.place / file).located()[1] for file in files]:

@@ -85,19 +85,22 @@ class Workers:
         return list(CUDAWorker(address, **options).nannies)
 
     def local_gpu_cluster(self) -> Any:
-        """Loopback is open to every user of a machine, so even a job's own cluster uses TLS."""
         from dask_cuda import LocalCUDACluster
 
-        return LocalCUDACluster(
-            CUDA_VISIBLE_DEVICES=devices.gpus_for_workers()[: self.count],
-            threads_per_worker=self.threads,
-            host="127.0.0.1",
-            security=security_of(*new_keys()),
-            dashboard_address=on_loopback(),
-            scheduler_kwargs={"dashboard": False},
-            silence_logs=log_level(logging.CRITICAL),
+        gpus = devices.gpus_for_workers()[: self.count]
+        return LocalCUDACluster(CUDA_VISIBLE_DEVICES=gpus, **self.local_cluster_options())
+
+    def local_cluster_options(self) -> dict[str, Any]:
+        """Loopback is open to every user of a machine, so even a job's own cluster uses TLS."""
+        return {
+            "threads_per_worker": self.threads,
+            "host": "127.0.0.1",
+            "security": security_of(*new_keys()),
+            "dashboard_address": on_loopback(),
+            "scheduler_kwargs": {"dashboard": False},
+            "silence_logs": log_level(logging.CRITICAL),
             **self._common_options(),
-        )
+        }
 
     def _common_options(self) -> dict[str, Any]:
         return {

@@ -1,3 +1,3 @@
-from tests.jobs.conftest import small_job
+from tests.jobs.conftest import interrupt, small_job
 
-__all__ = ["small_job"]
+__all__ = ["interrupt", "small_job"]

@@ -164,7 +164,8 @@ def test_endless_rows_without_entries_take_no_time(output):
 @pytest.mark.parametrize("dtype", ["f2", ml_dtypes.bfloat16, "u8", "?", "M8[D]", "m8[ms]"])
 def test_netcdf_and_parquet_hold_the_bare_result(dtype):
     pytest.importorskip("pyarrow")
-    np.save("x.npy", x := make("normal", (3, 40, 2), dtype))
+    x = make("normal", (3, 40, 2), dtype)
+    np.save("x.npy", x := (x.view("i8") % 10**5).view(dtype) if x.dtype.kind in "mM" else x)
     values, indices = oracle.topk(x, 5, 1)
     for output in "o.nc", "o.parquet":
         succeed(*RUN, "--axis", 1, "-o", output)

@@ -245,7 +245,7 @@ def test_an_error_in_a_thread_reaches_the_caller():
 @pytest.mark.parametrize(("setting", "error"), [(0, ValueError), ("many", TypeError)])
 def test_a_bad_thread_count_is_named(three_threads, setting, error):
     with dask.config.set({"dtopk.threads": setting}), pytest.raises(error, match=r"dtopk\.threads"):
-        dtopk.topk(np.arange(100), 1)
+        dtopk.topk(np.zeros(1 << 20), 1)
 
 
 def thread_count(block):

@@ -139,6 +139,16 @@ inline bool __syncthreads_or(bool condition) {
   __syncthreads();
   return voted_at == turn;
 }
+inline unsigned __syncthreads_count(bool condition) {
+  static thread_local unsigned count;
+  if (threadIdx.x == 0) count = 0;
+  __syncthreads();
+  count += condition;
+  __syncthreads();
+  const unsigned all = count;
+  __syncthreads();
+  return all;
+}
 inline void __syncwarp() { emulator::exchange(0); }
 inline void __threadfence() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 inline void __nanosleep(unsigned) { std::this_thread::yield(); }

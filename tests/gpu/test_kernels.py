@@ -39,7 +39,7 @@ CASES = {
     "split, long spans": (1, 150001, 1, {}, "row_maxima prune"),
     "sieve, whole row held": (5, 500, 400, SIEVE, "sieve"),
     "sieve": (5, 3001, 200, SIEVE, "sieve"),
-    "sieve in parts": (2, 20011, 500, IN_PARTS, "sift_parts sieve"),
+    "sieve in parts": (2, 20011, 400, IN_PARTS, "sift_parts sieve"),
     "unsampled": (5, 1500, 700, UNSAMPLED, f"clear {SORT}"),
     "unsampled team": (1, 6001, 700, UNSAMPLED, f"clear {SORT}"),
     "sampled": (2, 6001, 30, SAMPLED, f"sample filter {SORT}"),

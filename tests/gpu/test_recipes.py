@@ -183,7 +183,7 @@ def test_python_and_cuda_agree_on_the_params():
             {
                 "kCrowd": sieving.CROWD,
                 "kRun": sampling.RUN,
-                "kSampledWinners": sampling.SAMPLED_WINNERS,
+                "kSlack": sampling.SLACK,
                 "sizeof(Queue) / sizeof(Position)": segments.QUEUE_WORDS,
                 "sizeof(Piece)": segments.PIECE_BYTES,
             },

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import dtopk
 from dtopk.graph import placement
-from dtopk.launch.workers import local_cluster_options
+from dtopk.launch.workers import Workers
 from tests import commands, oracle, strategies
 from tests.strategies import CPU_DTYPES, make
 
@@ -20,7 +20,7 @@ from tests.strategies import CPU_DTYPES, make
 @pytest.fixture(scope="module")
 def client():
     """With the options of the cluster that `dtopk run` starts for GPUs."""
-    cluster = LocalCluster(n_workers=2, threads_per_worker=1, **local_cluster_options())
+    cluster = LocalCluster(n_workers=2, **Workers().local_cluster_options())
     with cluster, Client(cluster) as client:
         yield client
 

@@ -43,7 +43,9 @@ def scipys_netcdf(path, x):
 
 def plugin(name):
     def save(path, x):
-        compression = getattr(pytest.importorskip("hdf5plugin"), name)()
+        plugins = pytest.importorskip("hdf5plugin")
+        plugins.register()  # over those that netCDF4 has offered, which are for its own HDF5
+        compression = getattr(plugins, name)()
         with h5py.File(path, "w") as file:
             file.create_dataset("x", data=x, chunks=(8, 16), maxshape=(None, None), **compression)
 

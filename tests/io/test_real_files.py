@@ -39,7 +39,8 @@ def test_every_numeric_variable(path, record_property):
             found = read(path, key)
         assert found.shape == expected.shape, key
         numbers, missing = expected.data.ravel(), np.ma.getmaskarray(expected).ravel()
-        order = np.lexsort((np.where(missing, 0, numbers), missing))
+        numbers = np.where(missing, 0, numbers)
+        order = np.lexsort((~np.signbit(numbers), numbers, missing))  # -0.0 is below 0.0
         _, indices = dtopk.topk(found, found.size, axis=None, largest=False)
         np.testing.assert_array_equal(indices, order, key)
         if found.dtype.kind not in "mM":

@@ -42,7 +42,7 @@ def job(s3):
 def objects(s3, store):
     s3.fs.invalidate_cache()
     found = s3.fs.cat(s3.fs.find(s3.url(store)) or [])
-    return {path.partition(store)[2]: contents for path, contents in found.items()}
+    return {path.removeprefix(f"{s3.name}/{store}"): contents for path, contents in found.items()}
 
 
 def test_a_store_resumes_and_equals_one_on_disk(s3, job, interrupt):
@@ -92,10 +92,10 @@ def test_a_store_that_was_cut_short_in_the_making_is_made_anew(s3, job, monkeypa
     for allowed in range(1, 4):
         puts = iter(range(allowed))
 
-        def flaky(place, question, puts=puts, **options):
+        def flaky(place, question, *arguments, puts=puts, **options):
             if question == "pipe_file" and next(puts, None) is None:
                 raise PermissionError("cut short")
-            return ask(place, question, **options)
+            return ask(place, question, *arguments, **options)
 
         with monkeypatch.context() as patch:
             patch.setattr(Place, "ask", flaky)
@@ -140,10 +140,11 @@ def hiccups(s3, s3_endpoint, monkeypatch):
         proxy.shutdown()
 
 
-def test_passing_errors_are_retried(job, hiccups):
+def test_passing_errors_are_retried(s3, job, hiccups):
     succeed(*job)
     assert sorted(method for method, _ in +hiccups) == ["GET", "PUT", "PUT", "PUT"]
-    oracle.assert_same(read_store(job[-1]), oracle.topk(X, 5))
+    s3.fs.get(job[-1], "o.zarr", recursive=True)
+    oracle.assert_same(read_store("o.zarr"), oracle.topk(X, 5))
 
 
 @pytest.mark.slow

@@ -117,7 +117,7 @@ def launched(emulator, monkeypatch):
 
     def launch(kernel, blocks, params, shared_bytes=0):
         names.append(kernel.function)
-        emulator.launch(kernel, params.record.tobytes(), blocks, shared_bytes)
+        emulator.launch(kernel, params.pack(), blocks, shared_bytes)
 
     def multiply(left, right, out):
         out[...] = left.astype(np.float32) @ right.astype(np.float32).T

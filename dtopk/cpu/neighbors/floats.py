@@ -11,6 +11,7 @@ from numba.extending import intrinsic
 
 from dtopk.arrays import Array
 from dtopk.cpu.vectors import LANES, Vector, like, operation
+from dtopk.scoring import element_of
 
 # Numba has no floats of 16 bits, so these two integer types stand for them.
 _STAND_INS = {"float16": np.uint16, "bfloat16": np.int16}
@@ -23,7 +24,7 @@ _INTS, _SINGLES, _DOUBLES = (
 
 def stored(vectors: Array) -> Array:
     """Rows of one of `scoring.ELEMENTS`, as `row_at(rows, 0, i)` and `floats` take them."""
-    return vectors.view(_STAND_INS.get(vectors.dtype.name, vectors.dtype))[None]
+    return vectors.view(_STAND_INS.get(element_of(vectors.dtype), vectors.dtype))[None]
 
 
 @intrinsic

@@ -1,5 +1,6 @@
 """Brings vectors and exclusions into the forms that the back ends take."""
 
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -8,9 +9,10 @@ from dtopk.arrays import Array, is_cupy, is_masked, is_sparse, namespace, on_dev
 from dtopk.eager import dense
 from dtopk.order import order_for
 from dtopk.query import Query
-from dtopk.scoring import ELEMENTS, Exclusions
+from dtopk.scoring import Exclusions, element_of
 
 
+@cache
 def result_dtype(*dtypes: np.dtype[Any]) -> np.dtype[Any]:
     return np.result_type(*(np.promote_types(dtype, np.float32) for dtype in dtypes))
 
@@ -18,7 +20,7 @@ def result_dtype(*dtypes: np.dtype[Any]) -> np.dtype[Any]:
 def is_readable(x: Array) -> bool:
     """Whether a back end can take these vectors as they are."""
     is_packed = x.shape[1] == 1 or x.strides[1] == x.itemsize
-    return is_packed and _is_element(x.dtype) and not is_masked(x)
+    return is_packed and bool(element_of(x.dtype)) and not is_masked(x)
 
 
 def readable(x: Array) -> Array:
@@ -28,7 +30,7 @@ def readable(x: Array) -> Array:
     if is_masked(x):
         _check_exact(x.filled(0))
         return x.astype(result_dtype(x.dtype), order="C").filled(np.nan)
-    if _is_element(x.dtype):  # copied as bits, since CuPy's arithmetic flushes subnormal numbers
+    if element_of(x.dtype):  # copied as bits, since CuPy's arithmetic flushes subnormal numbers
         return namespace(x).ascontiguousarray(x.view(f"u{x.itemsize}")).view(x.dtype)
     _check_exact(x)
     return x.astype(np.uint8 if x.dtype == bool else result_dtype(x.dtype), order="C")
@@ -69,10 +71,6 @@ def _sorted(rows: Array) -> Array:
         return np.sort(rows)
     order = order_for(rows.dtype, largest=False)  # CuPy's own sort is slow on many short rows
     return order.values(dense.select(order.bits(rows), (1,), Query(order, rows.shape[1]))[0])
-
-
-def _is_element(dtype: np.dtype[Any]) -> bool:
-    return dtype.isnative and dtype.name in ELEMENTS
 
 
 def _check_exact(x: Array) -> None:

@@ -19,6 +19,7 @@ from dtopk.scoring import (
     Bound,
     Prepared,
     Search,
+    element_of,
     slices,
 )
 
@@ -51,7 +52,9 @@ def prepare(base: Array, metric: str) -> Prepared:
     points = xp.empty((rows, round_up(base.shape[1], DEPTH)), np.float16)
     terms = xp.empty((rows, 2), np.float32)
     params.set(points=points, row_terms=terms)
-    card.launch(kernel("place_rows", TEAM_THREADS, ELEMENT=base.dtype.name), rows // TEAMS, params)
+    card.launch(
+        kernel("place_rows", TEAM_THREADS, ELEMENT=element_of(base.dtype)), rows // TEAMS, params
+    )
     return points, terms, params.arrays["frame"]
 
 
@@ -137,7 +140,7 @@ def _params_for(base: Array, metric: int) -> Params:
 
 def _find_frame(params: Params, base: Array) -> None:
     params.set(frame=namespace(base).empty(4 + round_up(base.shape[1], DEPTH) * 3 // 2, np.float64))
-    card.launch(kernel("find_frame", 512, ELEMENT=base.dtype.name), 1, params)
+    card.launch(kernel("find_frame", 512, ELEMENT=element_of(base.dtype)), 1, params)
 
 
 def _propose(queries: Array, chosen: Plan, params: Params, room: int) -> None:
@@ -154,7 +157,7 @@ def _propose(queries: Array, chosen: Plan, params: Params, room: int) -> None:
         thresholds=xp.empty(padded, np.float32),
         counts=xp.empty(padded, np.uint32),
     )
-    placer = kernel("place_queries", TEAM_THREADS, ELEMENT=queries.dtype.name)
+    placer = kernel("place_queries", TEAM_THREADS, ELEMENT=element_of(queries.dtype))
     card.launch(placer, padded // TEAMS, params)
     if sample := chosen.sample:
         params.set(**sample._asdict(), maxima=xp.empty((count, sample.spans), np.float32))
@@ -174,7 +177,7 @@ def _decide(k: int, chosen: Plan, params: Params) -> None:
     shares = min(max(8192 // count, 2), ceil_div(chosen.capacity, TEAMS))
     rescales = 8 in (queries.itemsize, base.itemsize)
     params.set(shares=shares)
-    scorer = kernel("score", TEAM_THREADS, ELEMENT=base.dtype.name, RESCALES=int(rescales))
+    scorer = kernel("score", TEAM_THREADS, ELEMENT=element_of(base.dtype), RESCALES=int(rescales))
     card.launch(scorer, count * shares, params)
 
     threads = _list_threads(count) if k <= 512 else 1024

@@ -23,9 +23,7 @@ def free_bytes() -> int:
 
 
 def launch(kernel: Kernel, blocks: int, params: Params, shared_bytes: int = 0) -> None:
-    function = program.function_of(kernel, sys.modules["cupy"].cuda.runtime.getDevice())
-    threads = dict(kernel.macros)["THREADS"]
-    function((blocks,), (threads,), (params.record,), shared_mem=shared_bytes)
+    program.launch_alone(kernel, blocks, shared_bytes, params.pack())
 
 
 def multiply(left: Array, right: Array, out: Array) -> None:

@@ -1,7 +1,5 @@
 """The one argument of every kernel: `Search` in kernels/neighbors/search.cuh."""
 
-import numpy as np
-
 from dtopk.arrays import Array, is_cupy
 from dtopk.scoring import Bound
 
@@ -17,18 +15,19 @@ FIELDS = (
     *("scores", "found", "narrowed"),
 )
 _PLACES = {name: place for place, name in enumerate(FIELDS)}
-_RECORD = np.dtype([("words", np.int64, len(FIELDS))])  # CuPy passes one record by value
 
 
 class Params:
     """Filled in as a search goes on. A launch takes the values of that moment."""
 
     def __init__(self, **fields: int | float | Array) -> None:
-        self.record = np.zeros(1, _RECORD)
         self.arrays: dict[str, Array] = {}  # which must outlive the launches that use them
-        self._integers = self.record.view(np.int64)
-        self._floats = self.record.view(np.float64)
+        memory = memoryview(bytearray(8 * len(FIELDS)))
+        self._integers, self._floats = memory.cast("q"), memory.cast("d")
         self.set(**fields)
+
+    def pack(self) -> bytes:
+        return self._integers.tobytes()
 
     def set(self, **fields: int | float | Array) -> None:
         for name, value in fields.items():

@@ -53,7 +53,7 @@ class Tiles(NamedTuple):
 
 
 # The first that fits a card, and that the queries fill more than half of, or else the last.
-TILES = Tiles(4, 2, 4, 4, 1), Tiles(2, 2, 4, 2, 2), Tiles(4, 2, 1, 3, 2), Tiles(2, 2, 1, 4, 2)
+TILES = Tiles(2, 2, 4, 2, 2), Tiles(4, 2, 1, 3, 2), Tiles(2, 2, 1, 4, 2)
 
 
 class Sample(NamedTuple):

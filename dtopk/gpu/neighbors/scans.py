@@ -7,7 +7,7 @@ from dtopk.gpu.neighbors import card
 from dtopk.gpu.neighbors.params import Params
 from dtopk.gpu.neighbors.plan import RAW_SPAN, Plan, Sample, kernel
 from dtopk.gpu.recipe import ceil_div, power_above
-from dtopk.scoring import slices
+from dtopk.scoring import element_of, slices
 
 RAW_THREADS = 128
 RAW_BLOCKS = 4
@@ -33,7 +33,7 @@ def scan(plan: Plan, params: Params, sample: Sample | None, room: int) -> None:
 def _scan_raw(params: Params, base: Array, queries: int, scanned: int, sampling: bool) -> None:
     scanner = kernel(
         *("scan_raw", RAW_THREADS),
-        ELEMENT=base.dtype.name,
+        ELEMENT=element_of(base.dtype),
         SAMPLING=int(sampling),
         QUERY_FRAGMENTS=power_above(ceil_div(queries, 8)),
         LOADS=RAW_LOADS,

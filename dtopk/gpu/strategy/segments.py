@@ -16,14 +16,13 @@ def select(builder: RecipeBuilder, segments: Segments) -> None:
     builder.set(least_listed=builder.k)
     # Pieces are as long as a small block can take, but many times as long as their k winners.
     length = min(max(tuning.piece_n // 8, 16 * builder.k), tuning.piece_n, builder.n)
-    if not (threads := sieving.least_threads(builder, length, tuning.piece_threads)):
+    if not (block := sieving.least_block(builder, length, tuning.piece_threads)):
         return radix.select(builder, may_sample=False)
-    while (
-        2 * length <= tuning.piece_n
-        and sieving.least_threads(builder, 2 * length, threads) == threads
-    ):
-        length *= 2
-    sieving.use_list(builder, length, threads)
+    while 2 * length <= tuning.piece_n:
+        if not (longer := sieving.block_for(builder, 2 * length, block.threads)):
+            break
+        block, length = longer, 2 * length
+    sieving.use_list(builder, block)
 
     by_warps = builder.k <= WARP
     input_rows = builder.rows // segments.per_row
@@ -45,10 +44,9 @@ def select(builder: RecipeBuilder, segments: Segments) -> None:
     else:
         builder.launch("queue_segments", ceil_div(builder.rows, 256), 256)
     if pieces:
-        at_once = (
-            builder.blocks_for(tuning.sieve_residents, threads) * builder.device.multiprocessors
-        )
-        sieving.launch(builder, "long_segments", min(pieces, at_once), threads)
+        resident = builder.blocks_for(tuning.sieve_residents, block.threads)
+        at_once = resident * builder.device.multiprocessors
+        sieving.launch(builder, "long_segments", min(pieces, at_once), block)
     return None
 
 

@@ -1,10 +1,27 @@
 """A k of hundreds or thousands: one read into a list in shared memory, and a distribution sort."""
 
+from typing import NamedTuple
+
 from dtopk.gpu import sampling
-from dtopk.gpu.recipe import MOST_THREADS, RecipeBuilder, ceil_div, clamp
+from dtopk.gpu.recipe import MOST_THREADS, WARP, RecipeBuilder, ceil_div, power_above
 from dtopk.gpu.strategy.radix import radix_shared_bytes
 
 CROWD = 32  # as in `kernels/distribute.cuh`
+HELD_BYTES = 64  # a thread holds its share of the list in at most 16 registers
+
+
+class Block(NamedTuple):
+    """The shape of a block that includes `kernels/sieve.cuh`."""
+
+    threads: int
+    held: int  # entries of the list in each thread
+    draws: int
+    loads: int
+    sigmas: int
+
+    @property
+    def capacity(self) -> int:
+        return self.threads * self.held
 
 
 def try_sieve(builder: RecipeBuilder, least_listed: int) -> bool:
@@ -13,85 +30,96 @@ def try_sieve(builder: RecipeBuilder, least_listed: int) -> bool:
     if builder.strided:
         return False
     builder.set(least_listed=least_listed)
-    # With few rows only latency counts, and a long list makes a misleading sample rare.
     few_rows = rows <= builder.device.multiprocessors
-    if not (threads := least_threads(builder, n, tuning.sieve_threads)):
+    block = _quickest_block(builder) if few_rows else least_block(builder, n, tuning.sieve_threads)
+    if not block:
         return False
-    while few_rows and capacity_of(builder, threads) < n and fits(builder, 2 * threads):
-        threads *= 2
+    use_list(builder, block)
 
-    capacity = capacity_of(builder, threads)
-    parts = min(
-        builder.device.multiprocessors // rows, ceil_div(n, threads * tuning.sieve_elements)
-    )
-    in_parts = parts > 1 and n * builder.key_bytes > tuning.whole_row_bytes
-    use_list(builder, n, threads)
+    most_parts = builder.device.multiprocessors // rows
+    turns = ceil_div(n, block.threads * builder.vector)
+    in_parts = min(most_parts, turns) > 1 and n * builder.key_bytes > tuning.whole_row_bytes
     if in_parts:
-        builder.set(parts=parts)
+        # A warp of the second launch collects a part, so it takes as many as it has warps at once.
+        loads = power_above(ceil_div(turns, min(most_parts, block.threads // WARP)))
+        block = block._replace(loads=min(loads, block.loads))
+        builder.set(parts=(parts := min(most_parts, ceil_div(turns, block.loads))))
         builder.reserve(
-            tallies=parts * builder.position_bytes, partials=parts * capacity * builder.entry_bytes
+            tallies=parts * builder.position_bytes,
+            partials=parts * block.capacity * builder.entry_bytes,
         )
-        launch(builder, "sift_parts", rows * parts, threads)
+        launch(builder, "sift_parts", rows * parts, block)
     thinned = builder.params.windows > 0
     starts_early = in_parts and builder.device.capability >= 90
-    launch(builder, "sieve", rows, threads, starts_early, PARTS=in_parts, THINNED=thinned)
+    launch(builder, "sieve", rows, block, starts_early, PARTS=in_parts, THINNED=thinned)
     return True
 
 
-def least_threads(builder: RecipeBuilder, n: int, threads: int) -> int | None:
+def least_block(builder: RecipeBuilder, n: int, threads: int) -> Block | None:
     """The smallest block, from `threads` on, whose list holds the candidates of a row of `n`."""
-    while fits(builder, threads):
-        if _margin(builder, n, threads):
-            return threads
-        threads *= 2
+    blocks = (block_for(builder, n, size) for size in _doublings(threads))
+    return next(filter(None, blocks), None)
+
+
+def block_for(
+    builder: RecipeBuilder, n: int, threads: int, held: int = HELD_BYTES, draws: int | None = None
+) -> Block | None:
+    """With the widest margin for which the list has room, if there is one and the block fits."""
+    tuning, k = builder.tuning, builder.params.least_listed
+    held = min(held, HELD_BYTES // _entry_bytes(builder))
+    draws = sampling.draws_for(n, k, threads, draws or tuning.sieve_draws)
+    block = Block(threads, held, draws, min(tuning.sieve_loads, 32 // builder.vector), 0)
+    needed = _shared_bytes(builder, block) + radix_shared_bytes(builder, threads)
+    if k > block.capacity or needed > builder.device.shared_bytes:
+        return None
+    for sigmas in tuning.sieve_sigmas:
+        if min(sampling.most_candidates(n, k, threads, draws, sigmas), n) <= block.capacity:
+            return block._replace(sigmas=sigmas)
     return None
 
 
-def use_list(builder: RecipeBuilder, n: int, threads: int) -> None:
+def use_list(builder: RecipeBuilder, block: Block) -> None:
     builder.entry_bytes = _entry_bytes(builder)
-    builder.set(sigmas=_margin(builder, n, threads))
+    builder.set(sigmas=block.sigmas)
 
 
 def launch(
     builder: RecipeBuilder,
     name: str,
     blocks: int,
-    threads: int,
+    block: Block,
     starts_early: bool = False,
     **macros: int,
 ) -> None:
-    """Adds a kernel that includes `kernels/sieve.cuh`."""
-    tuning = builder.tuning
     builder.launch(
         name,
         blocks,
-        threads,
-        _shared_bytes(builder, threads),
+        block.threads,
+        _shared_bytes(builder, block),
         cooperative=False,
         starts_early=starts_early,
-        HELD=capacity_of(builder, 1),
-        LOADS=clamp(tuning.sieve_elements // builder.vector, 1, 4),
-        AHEAD=tuning.sieve_ahead,
-        BLOCKS=builder.blocks_for(tuning.sieve_residents, threads),
+        HELD=block.held,
+        DRAWS=block.draws,
+        LOADS=block.loads,
+        AHEAD=builder.tuning.sieve_ahead,
+        BLOCKS=builder.blocks_for(builder.tuning.sieve_residents, block.threads),
         **macros,
     )
 
 
-def capacity_of(builder: RecipeBuilder, threads: int) -> int:
-    """A thread holds its share of the list in 16 registers."""
-    return threads * 64 // _entry_bytes(builder)
+def _quickest_block(builder: RecipeBuilder) -> Block | None:
+    """With few rows only latency counts: many threads, each with little of the list."""
+    tuning, n, best = builder.tuning, builder.n, None
+    for threads in _doublings(tuning.sieve_threads):
+        for held in HELD_BYTES, tuning.few_rows_held:
+            best = block_for(builder, n, threads, held, tuning.few_rows_draws) or best
+        if best and threads * tuning.few_rows_held >= n:
+            break
+    return best
 
 
-def fits(builder: RecipeBuilder, threads: int) -> bool:
-    needed = _shared_bytes(builder, threads) + radix_shared_bytes(builder, threads)
-    return threads <= MOST_THREADS and needed <= builder.device.shared_bytes
-
-
-def _margin(builder: RecipeBuilder, n: int, threads: int) -> int:
-    """The widest margin for which the list has room, or 0."""
-    capacity, k = capacity_of(builder, threads), builder.params.least_listed
-    margins = builder.tuning.sieve_sigmas if k <= capacity else ()
-    return next((s for s in margins if sampling.most_candidates(n, k, capacity, s) <= capacity), 0)
+def _doublings(threads: int) -> list[int]:
+    return [threads << power for power in range((MOST_THREADS // threads).bit_length())]
 
 
 def _entry_bytes(builder: RecipeBuilder) -> int:
@@ -99,6 +127,8 @@ def _entry_bytes(builder: RecipeBuilder) -> int:
     return max(builder.entry_bytes, 8, 2 * builder.key_bytes)
 
 
-def _shared_bytes(builder: RecipeBuilder, threads: int) -> int:
-    capacity = capacity_of(builder, threads)
-    return capacity * (_entry_bytes(builder) + 8) + 4 * capacity // CROWD
+def _shared_bytes(builder: RecipeBuilder, block: Block) -> int:
+    """The list, and beside it either the tiles of the read or the buckets of the sort."""
+    tiles = block.threads * block.loads * builder.tuning.vector_bytes
+    buckets = 8 * block.capacity + 4 * block.capacity // CROWD
+    return block.capacity * _entry_bytes(builder) + max(tiles, buckets)
