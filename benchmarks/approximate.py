@@ -23,6 +23,7 @@ import dtopk
 FORMAT_VERSION = 1
 TARGETS = (0.5, 0.8, 0.9, 0.95, 0.99)
 SEEDS = range(5)
+MOST_TIMES_EXACT = 2  # for the aggregated result
 # (batch, n, k), and the limits on the time at target 0.95: unaggregated, aggregated.
 WORKLOADS = {
     "cpu": {(64, 131072, 50): (2.5, 2.5), (64, 131072, 2048): None, (1, 1 << 24, 1 << 15): None},
@@ -110,14 +111,19 @@ def measure(arguments):
     arguments.output.write_text(json.dumps(run, indent=1) + "\n")
 
     print(f"{device.name}, normal float32; times in reads of the input\n")
-    print("| Shape | Target | Windows | Recall | Unaggregated | Aggregated | Exact | Limits |")
-    print("|---" * 8 + "|")
+    print(
+        "| Shape | Target | Windows | Recall | Unaggregated | Aggregated | Exact | Limits | Met |"
+    )
+    print("|---" * 9 + "|")
     figures = "{target} | {windows} | {recall:.3f} | {unaggregated:.2f} | {aggregated:.2f}"
     for workload, limit in zip(workloads, limits.values(), strict=True):
         for point in workload["points"]:
             allowed = "{}, {}".format(*limit) if limit and point["target"] == 0.95 else ""
             cells = title(workload), figures.format(**point), f"{workload['exact']:.2f}", allowed
-            print("|", " | ".join(cells), "|")
+            met = point["aggregated"] <= MOST_TIMES_EXACT * workload["exact"]
+            print(
+                "|", " | ".join(cells), f"| {MOST_TIMES_EXACT} x exact: {'yes' if met else 'no'} |"
+            )
 
 
 def draw(arguments):

@@ -93,15 +93,6 @@ struct Row {
     }
   }
 
-  // Has the L2 cache fetch `count` vectors, on cards where one instruction can ask for them all.
-  __device__ void prefetch(Position first, u32 count) const {
-#if __CUDA_ARCH__ >= 900
-    if (!is_whole(first, count)) return;
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(aligned() + first),
-                 "r"(count * VECTOR_BYTES));
-#endif
-  }
-
   // Writes the result of rank `rank`. An index past the row's end is padding.
   __device__ void write(Position rank, Key key, Position index) const {
     const u64 place = number * params.k + rank;

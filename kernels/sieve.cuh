@@ -89,14 +89,6 @@ struct Turns {
 
   __device__ Turns(u32 part, u32 parts)
       : first((part * kWarps + warp_id()) * kTile), step(parts * kWarps * kTile) {}
-
-  // Lets the memory work while the block is busy with its sample.
-  __device__ void prefetch(const Row& row) const {
-#pragma unroll 1
-    for (int turn = 0; turn < AHEAD && lane_id() == 0; ++turn) {
-      row.prefetch(first + turn * step, kTile);
-    }
-  }
 };
 
 // What does not compete reads as the worst value, so only a bound above that keeps it out.
@@ -134,7 +126,6 @@ __device__ inline u32 sift(const Row& row, Entry bound, Turns turns) {
     }
     if (first + turns.step < end) {
       row.load_tile(first + turns.step, tile);
-      if (AHEAD > 1 && lane_id() == 0) row.prefetch(first + AHEAD * turns.step, kTile);
     } else if (vector + kTile - kWarp >= end) {
       reached &= (1u << (end + kWarp - 1 - smaller(vector, end)) / kWarp * kVector) - 1;
     }
@@ -188,10 +179,9 @@ __device__ inline u32 list_candidates(const Row& row) {
     return row.n;
   }
 
-  Turns(0, 1).prefetch(row);
   Sample sample(row);
 #pragma unroll 1
-  for (int tries = 0; tries < 2; ++tries) {
+  for (int tries = 0; tries < 4; ++tries) {
     const Entry bound = sample.bound(params);
     const u32 count = list_reaching(row, bound);
     if (is_enough(params, count) || (bound == 1 && count <= kCapacity)) return count;

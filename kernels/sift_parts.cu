@@ -6,10 +6,9 @@ KERNEL(sift_parts, BLOCKS) {
   let_next_kernel_start();
   const u32 parts = params.parts;
   const Row row(params, blockIdx.x / parts);
-  const Turns turns(blockIdx.x % parts, parts);
   u32 count = 0;  // too few, which has `sieve.cu` read the row itself
   if (row.n > kCapacity) {
-    turns.prefetch(row);
+    const Turns turns(blockIdx.x % parts, parts);
     const Entry bound = Sample(row).bound(params);
     if (can_sift(params, bound)) count = smaller(sift(row, bound, turns), kCapacity + 1);
   }

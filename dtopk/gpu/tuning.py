@@ -27,9 +27,9 @@ class Tuning(NamedTuple):
     sieve_residents: int = 1024
     sieve_loads: int = 4  # in flight in each thread, at most
     sieve_draws: int = 8  # of each thread, at most
-    few_rows_draws: int = 16
-    few_rows_held: int = 4  # entries of the list in each thread, if that is enough
-    sieve_ahead: int = 1  # tiles that each warp has the cache fetch early
+    sieve_held_bytes: int = 64  # of the list, in each thread's registers
+    few_rows_threads: int = 1024  # at most
+    few_rows_held_bytes: int = 32  # if that is enough
     sieve_sigmas: tuple[int, ...] = (5, 4, 3)  # margins: the first that the list has room for
     whole_row_bytes: int = 131072  # one block reads this much sooner than a second launch starts
 

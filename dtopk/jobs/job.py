@@ -111,10 +111,6 @@ class Job:
         store = None if overwrite else Store.resume(folder, job, self.contents, self._matches)
         if store:
             blocks, missing = self._blocks(store)
-            if 0 < len(missing) < blocks:
-                self.say(
-                    f"resuming: {blocks - len(missing)} of {blocks} blocks are already finished"
-                )
         share = self._share(missing.values()) if store else 1
         with self.machine_for(share) as machine:
             if not store:
@@ -122,19 +118,12 @@ class Job:
                 chunks = question.spliced(rows, question.answer)
                 store = Store.create(folder, job, self.contents, chunks)
                 blocks, missing = self._blocks(store)
+            if missing and (finished := blocks - len(missing)):
+                self.say(f"resuming: {finished} of {blocks} blocks are already finished")
             with self._watching(described, store.progress.forget):
-                self._compute(
-                    machine,
-                    [
-                        (
-                            rows,
-                            partial(
-                                _store_block, store.progress, block, self.contents.encoder(rows)
-                            ),
-                        )
-                        for block, rows in missing.items()
-                    ],
-                )
+                write, encoder = partial(_store_block, store.progress), self.contents.encoder
+                writes = [(rows, partial(write, b, encoder(rows))) for b, rows in missing.items()]
+                self._compute(machine, writes)
         store.finish()
         return Work(machine.choice, share, len(missing), blocks)
 

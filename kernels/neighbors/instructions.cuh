@@ -32,6 +32,10 @@ __device__ inline unsigned to_halves(float first, float second) {
   return pair;
 }
 
+__device__ inline void prefetch(const void* line) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
+}
+
 // The rest needs sm_80.
 
 // Reads what will not be read again, past the cache that holds the queries.

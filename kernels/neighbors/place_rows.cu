@@ -6,6 +6,11 @@ KERNEL(place_rows) {
   const bool exists = row < search.rows;
   const Vector vector(search.base, search.base_pitch, row, exists ? search.width : 0);
   unsigned short* const point = search.points + row * search.padded_width;
+  // The loads below each wait for the one before, so all lines are asked for at once.
+  constexpr int kLine = 128 / sizeof(Element);
+  for (int i = threadIdx.x % kTeam * kLine; i < vector.width; i += kTeam * kLine) {
+    prefetch(vector.elements + i);
+  }
 
   Placing placing = {1, search.centre(), search.scale()};
   double stored_square = 0;

@@ -12,6 +12,7 @@ constexpr int kDepth = 64, kLineBytes = 2 * kDepth;
 constexpr int kRowsAt = kQueries * kLineBytes, kTermsAt = kRowsAt + kRows * kLineBytes;
 constexpr int kStageBytes = kTermsAt + kRows * sizeof(RowTerms);
 constexpr unsigned kQueued = 512;
+static_assert(kRows <= THREADS, "a thread copies the terms of one row");
 
 // Hits wait here until the block ends, since a place in a query's list is slow to come by.
 struct Queue {

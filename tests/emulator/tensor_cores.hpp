@@ -32,6 +32,7 @@ inline unsigned to_halves(float first, float second) {
   return pair;
 }
 
+inline void prefetch(const void*) {}
 inline uint4 load_once(const void* from) { return *static_cast<const uint4*>(from); }
 
 using SharedAddress = unsigned;

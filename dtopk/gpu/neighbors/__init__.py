@@ -65,7 +65,7 @@ def nearest(
 
 
 def narrow(scores: Array) -> Array:
-    narrowed = namespace(scores).empty(scores.shape, np.float32)
+    narrowed = namespace(scores).ndarray(scores.shape, np.float32)
     params = Params(scores=scores, narrowed=narrowed, columns=scores.size)
     card.launch(kernel("narrow", 256), ceil_div(scores.size, 256), params)
     return narrowed
@@ -97,11 +97,10 @@ def _attempt(
             xp.copyto(terms[:rows, 1], np.float32("nan"), where=~search.where)
         params.set(points=points, row_terms=terms, frame=frame)
 
-    scores, found = (xp.empty((count, search.k), dtype) for dtype in (np.float64, np.int64))
-    unsettled = xp.empty(count, bool)
     spans = chosen.sample.spans if chosen.sample else 0
     query_bytes = ENTRY_BYTES * chosen.capacity + 4 * spans + 10 * round_up(width, DEPTH)
     blocks = ceil_div(count, clamp(room // 2 // query_bytes, 1, MOST_QUERIES))
+    found = []
     for block in slices(count, ceil_div(count, blocks)):
         if search.exclusions:
             excluded, starts, stops, _ = search.exclusions
@@ -109,17 +108,18 @@ def _attempt(
                 excluded=excluded, excluded_starts=starts[block], excluded_stops=stops[block]
             )
         _propose(queries[block], chosen, params, room // 2)
-        params.set(scores=scores[block], found=found[block], unsettled=unsettled[block])
-        _decide(search.k, chosen, params)
+        found.append(_decide(search.k, chosen, params))
 
     del params
-    again = np.flatnonzero(unsettled if xp is np else unsettled.get())
+    joined = found[0] if len(found) == 1 else map(xp.concatenate, zip(*found, strict=True))
+    scores, neighbours, unsettled = joined
+    (again,) = (unsettled if xp is np else unsettled.get()).nonzero()
     if again.size:
         again = xp.asarray(again)
         rest = queries.view(f"u{queries.itemsize}")[again].view(queries.dtype)
         retried = _attempt(rest, base, search.of_queries(again), prepared, room, effort + 1)
-        scores[again], found[again] = retried
-    return scores, found
+        scores[again], neighbours[again] = retried
+    return scores, neighbours
 
 
 def _params_for(base: Array, metric: int) -> Params:
@@ -139,7 +139,7 @@ def _params_for(base: Array, metric: int) -> Params:
 
 
 def _find_frame(params: Params, base: Array) -> None:
-    params.set(frame=namespace(base).empty(4 + round_up(base.shape[1], DEPTH) * 3 // 2, np.float64))
+    params.reserve(frame=32 + 12 * round_up(base.shape[1], DEPTH))
     card.launch(kernel("find_frame", 512, ELEMENT=element_of(base.dtype)), 1, params)
 
 
@@ -147,30 +147,32 @@ def _propose(queries: Array, chosen: Plan, params: Params, room: int) -> None:
     """Lists each query's candidates."""
     xp, count, width = namespace(queries), len(queries), round_up(queries.shape[1], DEPTH)
     padded = round_up(count, max(chosen.tiles.queries, plan.FEW_QUERIES))
-    params.set(
-        queries=queries,
-        query_pitch=queries.strides[0],
-        query_count=count,
-        wide_queries=xp.empty((count, width), np.float64),
-        directions=xp.empty((padded, width), np.float16),
-        query_terms=xp.empty((padded, 2), np.float32),
-        thresholds=xp.empty(padded, np.float32),
-        counts=xp.empty(padded, np.uint32),
+    params.set(queries=queries, query_pitch=queries.strides[0], query_count=count)
+    params.set(directions=xp.ndarray((padded, width), np.float16))
+    params.reserve(
+        wide_queries=8 * count * width,
+        query_terms=8 * padded,
+        thresholds=4 * padded,
+        counts=4 * padded,
+        maxima=4 * count * (chosen.sample.spans if chosen.sample else 0),
+        candidates=4 * count * chosen.capacity,
+        slots=8 * count * chosen.capacity,
     )
     placer = kernel("place_queries", TEAM_THREADS, ELEMENT=element_of(queries.dtype))
     card.launch(placer, padded // TEAMS, params)
     if sample := chosen.sample:
-        params.set(**sample._asdict(), maxima=xp.empty((count, sample.spans), np.float32))
+        params.set(**sample._asdict())
         scans.scan(chosen, params, sample, room)
         card.launch(kernel("set_thresholds", _list_threads(count)), count, params)
-    shape = count, chosen.capacity
-    params.set(candidates=xp.empty(shape, np.uint32), slots=xp.empty(shape, np.uint64))
     scans.scan(chosen, params, None, room)
 
 
-def _decide(k: int, chosen: Plan, params: Params) -> None:
+def _decide(k: int, chosen: Plan, params: Params) -> tuple[Array, Array, Array]:
+    """The scores and rows of each query, and whether it needs another attempt."""
     queries, base = params.arrays["queries"], params.arrays["base"]
-    count = len(queries)
+    xp, count = namespace(base), len(queries)
+    scores, found = (xp.ndarray((count, k), dtype) for dtype in (np.float64, np.int64))
+    params.set(scores=scores, found=found, unsettled=(unsettled := xp.ndarray(count, bool)))
     card.launch(kernel("shortlist", _list_threads(count)), count, params)
 
     # Few queries need many blocks each, in case their lists are long.
@@ -184,6 +186,7 @@ def _decide(k: int, chosen: Plan, params: Params) -> None:
     in_shared = max(2 * threads, k if k * ENTRY_BYTES <= SORTED_BYTES else 0)
     params.set(sorted_in_shared=in_shared)
     card.launch(kernel("rank", threads), count, params, in_shared * ENTRY_BYTES)
+    return scores, found, unsettled
 
 
 def _list_threads(queries: int) -> int:

@@ -1,6 +1,11 @@
 """The one argument of every kernel: `Search` in kernels/neighbors/search.cuh."""
 
-from dtopk.arrays import Array, is_cupy
+from itertools import accumulate
+
+import numpy as np
+
+from dtopk.arrays import Array, is_cupy, namespace
+from dtopk.gpu.recipe import round_up
 from dtopk.scoring import Bound
 
 # Each takes eight bytes.
@@ -38,6 +43,15 @@ class Params:
             else:
                 self.arrays[name] = value
                 self._integers[_PLACES[name]] = address_of(value)
+
+    def reserve(self, **sizes: int) -> None:
+        """Sets fields to so many bytes each, from one allocation on the device of the base."""
+        self.arrays |= dict.fromkeys(sizes)  # frees what they had before
+        *starts, total = accumulate((round_up(size, 256) for size in sizes.values()), initial=0)
+        memory = namespace(self.arrays["base"]).ndarray(total, np.uint8)
+        address = address_of(memory)
+        for name, start in zip(sizes, starts, strict=True):
+            self.arrays[name], self._integers[_PLACES[name]] = memory, address + start
 
 
 def address_of(x: Array) -> int:

@@ -7,7 +7,6 @@ from dtopk.gpu.recipe import MOST_THREADS, WARP, RecipeBuilder, ceil_div, power_
 from dtopk.gpu.strategy.radix import radix_shared_bytes
 
 CROWD = 32  # as in `kernels/distribute.cuh`
-HELD_BYTES = 64  # a thread holds its share of the list in at most 16 registers
 
 
 class Block(NamedTuple):
@@ -61,13 +60,11 @@ def least_block(builder: RecipeBuilder, n: int, threads: int) -> Block | None:
     return next(filter(None, blocks), None)
 
 
-def block_for(
-    builder: RecipeBuilder, n: int, threads: int, held: int = HELD_BYTES, draws: int | None = None
-) -> Block | None:
+def block_for(builder: RecipeBuilder, n: int, threads: int, held_bytes: int = 0) -> Block | None:
     """With the widest margin for which the list has room, if there is one and the block fits."""
     tuning, k = builder.tuning, builder.params.least_listed
-    held = min(held, HELD_BYTES // _entry_bytes(builder))
-    draws = sampling.draws_for(n, k, threads, draws or tuning.sieve_draws)
+    held = max((held_bytes or tuning.sieve_held_bytes) // _entry_bytes(builder), 4)
+    draws = sampling.draws_for(n, k, threads, tuning.sieve_draws)
     block = Block(threads, held, draws, min(tuning.sieve_loads, 32 // builder.vector), 0)
     needed = _shared_bytes(builder, block) + radix_shared_bytes(builder, threads)
     if k > block.capacity or needed > builder.device.shared_bytes:
@@ -101,7 +98,6 @@ def launch(
         HELD=block.held,
         DRAWS=block.draws,
         LOADS=block.loads,
-        AHEAD=builder.tuning.sieve_ahead,
         BLOCKS=builder.blocks_for(builder.tuning.sieve_residents, block.threads),
         **macros,
     )
@@ -111,10 +107,10 @@ def _quickest_block(builder: RecipeBuilder) -> Block | None:
     """With few rows only latency counts: many threads, each with little of the list."""
     tuning, n, best = builder.tuning, builder.n, None
     for threads in _doublings(tuning.sieve_threads):
-        for held in HELD_BYTES, tuning.few_rows_held:
-            best = block_for(builder, n, threads, held, tuning.few_rows_draws) or best
-        if best and threads * tuning.few_rows_held >= n:
+        if best and (threads > tuning.few_rows_threads or best.threads * 4 >= n):
             break
+        lighter = block_for(builder, n, threads, tuning.few_rows_held_bytes)
+        best = lighter or block_for(builder, n, threads) or best
     return best
 
 
