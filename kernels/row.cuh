@@ -80,16 +80,17 @@ struct Row {
 
   // A warp loads `Loads * kWarp` vectors, all in flight at once, and lane after lane within each.
   template <int Loads> __device__ void load_tile(Position first, Vector (&tile)[Loads]) const {
-    if (!is_whole(first, Loads * kWarp)) {
+    const bool whole = is_whole(first, Loads * kWarp);
+    if (whole && (!MASKED || mask_is_aligned())) {
+      load_whole_tile<true>(first, tile);
+    } else if (whole) {
+      load_whole_tile<false>(first, tile);
+    } else {
 #pragma unroll
       for (int i = 0; i < Loads; ++i) {
         const Position vector = first + i * kWarp + lane_id();
         tile[i] = vector < vectors() ? load(vector) : Vector::of(params.worst);
       }
-    } else if (!MASKED || mask_is_aligned()) {
-      load_whole_tile<true>(first + lane_id(), tile);
-    } else {
-      load_whole_tile<false>(first + lane_id(), tile);
     }
   }
 
@@ -164,13 +165,13 @@ struct Row {
   }
 
   template <bool MaskIsAligned, int Loads>
-  __device__ void load_whole_tile(Position mine, Vector (&tile)[Loads]) const {
-    const Vector* const vectors = aligned() + mine;
+  __device__ void load_whole_tile(Position first, Vector (&tile)[Loads]) const {
+    const Vector* const vectors = aligned() + first + lane_id();
     Flags flags[Loads];
 #pragma unroll
     for (int i = 0; i < Loads; ++i) {
       tile[i] = vectors[i * kWarp];
-      flags[i] = flags_of(mine + i * kWarp, MaskIsAligned);
+      flags[i] = flags_of(first + lane_id() + i * kWarp, MaskIsAligned);
     }
 #pragma unroll
     for (int i = 0; i < Loads; ++i) tile[i] = unhidden(tile[i], flags[i]);

@@ -27,9 +27,7 @@ class Tuning(NamedTuple):
     sieve_residents: int = 1024
     sieve_loads: int = 4  # in flight in each thread, at most
     sieve_draws: int = 8  # of each thread, at most
-    sieve_held_bytes: int = 64  # of the list, in each thread's registers
-    few_rows_threads: int = 1024  # at most
-    few_rows_held_bytes: int = 32  # if that is enough
+    few_rows_threads: int = 512  # at least, where rows are too few to fill the device
     sieve_sigmas: tuple[int, ...] = (5, 4, 3)  # margins: the first that the list has room for
     whole_row_bytes: int = 131072  # one block reads this much sooner than a second launch starts
 

@@ -3,10 +3,11 @@
 from typing import NamedTuple
 
 from dtopk.gpu import sampling
-from dtopk.gpu.recipe import MOST_THREADS, WARP, RecipeBuilder, ceil_div, power_above
+from dtopk.gpu.recipe import MOST_THREADS, WARP, RecipeBuilder, ceil_div, clamp, power_above
 from dtopk.gpu.strategy.radix import radix_shared_bytes
 
 CROWD = 32  # as in `kernels/distribute.cuh`
+HELD_BYTES = 64  # a thread holds its share of the list in 16 registers
 
 
 class Block(NamedTuple):
@@ -26,18 +27,23 @@ class Block(NamedTuple):
 def try_sieve(builder: RecipeBuilder, least_listed: int) -> bool:
     """Adds the sieve, unless no block's list is long enough for so many of a row's best."""
     tuning, rows, n = builder.tuning, builder.rows, builder.n
-    if builder.strided:
+    thinned = builder.params.windows > 0
+    # In one row with keys of another width, the sieve gains only what a sort would take.
+    gains = rows > 1 or builder.key_bytes == 4 or builder.params.sorted or thinned
+    if builder.strided or not gains:
         return False
     builder.set(least_listed=least_listed)
-    few_rows = rows <= builder.device.multiprocessors
-    block = _quickest_block(builder) if few_rows else least_block(builder, n, tuning.sieve_threads)
+    block = least_block(builder, n, tuning.sieve_threads)
     if not block:
         return False
-    use_list(builder, block)
+    if rows <= builder.device.multiprocessors:  # then only latency counts
+        threads = clamp(power_above(n // 4), block.threads, tuning.few_rows_threads)
+        block = block_for(builder, n, threads) or block
 
     most_parts = builder.device.multiprocessors // rows
     turns = ceil_div(n, block.threads * builder.vector)
     in_parts = min(most_parts, turns) > 1 and n * builder.key_bytes > tuning.whole_row_bytes
+    use_list(builder, block)
     if in_parts:
         # A warp of the second launch collects a part, so it takes as many as it has warps at once.
         loads = power_above(ceil_div(turns, min(most_parts, block.threads // WARP)))
@@ -48,7 +54,6 @@ def try_sieve(builder: RecipeBuilder, least_listed: int) -> bool:
             partials=parts * block.capacity * builder.entry_bytes,
         )
         launch(builder, "sift_parts", rows * parts, block)
-    thinned = builder.params.windows > 0
     starts_early = in_parts and builder.device.capability >= 90
     launch(builder, "sieve", rows, block, starts_early, PARTS=in_parts, THINNED=thinned)
     return True
@@ -56,14 +61,14 @@ def try_sieve(builder: RecipeBuilder, least_listed: int) -> bool:
 
 def least_block(builder: RecipeBuilder, n: int, threads: int) -> Block | None:
     """The smallest block, from `threads` on, whose list holds the candidates of a row of `n`."""
-    blocks = (block_for(builder, n, size) for size in _doublings(threads))
-    return next(filter(None, blocks), None)
+    sizes = (threads << power for power in range((MOST_THREADS // threads).bit_length()))
+    return next(filter(None, (block_for(builder, n, size) for size in sizes)), None)
 
 
-def block_for(builder: RecipeBuilder, n: int, threads: int, held_bytes: int = 0) -> Block | None:
+def block_for(builder: RecipeBuilder, n: int, threads: int) -> Block | None:
     """With the widest margin for which the list has room, if there is one and the block fits."""
     tuning, k = builder.tuning, builder.params.least_listed
-    held = max((held_bytes or tuning.sieve_held_bytes) // _entry_bytes(builder), 4)
+    held = HELD_BYTES // _entry_bytes(builder)
     draws = sampling.draws_for(n, k, threads, tuning.sieve_draws)
     block = Block(threads, held, draws, min(tuning.sieve_loads, 32 // builder.vector), 0)
     needed = _shared_bytes(builder, block) + radix_shared_bytes(builder, threads)
@@ -101,21 +106,6 @@ def launch(
         BLOCKS=builder.blocks_for(builder.tuning.sieve_residents, block.threads),
         **macros,
     )
-
-
-def _quickest_block(builder: RecipeBuilder) -> Block | None:
-    """With few rows only latency counts: many threads, each with little of the list."""
-    tuning, n, best = builder.tuning, builder.n, None
-    for threads in _doublings(tuning.sieve_threads):
-        if best and (threads > tuning.few_rows_threads or best.threads * 4 >= n):
-            break
-        lighter = block_for(builder, n, threads, tuning.few_rows_held_bytes)
-        best = lighter or block_for(builder, n, threads) or best
-    return best
-
-
-def _doublings(threads: int) -> list[int]:
-    return [threads << power for power in range((MOST_THREADS // threads).bit_length())]
 
 
 def _entry_bytes(builder: RecipeBuilder) -> int:
