@@ -29,6 +29,7 @@ from benchmarks.rows import HEADER, Row
 from dtopk.launch.devices import why_no_gpu
 
 K = 100
+GROWING_ROWS = 300  # of 1 MiB. A smaller job would be spared the memory that Numba takes.
 DTOPK = (sys.executable, "-m", "dtopk")
 IN_NUMPY = """
 import glob, sys, numpy as np
@@ -142,7 +143,7 @@ class Benchmark:
         yield from self._auto("`knn` of 65,536 x 2^21 x 256", ours, job, found["values"])
 
     def growth(self) -> Iterator[Row]:
-        yield from self._tenfold("on disk", 250, lambda path: path, "ours.zarr")
+        yield from self._tenfold("on disk", GROWING_ROWS, lambda path: path, "ours.zarr")
 
     def s3(self) -> Iterator[Row]:
         from tests.s3 import new_bucket, server
@@ -153,7 +154,7 @@ class Benchmark:
                 s3.fs.put(str(path), s3.url(path.name), recursive=True)
                 return s3.url(path.name)
 
-            yield from self._tenfold("on S3", 200, upload, s3.url("ours.zarr"), s3.fs.get)
+            yield from self._tenfold("on S3", GROWING_ROWS, upload, s3.url("ours.zarr"), s3.fs.get)
 
     def labelled(self) -> Iterator[Row]:
         import netCDF4
@@ -268,6 +269,7 @@ def main() -> None:
         parser.error(f"there is no part {unknown.pop()}")
     root = str(Path(__file__).parent.parent.resolve())
     os.environ["PYTHONPATH"] = os.pathsep.join([root, *filter(None, [os.getenv("PYTHONPATH")])])
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each command would compile its imports
     earlier = options.earlier and options.earlier.resolve()
     print(HEADER)
     with nullcontext(options.keep) if options.keep else tempfile.TemporaryDirectory() as name:

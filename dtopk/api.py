@@ -40,6 +40,7 @@ def topk(
         nan: Where NaN and NaT rank: "last" in either direction, "largest" above infinity, or
             "total" for XLA's order by sign and payload.
         split_every: How many partial results one Dask task merges. It never changes the answer.
+            The default is `dtopk.split-every` in Dask's config.
         lengths: Integers that broadcast to the shape of `x` without `axis`. Only positions from
             `starts` up to `starts + lengths` compete, clipped to the row.
         starts: Integers like `lengths`, by default 0.
@@ -86,7 +87,7 @@ def approx_topk(
             them all, in window order, with index -1 for an empty window.
         reduction_input_size_override: Says that `x` is one shard of a row of this length, and gets
             only its share of the windows. The target then assumes evenly spread winners.
-        seed: Chooses how positions are dealt into windows.
+        seed: Chooses how positions are dealt into windows, from 0 to 2^64 - 1.
 
     The other arguments are those of `topk`.
 
@@ -118,7 +119,8 @@ def merge(
     """The `k` best entries of `(values, indices)` pairs from disjoint parts of the same rows.
 
     The parts may come in any order, unsorted, and differ in length. Entries with index -1 are
-    padding: they rank last, and fill the result where too few real entries remain.
+    padding: they rank last, and fill the result where too few real entries remain. Other indices
+    must be from 0 to 2^62, which only the CPU checks.
 
     Args:
         offsets: Where each part starts in the row. Without it, the indices are already global.

@@ -100,7 +100,19 @@ class Index:
                 self._prepared = eager.prepare(vectors, metric)
 
     def search(self, queries: Any, k: int, *, exclude: Any = None, where: Any = None) -> TopK:
-        """What `knn` returns, or raises, for this base and metric."""
+        """`knn` for this base and metric.
+
+        Returns:
+            The same scores and rows as `knn`, bit for bit.
+
+        Raises:
+            ValueError: As in `knn`.
+            TypeError: As in `knn`.
+
+        Example:
+            >>> dtopk.Index([[0], [2], [5]]).search([[1]], 2, where=[True, False, True]).indices
+            array([[0, 2]])
+        """
         return _search(queries, self._base, self._prepared, k, self._metric, False, exclude, where)
 
     @cached_property

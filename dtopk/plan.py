@@ -39,7 +39,7 @@ class _Spec(NamedTuple):
 class SelectK:
     """A reusable plan for the best `k` of each row of a C-contiguous `(batch, n)` array.
 
-    Plans for the same problem are equal, whatever their devices.
+    Plans for the same problem are equal, whatever their devices. They can be hashed and pickled.
 
     Args:
         index_dtype: "int64" or "int32".
@@ -95,7 +95,7 @@ class SelectK:
 
     @property
     def workspace_bytes(self) -> int:
-        """The size of the scratch memory that a call needs on the GPU. It may hold anything."""
+        """The size of the scratch memory that a call needs: 0 on the CPU. It may hold anything."""
         return int(self._workspace_bytes)
 
     @untraced
@@ -115,7 +115,8 @@ class SelectK:
             x: A NumPy or CuPy array, or a tensor.
             out: A pair of C-contiguous `(batch, k)` arrays for the values and the indices.
             stream: The stream to run on, CuPy's or PyTorch's, instead of the current one.
-            workspace: A contiguous array on the GPU of at least `workspace_bytes` bytes.
+            workspace: A contiguous array on the GPU of at least `workspace_bytes` bytes, which
+                starts at a multiple of 16. Calls that run at once need one each.
             lengths: As in `topk`. One int32 or int64 for each row, on the device, is read in place.
             starts: Like `lengths`.
 
@@ -125,6 +126,12 @@ class SelectK:
         Raises:
             TypeError: An array is of the wrong kind or dtype.
             ValueError: An array has the wrong shape, strides or device, or two overlap.
+
+        Example:
+            >>> import numpy as np
+            >>> out = np.empty((1, 2), "f8"), np.empty((1, 2), "i8")
+            >>> dtopk.SelectK(1, 3, 2, "f8", device="cpu")(np.array([[1.0, 5.0, 3.0]]), out)
+            TopK(values=array([[5., 3.]]), indices=array([[1, 2]]))
         """
         extents = [self._check("x", x, self._input_shape, self._dtype)]
         if out is not None:
@@ -144,11 +151,37 @@ class SelectK:
         return result if out else buffers_for(x).finished(result, x)
 
     def to_json(self) -> str:
-        """The problem, without the device or any tuning."""
+        """The problem, without the device or any tuning.
+
+        Returns:
+            One JSON object, of format version 1.
+
+        Example:
+            >>> import json
+            >>> fields = json.loads(dtopk.SelectK(64, 4096, 10, "float16", device="cpu").to_json())
+            >>> list(fields.items())[:6]  # doctest: +NORMALIZE_WHITESPACE
+            [('format', 'dtopk.SelectK'), ('version', 1),
+             ('batch', 64), ('n', 4096), ('k', 10), ('dtype', 'float16')]
+            >>> list(fields.items())[6:]
+            [('largest', True), ('sorted', True), ('nan', 'last'), ('index_dtype', 'int64')]
+        """
         return json.dumps({"format": FORMAT, "version": FORMAT_VERSION, **self._spec._asdict()})
 
     @classmethod
     def from_json(cls, text: str | bytes, *, device: str | int | None = None) -> "SelectK":
+        """The plan that `to_json` described, in this or an earlier release.
+
+        Returns:
+            A plan for `device`, which is as in `SelectK`.
+
+        Raises:
+            ValueError: The text is no plan, or is of a later format version.
+
+        Example:
+            >>> plan = dtopk.SelectK(64, 4096, 10, "float16", device="cpu")
+            >>> dtopk.SelectK.from_json(plan.to_json(), device="cpu") == plan
+            True
+        """
         fields = json.loads(text)
         if not isinstance(fields, dict) or fields.pop("format", None) != FORMAT:
             raise ValueError(f'the JSON is not a plan: it lacks "format": "{FORMAT}"')

@@ -27,7 +27,19 @@ __all__ = [
 
 
 def top_k(operand: Any, k: int, axis: int = -1) -> TopK:
-    """`jax.lax.top_k`: the `k` largest entries along `axis`, and their indices."""
+    """`jax.lax.top_k`: the `k` largest entries along `axis`, and their indices.
+
+    Returns:
+        `values` in XLA's total order, and `indices`, which are int32 where the row allows.
+
+    Raises:
+        TypeError: The dtype cannot be ranked, or an argument is of the wrong type.
+        ValueError: `k`, the axis or an option is out of range.
+
+    Example:
+        >>> dtopk.xla.top_k([1.0, 3.0, 2.0], 2).indices
+        array([1, 2], dtype=int32)
+    """
     axis = checks.integer("axis", axis)
     return _narrowed(api.topk(operand, k, axis, nan="total"), np.shape(operand)[axis])
 
@@ -40,7 +52,19 @@ def approx_max_k(
     reduction_input_size_override: int = -1,
     aggregate_to_topk: bool = True,
 ) -> TopK:
-    """`jax.lax.approx_max_k`. `dtopk.approx_topk` explains the options."""
+    """`jax.lax.approx_max_k`. `dtopk.approx_topk` explains the options.
+
+    Returns:
+        As `top_k`. Unaggregated, an empty window holds padding.
+
+    Raises:
+        TypeError: The dtype cannot be ranked, or an argument is of the wrong type.
+        ValueError: `k`, the axis or an option is out of range.
+
+    Example:
+        >>> dtopk.xla.approx_max_k([1.0, 3.0, 2.0], 2).values
+        array([3., 2.])
+    """
     options = recall_target, reduction_input_size_override, aggregate_to_topk
     return _approx_k(operand, k, reduction_dimension, *options, largest=True)
 
@@ -53,7 +77,19 @@ def approx_min_k(
     reduction_input_size_override: int = -1,
     aggregate_to_topk: bool = True,
 ) -> TopK:
-    """`jax.lax.approx_min_k`: as `approx_max_k`, for the smallest entries."""
+    """`jax.lax.approx_min_k`: as `approx_max_k`, for the smallest entries.
+
+    Returns:
+        As `top_k`. Unaggregated, an empty window holds padding.
+
+    Raises:
+        TypeError: The dtype cannot be ranked, or an argument is of the wrong type.
+        ValueError: `k`, the axis or an option is out of range.
+
+    Example:
+        >>> dtopk.xla.approx_min_k([1.0, 3.0, 2.0], 2).values
+        array([1., 2.])
+    """
     options = recall_target, reduction_input_size_override, aggregate_to_topk
     return _approx_k(operand, k, reduction_dimension, *options, largest=False)
 
@@ -78,6 +114,17 @@ def approx_top_k(
             strict weak order. Where neither beats the other, the lower position wins.
 
     `dtopk.approx_topk` explains the other options.
+
+    Returns:
+        One array for each operand.
+
+    Raises:
+        TypeError: The comparator cannot rank these operands.
+        ValueError: Shapes or counts disagree, or an option is out of range.
+
+    Example:
+        >>> dtopk.xla.approx_top_k([[0.5, 0.9, 0.1], [7, 8, 9]], [0.0, -1], 2, 0, "gt")
+        (array([0.9, 0.5]), array([8, 7]))
     """
     options = recall_target, aggregate_to_topk, reduction_input_size_override
     return _reduce(operands, init_values, top_k, reduction_dim, comparator, options, exact=False)
@@ -93,7 +140,19 @@ def approx_top_k_fallback(
     aggregate_to_topk: bool = True,
     reduction_input_size_override: int = -1,
 ) -> tuple[Array, ...]:
-    """Results of `approx_top_k`'s shapes, filled with the exact best entries, sorted."""
+    """Results of `approx_top_k`'s shapes, filled with the exact best entries, sorted.
+
+    Returns:
+        One array for each operand.
+
+    Raises:
+        TypeError: The comparator cannot rank these operands.
+        ValueError: Shapes or counts disagree, or an option is out of range.
+
+    Example:
+        >>> dtopk.xla.approx_top_k_fallback([[0.5, 0.9, 0.1]], [1.0], 1, 0, "lt")
+        (array([0.1]),)
+    """
     options = recall_target, aggregate_to_topk, reduction_input_size_override
     return _reduce(operands, init_values, top_k, reduction_dim, comparator, options, exact=True)
 
@@ -106,7 +165,18 @@ def approx_top_k_reduction_output_size(
     aggregate_to_topk: bool = True,
     input_size_override: int = -1,
 ) -> tuple[int, int]:
-    """The length of the reduced axis, and the log2 of the reduction, which is -1 if aggregating."""
+    """How far `approx_top_k` reduces a row of `input_size` in an array of `rank` axes.
+
+    Returns:
+        The length of the reduced axis, and the log2 of the reduction, which is -1 if aggregating.
+
+    Raises:
+        ValueError: A size or `recall_target` is out of range.
+
+    Example:
+        >>> dtopk.xla.approx_top_k_reduction_output_size(100_000, 2, 100, 0.95, False)
+        (3200, 5)
+    """
     return output_size(
         checks.integer("input_size", input_size, minimum=0),
         checks.integer("rank", rank, minimum=1),

@@ -1,14 +1,18 @@
 """The manual's code runs, and its links lead somewhere."""
 
+import doctest
+import inspect
 import re
 from pathlib import Path
 
 import pytest
 
+import dtopk
+from docs import make_reference
 from tests.conftest import why_no_gpu
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks_of(page):
@@ -30,7 +34,7 @@ def test_code_runs(page, tmp_path, monkeypatch):
     for block in blocks_of(page):
         if block.startswith("# needs a GPU") and why_no_gpu():
             continue
-        for framework in re.findall(r"^import (torch|jax)", block, re.M):
+        for framework in re.findall(r"^import (torch|jax|pandas|scipy)", block, re.M):
             pytest.importorskip(framework)
         exec(compile(block, str(page), "exec"), names)
 
@@ -39,3 +43,20 @@ def test_code_runs(page, tmp_path, monkeypatch):
 def test_links_lead_to_files(page):
     links = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text(encoding="utf-8"))
     assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_reference_is_what_the_docstrings_say():
+    stored = make_reference.PAGE.read_text(encoding="utf-8")
+    assert stored == make_reference.page(), "run python docs/make_reference.py"
+
+
+EXAMPLES = {name: inspect.getdoc(thing) for name, thing in make_reference.public()}
+
+
+@pytest.mark.parametrize("name", [name for name, text in EXAMPLES.items() if ">>>" in text])
+def test_the_example_in_a_docstring(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    if "torch" in name:
+        pytest.importorskip("torch")
+    example = doctest.DocTestParser().get_doctest(EXAMPLES[name], {"dtopk": dtopk}, name, None, 0)
+    assert not doctest.DocTestRunner().run(example).failed

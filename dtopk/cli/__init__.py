@@ -1,5 +1,7 @@
 """The `dtopk` command. Each subcommand imports what it needs itself, so that help comes at once."""
 
+import atexit
+import gc
 import logging
 import sys
 import warnings
@@ -30,6 +32,10 @@ def _command() -> None:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Runs the command. A mistake ends the process with one line that names the cause."""
+    if arguments is None:  # the process is ours
+        # Collecting among the libraries' objects, as they load and at exit, takes a fifth of a job.
+        gc.set_threshold(100_000)
+        atexit.register(gc.freeze)
     debug = config.get("debug")
     # Dask logs each failure, with its traceback, besides raising it.
     logging.disable(logging.NOTSET if debug else logging.ERROR)

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parent.parent
 
 
 def run(example, *arguments):
@@ -52,3 +52,26 @@ def test_hottest_days():
     assert len(values) == 10
     assert (np.diff(values) <= 0).all()
     assert set(months) <= {5, 6, 7, 8, 9}
+
+
+def test_recommend():
+    result = run("recommend.py", "--users", "20", "--items", "500")
+    assert result.returncode == 0, result.stderr
+    seen = re.search("has seen (.*), and", result.stdout)[1].split()
+    recommended = re.findall(r"item +(\d+)", result.stdout)
+    assert (len(seen), len(recommended), len({*seen, *recommended})) == (30, 10, 40)
+
+
+def test_sample_text(tmp_path):
+    """With an untrained model, whose vocabulary is large enough for dtopk to take the call."""
+    transformers = pytest.importorskip("transformers")
+    from tokenizers import Tokenizer, models
+
+    words = Tokenizer(models.WordLevel({f"w{number}": number for number in range(10_000)}, "w0"))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
+    config = transformers.GPT2Config(vocab_size=10_000, n_embd=32, n_layer=1, n_head=1)
+    transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path)
+    result = run("sample_text.py", tmp_path, "--tokens", "5")
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.count("ms in top-k") == 2
+    assert result.stdout.endswith("The texts are equal.\n")
