@@ -2,6 +2,7 @@
 
 import json
 import sys
+from unittest import mock
 
 import dask
 import dask.array as da
@@ -131,7 +132,20 @@ def test_down_leaves_no_process(cluster):
     assert (cluster.up.finish(30), cluster.join.finish(30)) == (0, 0)
 
 
-def test_run_starts_its_own_cluster(scores, tmp_path):
+def test_several_gpus_get_one_cluster_for_the_job(scores, tmp_path, monkeypatch):
+    """The job is told of two GPUs, and its cluster takes as many as there are."""
+    import dask_cuda
+
+    started = mock.Mock(wraps=dask_cuda.LocalCUDACluster)
+    monkeypatch.setattr(dask_cuda, "LocalCUDACluster", started)
+    monkeypatch.setattr("dtopk.jobs.choosing._usable_gpus", lambda: 2)
+    path, x = scores
+    succeed("run", path, "-k", 50, "--device", "gpu", "-o", tmp_path / "o.zarr")
+    oracle.assert_same(sampled(read_store(tmp_path / "o.zarr")), oracle.topk(x[SAMPLE], 50))
+    started.assert_called_once()
+
+
+def test_a_job_on_the_gpus_of_this_machine(scores, tmp_path):
     path, x = scores
     job = "run", path, "-k", 50, "--device", "gpu", "-o", tmp_path / "o.zarr"
     assert "on the GPU" in output_of(*DTOPK, *job, DASK_DTOPK__DEBUG="True")
