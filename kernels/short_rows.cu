@@ -19,17 +19,22 @@ __device__ inline int first_lane(bool condition) {
   return __ffs(__ballot_sync(kAllLanes, condition) >> (lane_id() & -LANES)) - 1;
 }
 
-// Loads this lane's quad of each span. What lies past the row's end reads as the worst value.
+// Loads this lane's quad of each span. What lies past the end of a full row reads as the worst
+// value; in other rows, `competing` hides it.
 __device__ inline void load_quads(const Row& row, int lane, Quad (&quads)[SPANS]) {
   const int n = row.n;
   const Bits worst = row.params.worst;
-  const bool aligned =
-      !STRIDED && n % kQuad == 0 && reinterpret_cast<u64>(row.data) % alignof(Quad) == 0;
-  if (aligned) {
+  const bool aligned = !STRIDED && reinterpret_cast<u64>(row.data) % alignof(Quad) == 0;
+  if (aligned && (kMayFallShort || n % kQuad == 0)) {
+    Quad last = {worst, worst, worst, worst};
+#pragma unroll
+    for (int i = 0; kMayFallShort && i < kQuad - 1; ++i) {
+      if (i < n % kQuad) last.of[i] = row.at(n / kQuad * kQuad + i);
+    }
     const Quad* mine = reinterpret_cast<const Quad*>(row.data) + lane;
 #pragma unroll
     for (int w = 0; w < SPANS; ++w) {
-      quads[w] = {worst, worst, worst, worst};
+      quads[w] = last;
       if (w * LANES + lane < n / kQuad) quads[w] = mine[w * LANES];
     }
   } else {
@@ -39,6 +44,22 @@ __device__ inline void load_quads(const Row& row, int lane, Quad (&quads)[SPANS]
       quads[i / kQuad].of[i % kQuad] = index < n ? row.at(index) : worst;
     }
   }
+}
+
+// Which elements of the quad from `first` on compete.
+__device__ inline QuadOf<bool> competing(const Row& row, int first) {
+  const bool at_once = MASKED && row.params.where_stride == 1 && row.n % kQuad == 0 &&
+                       reinterpret_cast<u64>(row.mask) % kQuad == 0;
+  QuadOf<bool> flags = {};
+  if (at_once) {
+    const u32 bytes = first < row.n ? *reinterpret_cast<const u32*>(row.mask + first) : 0;
+#pragma unroll
+    for (int i = 0; i < kQuad; ++i) flags.of[i] = bytes >> 8 * i & 0xff;
+  } else {
+#pragma unroll
+    for (int i = 0; i < kQuad; ++i) flags.of[i] = first + i < row.n && row.allows(first + i);
+  }
+  return flags;
 }
 
 // The index of the competitor number `nth` among those with key 0, or else one past the row's end.
@@ -61,12 +82,11 @@ KERNEL(short_rows, 1) {
   Key my_span_best = 0;
 #pragma unroll
   for (int w = 0; w < SPANS; ++w) {
+    const auto competes = competing(row, (w * LANES + lane) * kQuad);
     Keys keys;
 #pragma unroll
     for (int i = 0; i < kQuad; ++i) {
-      const int index = (w * LANES + lane) * kQuad + i;
-      const bool competes = !kMayFallShort || (index < row.n && row.allows(index));
-      keys.of[i] = competes ? key_of(params, quads[w].of[i]) : 0;
+      keys.of[i] = !kMayFallShort || competes.of[i] ? key_of(params, quads[w].of[i]) : 0;
     }
     my_keys[w * THREADS] = keys;
     const Key best = group_max<LANES>(best_of(keys));
