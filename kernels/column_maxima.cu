@@ -38,5 +38,6 @@ KERNEL(column_maxima, 1) {
 
   across = threadIdx.x / kAlong, along = threadIdx.x % kAlong;
   if (first_row + across >= params.rows || first_span + along >= params.spans) return;
-  params[params.maxima][(first_row + across) * params.spans + first_span + along] = found[across][along];
+  params[params.maxima][(first_row + across) * params.spans + first_span + along] =
+      found[across][along];
 }

@@ -85,7 +85,8 @@ KERNEL(deal, BLOCKS) {
 
   // Spare lanes repeat the last row or window, as they must still join in shuffles.
   const Row row(params, smaller(number, params.rows - 1));
-  const Position count = params.windows, first_window = slab * kOwned * kSpread + lane_id() % kSpread;
+  const Position count = params.windows;
+  const Position first_window = slab * kOwned * kSpread + lane_id() % kSpread;
   Dealer dealer{row, count, Position(params.lead), first_window};
   const Position laps = params.laps, each = ceil_div<Position>(laps, parts);
   dealer.visit_laps(smaller(part * each, laps), smaller((part + 1) * each, laps));

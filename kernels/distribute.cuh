@@ -77,8 +77,8 @@ struct Spread {
   }
 };
 
-// Bins for the first round, by the leading bits of the keys. Where keys end alike, as rounded scores
-// with many ties do, the leading bits of the slots take the places of those that say nothing.
+// Bins for the first round, by the leading bits of the keys. Where keys end alike, as rounded
+// scores with many ties do, the leading bits of the slots take the place of those ends.
 __device__ inline void spread_out(const Row& row, const Held& held, u32 (&bins)[HELD]) {
   const Spread spread = Spread::of(row.params, held);
   const Key varying = spread.ones & spread.zeros;
@@ -127,7 +127,9 @@ __device__ inline void split_crowds(const Held& held, Wanted wanted, u32 (&bins)
     for (int end = 0; end < kWarp; end += kWarp - 1) {
       const bool same = bucket.word == __shfl_sync(kAllLanes, bucket.word, end);
       const u32 most = group_max<kWarp>(same ? differing : 0);
-      if (lane_id() == end && most) atomicMax(&shared.differing_bits[bucket.first() / kCrowd], most);
+      if (lane_id() == end && most) {
+        atomicMax(&shared.differing_bits[bucket.first() / kCrowd], most);
+      }
     }
   }
   __syncthreads();

@@ -1,6 +1,6 @@
-// A source is anything to select from. `for_each_batch(team, visit)` shows `visit` every entry once,
-// a small array at a time, among all the team's threads. Whole warps call `visit` together, with
-// zeros where they run out.
+// A source is anything to select from. `for_each_batch(team, visit)` shows `visit` every entry
+// once, a small array at a time, among all the team's threads. Whole warps call `visit` together,
+// with zeros where they run out.
 #pragma once
 #include "row.cuh"
 

@@ -19,14 +19,16 @@ __device__ inline Position clipped(const KernelParams& params, i64 position) {
 __device__ inline Extent extent_of_segment(const KernelParams& params, u64 segment) {
   if constexpr (SHUFFLED) return params[params.groups_found][segment];
   const Position start = clipped(params, integer_at(params.segments, params.bound_bytes, segment));
-  const Position end = clipped(params, integer_at(params.segments, params.bound_bytes, segment + 1));
+  const Position end =
+      clipped(params, integer_at(params.segments, params.bound_bytes, segment + 1));
   return {start, larger(start, end) - start};
 }
 
 __device__ inline Extent extent_of(const KernelParams& params, u64 number) {
   if constexpr (SEGMENTED) return extent_of_segment(params, number % params.segment_count);
   if constexpr (!RAGGED) return {0, Position(params.n)};
-  const i64 start = params.starts_bytes ? integer_at(params.starts, params.starts_bytes, number) : 0;
+  const i64 start =
+      params.starts_bytes ? integer_at(params.starts, params.starts_bytes, number) : 0;
   const Position first = clipped(params, start), room = params.n - first;
   if (!params.lengths_bytes) return {first, room};
   // The two terms differ in sign, so their sum cannot overflow.

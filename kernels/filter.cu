@@ -29,7 +29,8 @@ __device__ Range find_bracket(const Row& row) {
 }
 
 // Which of a lane's elements might reach `bound`, in the tile whose first slot is `slot`.
-__device__ Hits find_hits(const KernelParams& params, const Vector (&tile)[LOADS], Position slot, Entry bound) {
+__device__ Hits find_hits(const KernelParams& params, const Vector (&tile)[LOADS], Position slot,
+                          Entry bound) {
   // Past the bound's own slot, a tie with its key is no longer enough.
   const bool past = slot > slot_in(params, bound);
   if (past && key_in(params, bound) == Key(params.ceiling)) return 0;
@@ -63,7 +64,9 @@ KERNEL(filter, BLOCKS) {
     if (place < params.k) row.keep(place, entry);
   });
   auto candidates = outbox(1, &tally->candidates, [&](Position place, Entry entry) {
-    if (place < params.capacity) params[params.candidates][row.number * params.capacity + place] = entry;
+    if (place < params.capacity) {
+      params[params.candidates][row.number * params.capacity + place] = entry;
+    }
   });
 
   while (first < row.vectors()) {

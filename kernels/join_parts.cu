@@ -7,6 +7,8 @@ KERNEL(join_parts, 1) {
   const Entry* partials = params[params.partials] + number * params.parts * params.windows + window;
   Entry best = 0;
 #pragma unroll 16
-  for (u64 part = 0; part < params.parts; ++part) best = larger(best, partials[part * params.windows]);
+  for (u64 part = 0; part < params.parts; ++part) {
+    best = larger(best, partials[part * params.windows]);
+  }
   keep_window(Row(params, number), window, best);
 }

@@ -1,4 +1,4 @@
-// Keys and entries. `dtopk/order.py` defines the map from bits to keys; the greater key ranks first.
+// Keys and entries. `dtopk/order.py` defines the map from bits to keys; the greater ranks first.
 //
 // An entry is a key followed by the complement of its slot in the row. So the entries of a row are
 // all distinct, ties go to the lower slot, and selection never has to think about them again.
@@ -28,7 +28,8 @@ struct alignas(VECTOR_BYTES) Vector {
 #pragma unroll
     for (int i = 0; i < kWords; ++i) {
       const Key next = i + 1 < kWords ? words[i + 1] : bits;
-      const Key rest = words[i] >> 1 >> (8 * sizeof(Bits) - 1);  // one shift could be the whole width
+      // One shift could be the whole width.
+      const Key rest = words[i] >> 1 >> (8 * sizeof(Bits) - 1);
       words[i] = rest | next << kSpareBits;
     }
   }
@@ -91,8 +92,12 @@ __device__ inline Entry make_entry(const KernelParams& params, Key key, Position
   return Entry(key) << int(params.slot_bits) | (slot_mask(params) - slot);
 }
 
-__device__ inline Key key_in(const KernelParams& params, Entry entry) { return entry >> int(params.slot_bits); }
-__device__ inline Position slot_in(const KernelParams& params, Entry entry) { return ~entry & slot_mask(params); }
+__device__ inline Key key_in(const KernelParams& params, Entry entry) {
+  return entry >> int(params.slot_bits);
+}
+__device__ inline Position slot_in(const KernelParams& params, Entry entry) {
+  return ~entry & slot_mask(params);
+}
 
 __device__ inline Range all_entries(const KernelParams& params) {
   return {1, make_entry(params, params.ceiling, 0)};

@@ -4,7 +4,7 @@
 
 enum Step { kCount, kReserve, kPlace };
 
-// Adds the lanes of each group to its count, at one atomic a group. Returns this lane's place in it.
+// Adds the lanes of each group to its count, at one atomic a group. Returns this lane's place.
 __device__ Position join_group(Extent* groups, i64 group) {
   const u32 peers = __match_any_sync(kAllLanes, group), leader = __ffs(peers) - 1;
   const bool adds = lane_id() == leader && group >= 0;

@@ -36,6 +36,8 @@ __device__ inline void store_tile_maxima(const Row& row, Position first, Bits* m
   for (int i = 0; i < kParts; i += kSharers) {
     const int part = i + lane_id() % kLanes;
     const Position vector = first + part * kLoads * kWarp + (lane_id() & -kLanes);
-    if (part < kParts && vector < row.vectors()) maxima[vector / SPAN] = settle(row.params, best[i]);
+    if (part < kParts && vector < row.vectors()) {
+      maxima[vector / SPAN] = settle(row.params, best[i]);
+    }
   }
 }

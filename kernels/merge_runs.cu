@@ -25,7 +25,8 @@ __device__ Position taken_from_left(Run left, Run right, Position count) {
 KERNEL(merge_runs, 1) {
   const u32 blocks_per_row = params.blocks_per_row;
   const Row row(params, blockIdx.x / blocks_per_row);
-  const Position k = params.k, run = params.run, first = blockIdx.x % blocks_per_row * params.capacity;
+  const Position k = params.k, run = params.run;
+  const Position first = blockIdx.x % blocks_per_row * params.capacity;
   const int count = smaller<Position>(params.capacity, k - first);
   const Position pair = first / (2 * run) * (2 * run), skipped = first - pair;
   const Run left{params[params.winners] + row.number * k + pair, smaller(run, k - pair)};

@@ -78,5 +78,6 @@ struct KernelParams {
 };
 
 // `blocks` is how many blocks must fit on a multiprocessor at once, which caps the registers.
-#define KERNEL(name, blocks) \
-  extern "C" __global__ void __launch_bounds__(THREADS, blocks) name(const __grid_constant__ KernelParams params)
+#define KERNEL(name, blocks)                                    \
+  extern "C" __global__ void __launch_bounds__(THREADS, blocks) \
+      name(const __grid_constant__ KernelParams params)

@@ -20,7 +20,8 @@ __shared__ Key warp_ends[2][kWarps];
 
 // A range that holds all of a source's entries, and is tight in their keys. Starting from it spares
 // the passes over digits that all entries share, which on ties is all of the key.
-template <class Source> __device__ Range range_of(const KernelParams& params, const Source& source) {
+template <class Source>
+__device__ Range range_of(const KernelParams& params, const Source& source) {
   if constexpr (sizeof(Bits) == 1 && kBins > 256) return all_entries(params);  // a key is one digit
   // The least key is kept as a complement, so that one kind of reduction serves both ends.
   Key least = 0, most = 0;

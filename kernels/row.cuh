@@ -68,7 +68,9 @@ struct Row {
 
   // What does not compete reads as the worst value.
   __device__ Vector load(Position vector) const {
-    if (is_whole(vector, 1)) return unhidden(aligned()[vector], flags_of(vector, mask_is_aligned()));
+    if (is_whole(vector, 1)) {
+      return unhidden(aligned()[vector], flags_of(vector, mask_is_aligned()));
+    }
     Vector loaded = {};
     // At the ends of a contiguous row this is rare, and small code matters more than fast code.
 #pragma unroll(STRIDED ? kVector : 1)
@@ -99,8 +101,11 @@ struct Row {
     const u64 place = number * params.k + rank;
     const bool real = index < end - begin;
     // Most values follow from their keys. NaNs that tie have lost their bits, and are read again.
-    const bool clamped = sizeof(Bits) > 1 && (key == Key(params.floor) || key == Key(params.ceiling));
-    params.values[place] = !real ? Bits(params.padding) : clamped ? at(index) : bits_of(params, key);
+    const bool clamped =
+        sizeof(Bits) > 1 && (key == Key(params.floor) || key == Key(params.ceiling));
+    params.values[place] = !real     ? Bits(params.padding)
+                           : clamped ? at(index)
+                                     : bits_of(params, key);
     i64 found = real ? i64(origin + index) : -1;
     if (SEGMENTED && real && params.label_bytes) {
       found = integer_at(params.labels, params.label_bytes, found);

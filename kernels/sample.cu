@@ -1,7 +1,8 @@
 // Draws a sample of each row for `filter.cu`, and keeps the best entry of each group of draws.
 //
-// There is one draw in each of many equal strata. Groups take their strata in laps, each lap shifted
-// by a hash, so that neither a trend nor a period in the data puts the winners into the same groups.
+// There is one draw in each of many equal strata. Groups take their strata in laps, each lap
+// shifted by a hash, so that neither a trend nor a period in the data puts the winners into the
+// same groups.
 #include "row.cuh"
 #include "team.cuh"
 

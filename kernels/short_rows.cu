@@ -1,4 +1,4 @@
-// A small k of short rows, by a tournament: LANES lanes take a row, and pull out one winner a round.
+// A small k of short rows, by a tournament: LANES lanes take a row, and pull out a winner a round.
 //
 // The row is cut into SPANS spans, of one quad of elements for each lane, and lane w keeps the
 // maximum of span w. A round finds the best span, finds the winner in it, strikes that out and
@@ -73,7 +73,7 @@ __device__ inline int nth_of_the_worst(const Row& row, int nth) {
 KERNEL(short_rows, 1) {
   const int lane = threadIdx.x % LANES, k = params.k;
   const u64 number = thread_in_grid() / LANES;
-  const Row row(params, smaller(number, params.rows - 1));  // spare lanes must still join in shuffles
+  const Row row(params, smaller(number, params.rows - 1));  // spare lanes still join in shuffles
   // Shared memory serves as registers that can be indexed: no thread touches another's part.
   Keys* const my_keys = dynamic_shared<Keys>() + threadIdx.x;
 

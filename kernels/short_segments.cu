@@ -1,5 +1,5 @@
-// A k of up to 32 in segments of any lengths: a warp takes one, and lane r keeps its entry of rank r.
-// The few segments that would hold a warp up for long are queued for `long_segments.cu`.
+// A k of up to 32 in segments of any lengths: a warp takes one, and lane r keeps its entry of rank
+// r. The few segments that would hold a warp up for long are queued for `long_segments.cu`.
 #include "pieces.cuh"
 #include "row.cuh"
 
@@ -12,10 +12,12 @@ __device__ inline Entry exchange(Entry mine, int distance, int highest_bit) {
   return (other > mine) == !(lane_id() & highest_bit) ? other : mine;
 }
 
-// Sorts each group of `2 * distance` lanes, whose entries rise and then fall, or the other way round.
+// Sorts each group of `2 * distance` lanes, whose entries rise and then fall, or the reverse.
 template <int Distance> __device__ Entry sort_bitonic(Entry mine) {
 #pragma unroll
-  for (int distance = Distance; distance > 0; distance /= 2) mine = exchange(mine, distance, distance);
+  for (int distance = Distance; distance > 0; distance /= 2) {
+    mine = exchange(mine, distance, distance);
+  }
   return mine;
 }
 
@@ -50,7 +52,9 @@ __device__ inline Entry best_of(const Row& row) {
     if (first == 0) best = sort_lanes<kWarp>(rivals[0]);
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {
-      if ((i || first) && first + i * kWarp < row.n) best = challenge(best, rivals[i], row.params.k);
+      if ((i || first) && first + i * kWarp < row.n) {
+        best = challenge(best, rivals[i], row.params.k);
+      }
     }
   }
   return best;

@@ -173,7 +173,9 @@ __device__ inline u32 list_candidates(const Row& row) {
   if (row.n <= kCapacity) {
     Entry all[HELD];
 #pragma unroll
-    for (int i = 0; i < HELD; ++i) all[i] = Held::place(i) < row.n ? row.entry_at(Held::place(i)) : 0;
+    for (int i = 0; i < HELD; ++i) {
+      all[i] = Held::place(i) < row.n ? row.entry_at(Held::place(i)) : 0;
+    }
 #pragma unroll
     for (int i = 0; i < HELD; ++i) list[Held::place(i)] = all[i];
     return row.n;

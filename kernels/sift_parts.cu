@@ -1,5 +1,5 @@
-// The read for `sieve.cu` when rows are too few to fill the device. The blocks of a row all draw the
-// same sample and come to the same bound, which is quicker than waiting for one that did.
+// The read for `sieve.cu` when rows are too few to fill the device. The blocks of a row all draw
+// the same sample and come to the same bound, which is quicker than waiting for one that did.
 #include "sieve.cuh"
 
 KERNEL(sift_parts, BLOCKS) {

@@ -11,7 +11,7 @@ class Device(NamedTuple):
 
 
 class Tuning(NamedTuple):
-    """Measured on an H200. `benchmarks/tune.py` reports what this should hold on another card."""
+    """Measured on an H100 and an H200. `benchmarks/tune.py` says what suits another card."""
 
     vector_bytes: int = 16  # the width of a load
     wide_positions: bool = False  # whether short rows too count in 64 bits, as very long ones do

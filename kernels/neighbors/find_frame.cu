@@ -17,7 +17,9 @@ __device__ double median(const double (&values)[kSample]) {
   for (int i = 0; i < kSample; ++i) {
     int below = 0;
 #pragma unroll
-    for (int j = 0; j < kSample; ++j) below += j < i ? values[j] <= values[i] : values[j] < values[i];
+    for (int j = 0; j < kSample; ++j) {
+      below += j < i ? values[j] <= values[i] : values[j] < values[i];
+    }
     if (values[i] == values[i] && below == count / 2) found = values[i];
   }
   return found;
@@ -53,13 +55,16 @@ KERNEL(find_frame) {
 
   // The team after the sample places the origin, and so measures the centre.
   const Vector vector = team < kSample ? sampled(team) : Vector(search.base, 0, 0, 0);
-  const double square = place(vector, {factor, search.centre()}, team <= kSample ? search.padded_width : 0);
+  const double square =
+      place(vector, {factor, search.centre()}, team <= kSample ? search.padded_width : 0);
   if (leads) squares[team] = square > 0 ? square : not_a_number();
   __syncthreads();
 
   const int exponent = (int(bits_as<u64>(median(squares)) >> 52) - 1023) / 2;
   const int wanted = exponent < -kMostExponent ? 0 : kTypicalNormExponent - exponent;
-  const int power = wanted < -kMostExponent ? -kMostExponent : wanted < kMostExponent ? wanted : kMostExponent;
+  const int power = wanted < -kMostExponent  ? -kMostExponent
+                    : wanted < kMostExponent ? wanted
+                                             : kMostExponent;
   const double scale = bits_as<double>(u64(1023 + power) << 52);
   if (threadIdx.x == kSample * kTeam) search.scale() = scale, search.reach() = scale * sqrt(square);
   for (int column = threadIdx.x; column < search.padded_width; column += THREADS) {

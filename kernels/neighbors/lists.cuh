@@ -17,7 +17,9 @@ template <class KeyOf> __device__ Ranked key_of_rank(unsigned count, unsigned ra
     for (int bin = threadIdx.x; bin < 256; bin += THREADS) bins[bin] = 0;
     __syncthreads();
     for (unsigned i = threadIdx.x, key; i < count; i += THREADS) {
-      if (key_of(i, key) && (key ^ known.key) >> shift < 256) atomicAdd(bins + (key >> shift) % 256, 1u);
+      if (key_of(i, key) && (key ^ known.key) >> shift < 256) {
+        atomicAdd(bins + (key >> shift) % 256, 1u);
+      }
     }
     __syncthreads();
     if (const int lane = threadIdx.x; lane < 32) {
@@ -42,7 +44,8 @@ template <class KeyOf> __device__ Ranked key_of_rank(unsigned count, unsigned ra
 }
 
 // The value of rank `rank`, from the greatest. NaN and what is missing count as -inf.
-template <class ValueOf> __device__ float value_of_rank(unsigned count, unsigned rank, ValueOf value_of) {
+template <class ValueOf>
+__device__ float value_of_rank(unsigned count, unsigned rank, ValueOf value_of) {
   if (count < rank) return -infinity();
   const unsigned key = key_of_rank(count, rank, [&](unsigned i, unsigned& key) {
     const unsigned bits = bits_as<unsigned>(fmaxf(value_of(i), -infinity()));

@@ -24,7 +24,8 @@ __device__ inline double place(const Vector& vector, const Placing& placing, int
     float placed[kPack];
 #pragma unroll
     for (int i = 0; i < kPack; ++i) {
-      const double x = fma(as_double(elements.at[i]), placing.factor, -centre.at[i]) * placing.scale;
+      const double x =
+          fma(as_double(elements.at[i]), placing.factor, -centre.at[i]) * placing.scale;
       square = fma(x, x, square);
       placed[i] = x;
     }

@@ -13,7 +13,9 @@ struct Bounding {
 
   // A sample errs on the low side, so that rounding does not lift a threshold above equal rows.
   __device__ float offset(RowTerms row) const {
-    if (SAMPLING) return fmaf(-weight * (1 + 2 * summing), row.half_square, -1.25f * fabsf(row.margin));
+    if (SAMPLING) {
+      return fmaf(-weight * (1 + 2 * summing), row.half_square, -1.25f * fabsf(row.margin));
+    }
     return fmaf(-weight * (1 - summing), row.half_square, row.margin);
   }
 
@@ -24,7 +26,8 @@ struct Bounding {
 };
 
 // The count goes on past the capacity, which is how an overflow shows.
-__device__ inline void put(const Search& search, i64 query, unsigned place, i64 row, Interval interval) {
+__device__ inline void put(const Search& search, i64 query, unsigned place, i64 row,
+                           Interval interval) {
   if (place >= search.capacity) return;
   search.candidates[query * search.capacity + place] = row;
   search.slots[query * search.capacity + place].interval = interval;

@@ -27,7 +27,8 @@ __device__ void sort(const List& list, unsigned count) {
   for (unsigned run = 1; run < count; run *= 2) {
     for (unsigned distance = run; distance > 0; distance /= 2) {
       for (unsigned pair = threadIdx.x;; pair += THREADS) {
-        const unsigned i = pair + (pair & -distance), j = i ^ (distance == run ? 2 * run - 1 : distance);
+        const unsigned i = pair + (pair & -distance);
+        const unsigned j = i ^ (distance == run ? 2 * run - 1 : distance);
         if (i >= count) break;
         if (j >= count) continue;
         const u64 first = list.slots[i].key, second = list.slots[j].key;
@@ -50,13 +51,16 @@ KERNEL(rank) {
   if (count <= search.sorted_in_shared) {
     Slot* const slots = reinterpret_cast<Slot*>(dynamic_shared_memory);
     const List copy = {reinterpret_cast<unsigned*>(slots + search.sorted_in_shared), slots};
-    for (unsigned i = threadIdx.x; i < count; i += THREADS) copy.rows[i] = list.rows[i], copy.slots[i] = list.slots[i];
+    for (unsigned i = threadIdx.x; i < count; i += THREADS) {
+      copy.rows[i] = list.rows[i], copy.slots[i] = list.slots[i];
+    }
     list = copy;
     __syncthreads();
   }
   sort(list, count);
   for (i64 i = threadIdx.x; i < search.k; i += THREADS) {
-    search.scores[query * search.k + i] = score_of(i < count ? list.slots[i].key : 0, search.metric);
+    search.scores[query * search.k + i] =
+        score_of(i < count ? list.slots[i].key : 0, search.metric);
     search.found[query * search.k + i] = i < count ? search.first_row + list.rows[i] : -1;
   }
 }

@@ -16,7 +16,8 @@ KERNEL(scan_products) {
     const i64 column = first + i * THREADS, row = (search.first_column + column) * search.stride;
     bounds[i] = not_a_number();
     if (column >= search.columns) continue;
-    bounds[i] = search.products[query * search.columns + column] + bounding.offset(search.row_terms[row]);
+    bounds[i] =
+        search.products[query * search.columns + column] + bounding.offset(search.row_terms[row]);
   }
 #pragma unroll
   for (int i = 0; i < kLoads; ++i) {

@@ -30,7 +30,9 @@ KERNEL(scan_raw, BLOCKS) {
     for (int load = 0; load < LOADS; ++load) {
       const int first = start + load * kStep + lane % 4 * kPack;
 #pragma unroll
-      for (int r = 0; r < kLaneRows; ++r) loaded[load][r] = first < width ? load_once(rows[r] + first) : uint4{};
+      for (int r = 0; r < kLaneRows; ++r) {
+        loaded[load][r] = first < width ? load_once(rows[r] + first) : uint4{};
+      }
     }
 #pragma unroll
     for (int load = 0; load < LOADS; ++load) {
@@ -57,7 +59,8 @@ KERNEL(scan_raw, BLOCKS) {
         for (int r = 0; r < kLaneRows; r += 2) {
 #pragma unroll
           for (int i = 0; i < kPack / 2; i += 2) {
-            const unsigned left[4] = {points[r][i], points[r + 1][i], points[r][i + 1], points[r + 1][i + 1]};
+            const unsigned left[4] = {points[r][i], points[r + 1][i], points[r][i + 1],
+                                      points[r + 1][i + 1]};
             multiply(sums[r / 2][q], left, right.at[i], right.at[i + 1]);
           }
         }
@@ -76,8 +79,12 @@ KERNEL(scan_raw, BLOCKS) {
       factors[r] = square > kLeastSquare ? 1 / norm : 0;
       terms[r].margin = fmaf(terms[r].margin, factors[r], search.summing);
     }
-    if (!(norm <= float(search.longest)) || factors[r] == 0) terms[r] = {0, infinity()}, factors[r] = 0;
-    if (row_of(r) >= search.rows || (search.where && !search.where[row_of(r)])) terms[r].margin = not_a_number();
+    if (!(norm <= float(search.longest)) || factors[r] == 0) {
+      terms[r] = {0, infinity()}, factors[r] = 0;
+    }
+    if (row_of(r) >= search.rows || (search.where && !search.where[row_of(r)])) {
+      terms[r].margin = not_a_number();
+    }
   }
 #pragma unroll
   for (int q = 0; q < 2 * QUERY_FRAGMENTS; ++q) {
@@ -90,11 +97,15 @@ KERNEL(scan_raw, BLOCKS) {
       const float product = factors[r] == 0 ? 0 : sums[r / 2][q / 2][r % 2 * 2 + q % 2];
       const float bound = fmaf(product, factors[r], bounding.offset(terms[r]));
       best = fmaxf(best, bound);
-      if (!SAMPLING && bound >= threshold) append(search, query, row_of(r), bounding.below(bound, terms[r]));
+      if (!SAMPLING && bound >= threshold) {
+        append(search, query, row_of(r), bounding.below(bound, terms[r]));
+      }
     }
     if (SAMPLING) {
 #pragma unroll
-      for (int distance = 4; distance < 32; distance *= 2) best = fmaxf(best, from_lane_xor(best, distance));
+      for (int distance = 4; distance < 32; distance *= 2) {
+        best = fmaxf(best, from_lane_xor(best, distance));
+      }
       if (lane < 4 && query < search.query_count) search.maxima[query * search.spans + span] = best;
     }
   }

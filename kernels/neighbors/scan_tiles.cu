@@ -49,7 +49,8 @@ KERNEL(scan_tiles, BLOCKS) {
   const int first_query = blockIdx.x % query_tiles * kQueries;
   const int first_tile = blockIdx.x / query_tiles * search.tiles_per_block;
   const int tiles_left = (search.scanned + kRows - 1) / kRows - first_tile;
-  const int end_tile = first_tile + (tiles_left < search.tiles_per_block ? tiles_left : search.tiles_per_block);
+  const int end_tile =
+      first_tile + (tiles_left < search.tiles_per_block ? tiles_left : search.tiles_per_block);
   const int steps = search.padded_width / kDepth;
   const i64 pitch = 2 * search.padded_width, stride = SAMPLING ? search.stride : 1;
 
@@ -106,7 +107,9 @@ KERNEL(scan_tiles, BLOCKS) {
       const int left_at = swizzled(warp_query + lane % 16, piece + lane / 16);
       const int right_at = swizzled(warp_row + lane / 16 * 8 + lane % 8, piece + lane / 8 % 2);
 #pragma unroll
-      for (int q = 0; q < QUERY_FRAGMENTS; ++q) load_matrices(left[q], at + left_at + q * 16 * kLineBytes);
+      for (int q = 0; q < QUERY_FRAGMENTS; ++q) {
+        load_matrices(left[q], at + left_at + q * 16 * kLineBytes);
+      }
 #pragma unroll
       for (int r = 0; r < kRowFragments / 2; ++r) {
         load_matrices(right[r], at + kRowsAt + right_at + r * 16 * kLineBytes);
@@ -154,15 +157,20 @@ KERNEL(scan_tiles, BLOCKS) {
       } else if (best >= thresholds[q]) {
         unsigned hits = 0;
 #pragma unroll
-        for (int r = 0; r < 2 * kRowFragments; ++r) hits |= unsigned(sum_of(q, r) >= thresholds[q]) << r;
+        for (int r = 0; r < 2 * kRowFragments; ++r) {
+          hits |= unsigned(sum_of(q, r) >= thresholds[q]) << r;
+        }
         const bool several = hits & (hits - 1);
 #pragma unroll 1
         for (; hits; hits &= hits - 1) {
           const int hit_r = __ffs(hits) - 1;
-          Queue::Hit hit = {query, unsigned(tile) * kRows + own_row + hit_r / 2 * 8 + hit_r % 2, best};
+          Queue::Hit hit = {query, unsigned(tile) * kRows + own_row + hit_r / 2 * 8 + hit_r % 2,
+                            best};
           if (several) {
 #pragma unroll
-            for (int r = 0; r < 2 * kRowFragments; ++r) hit.upper = r == hit_r ? sum_of(q, r) : hit.upper;
+            for (int r = 0; r < 2 * kRowFragments; ++r) {
+              hit.upper = r == hit_r ? sum_of(q, r) : hit.upper;
+            }
           }
           const unsigned place = atomicAdd(&queue.count, 1u);
           if (place < kQueued) queue.hits[place] = hit;
@@ -173,5 +181,7 @@ KERNEL(scan_tiles, BLOCKS) {
   }
 
   __syncthreads();
-  for (unsigned i = threadIdx.x; i < queue.count && i < kQueued; i += THREADS) deliver(search, queue.hits[i]);
+  for (unsigned i = threadIdx.x; i < queue.count && i < kQueued; i += THREADS) {
+    deliver(search, queue.hits[i]);
+  }
 }

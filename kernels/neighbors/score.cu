@@ -11,7 +11,8 @@ constexpr int kRescalings = 4;
 struct Sums { double both, left_square, right_square; };
 
 template <Metric kMetric>
-__device__ Sums sums_of(const double* query, const Vector& row, double left_scale, double right_scale) {
+__device__ Sums sums_of(const double* query, const Vector& row, double left_scale,
+                        double right_scale) {
   double both[kPack] = {}, left_square[kPack] = {}, right_square[kPack] = {};
 #pragma unroll 4
   for (int first = threadIdx.x % kTeam * kPack; first < row.width; first += kTeam * kPack) {
@@ -37,7 +38,9 @@ __device__ Sums sums_of(const double* query, const Vector& row, double left_scal
 }
 
 __device__ double rescaling(double square) {
-  return square > kRescale * kRescale ? 1 / kRescale : square < 1 / (kRescale * kRescale) ? kRescale : 1;
+  return square > kRescale * kRescale         ? 1 / kRescale
+         : square < 1 / (kRescale * kRescale) ? kRescale
+                                              : 1;
 }
 
 template <Metric kMetric> __device__ double score_pair(const double* query, const Vector& row) {
@@ -60,7 +63,8 @@ template <Metric kMetric> __device__ double score_pair(const double* query, cons
 KERNEL(score) {
   const i64 query = blockIdx.x / search.shares, list = query * search.capacity;
   const double* const wide = search.wide_queries + query * search.padded_width;
-  const i64 count = search.counts[query], team = (blockIdx.x % search.shares * THREADS + threadIdx.x) / kTeam;
+  const i64 count = search.counts[query];
+  const i64 team = (blockIdx.x % search.shares * THREADS + threadIdx.x) / kTeam;
   // A warp stays together, so its last teams may repeat a candidate.
   for (i64 i = team; i - team % (32 / kTeam) < count; i += search.shares * THREADS / kTeam) {
     const unsigned number = search.candidates[list + (i < count ? i : count - 1)];
@@ -68,6 +72,8 @@ KERNEL(score) {
     const double score = search.metric == kL2             ? score_pair<kL2>(wide, row)
                          : search.metric == kInnerProduct ? score_pair<kInnerProduct>(wide, row)
                                                           : score_pair<kCosine>(wide, row);
-    if (i < count && threadIdx.x % kTeam == 0) search.slots[list + i].key = key_of(score, search.metric);
+    if (i < count && threadIdx.x % kTeam == 0) {
+      search.slots[list + i].key = key_of(score, search.metric);
+    }
   }
 }

@@ -6,13 +6,15 @@ KERNEL(set_thresholds) {
   float* const maxima = search.maxima + query * search.spans;
   if (search.excluded) {
     // Excluded rows tend to be the nearest, and would set the threshold above all the others.
-    for (i64 i = search.excluded_starts[query] + threadIdx.x; i < search.excluded_stops[query]; i += THREADS) {
+    for (i64 i = search.excluded_starts[query] + threadIdx.x; i < search.excluded_stops[query];
+         i += THREADS) {
       const i64 row = search.excluded[i] - search.first_row;
       if (row < 0 || row % search.stride || row / search.stride >= search.scanned) continue;
       maxima[row / search.stride / search.span] = -infinity();
     }
     __syncthreads();
   }
-  const float lower = value_of_rank(search.spans, search.rank, [&](unsigned i) { return maxima[i]; });
+  const float lower =
+      value_of_rank(search.spans, search.rank, [&](unsigned i) { return maxima[i]; });
   if (threadIdx.x == 0) search.thresholds[query] = lower - 2 * search.query_terms[query].slack;
 }

@@ -21,13 +21,17 @@ KERNEL(shortlist) {
   bool settled = count <= search.capacity;
   if (settled) {
     if (search.excluded) {
-      count = list.keep(count, [&](unsigned row, Slot) { return !is_excluded(search, query, row); });
+      count =
+          list.keep(count, [&](unsigned row, Slot) { return !is_excluded(search, query, row); });
     }
-    const float lower = value_of_rank(count, search.k, [&](unsigned i) { return list.slots[i].interval.lower; });
+    const float lower =
+        value_of_rank(count, search.k, [&](unsigned i) { return list.slots[i].interval.lower; });
     const float cut = lower - 2 * search.query_terms[query].slack;
     settled = cut >= search.thresholds[query];
     count = list.keep(count, [&](unsigned, Slot slot) { return slot.interval.upper >= cut; });
   }
   __syncthreads();
-  if (threadIdx.x == 0) search.counts[query] = settled ? count : 0, search.unsettled[query] = !settled;
+  if (threadIdx.x == 0) {
+    search.counts[query] = settled ? count : 0, search.unsettled[query] = !settled;
+  }
 }

@@ -18,7 +18,8 @@ __device__ inline float as_float(bfloat16 x) { return bits_as<float>(unsigned(x.
 template <class T> __device__ double as_double(T x) { return widen(as_float(x)); }
 __device__ inline double as_double(double x) { return x; }
 
-template <class T, int kCount> struct alignas(kCount * sizeof(T) < 16 ? kCount * sizeof(T) : 16) Pack {
+template <class T, int kCount>
+struct alignas(kCount * sizeof(T) < 16 ? kCount * sizeof(T) : 16) Pack {
   T at[kCount];
 };
 

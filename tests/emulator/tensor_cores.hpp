@@ -1,5 +1,6 @@
-// The emulator's own kernels/neighbors/instructions.cuh, with the lanes' shares as PTX lays them out.
-// A copy lands only when it is awaited, and a sum is cut off, not rounded, as tensor cores may do.
+// The emulator's own kernels/neighbors/instructions.cuh, with the lanes' shares as PTX lays them
+// out. A copy lands only when it is awaited, and a sum is cut off, not rounded, as tensor cores may
+// do.
 #include <cstdint>
 #include <deque>
 
@@ -42,7 +43,9 @@ namespace emulator {
 struct Copy { SharedAddress to; const void* from; int bytes; };  // of no bytes, it ends a group
 thread_local std::deque<Copy> pending[THREADS];
 
-inline char* shared(SharedAddress at) { return reinterpret_cast<char*>(dynamic_shared_memory) + at; }
+inline char* shared(SharedAddress at) {
+  return reinterpret_cast<char*>(dynamic_shared_memory) + at;
+}
 
 inline float cut_off(double x) {
   const float rounded = x;
@@ -51,10 +54,14 @@ inline float cut_off(double x) {
 
 }  // namespace emulator
 
-inline SharedAddress shared_address(void* at) { return static_cast<char*>(at) - emulator::shared(0); }
+inline SharedAddress shared_address(void* at) {
+  return static_cast<char*>(at) - emulator::shared(0);
+}
 
 template <int kBytes> void start_copy(SharedAddress to, const void* from) {
-  if (to % kBytes || reinterpret_cast<uintptr_t>(from) % kBytes) emulator::fail("a misaligned copy");
+  if (to % kBytes || reinterpret_cast<uintptr_t>(from) % kBytes) {
+    emulator::fail("a misaligned copy");
+  }
   memset(emulator::shared(to), emulator::kGarbage, kBytes);
   emulator::pending[threadIdx.x].push_back({to, from, kBytes});
 }
@@ -75,10 +82,13 @@ template <int kUnfinishedGroups> void await_copies() {
 inline void load_matrices(unsigned (&to)[4], SharedAddress row) {
   const auto* rows = emulator::exchange(row);
   const int lane = threadIdx.x % 32;
-  for (int i = 0; i < 4; ++i) memcpy(to + i, emulator::shared(rows[8 * i + lane / 4]) + lane % 4 * 4, 4);
+  for (int i = 0; i < 4; ++i) {
+    memcpy(to + i, emulator::shared(rows[8 * i + lane / 4]) + lane % 4 * 4, 4);
+  }
 }
 
-inline void multiply(float (&sums)[4], const unsigned (&left)[4], unsigned right_low, unsigned right_high) {
+inline void multiply(float (&sums)[4], const unsigned (&left)[4], unsigned right_low,
+                     unsigned right_high) {
   const unsigned own[] = {left[0], left[1], left[2], left[3], right_low, right_high};
   const auto* lanes = emulator::exchange(reinterpret_cast<uintptr_t>(own));
   const auto element = [&](int vector, int word, int column) {

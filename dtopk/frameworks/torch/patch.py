@@ -73,4 +73,5 @@ def _gains_on_the_cpu(x: Tensor, n: int, k: int) -> bool:
 
 
 def _gains_on_a_gpu(x: Tensor, n: int, k: int) -> bool:
+    """The smallest calls are level with PyTorch's, and all others are ahead."""
     return True
