@@ -73,6 +73,21 @@ class Cost(NamedTuple):
     peak_mib: float  # of the whole process, with every library that it has loaded
 
 
+def approximate_growth() -> Iterator[Row]:
+    """There are far more windows than a chunk has entries."""
+
+    def seconds(n: int) -> float:
+        x = np.random.default_rng(0).standard_normal(n, np.float32)
+        lazy = da.from_array(x, 10_000)
+        time, found = median_seconds(lambda: dask.compute(*dtopk.approx_topk(lazy, n // 40)))
+        assert (found[1] == dtopk.approx_topk(x, n // 40).indices).all()
+        return time
+
+    less, more = seconds(400_000), seconds(4_000_000)
+    workload = "Approximate, k = n / 40, in chunks of 10,000: n = 4,000,000 against a tenth"
+    yield Row(workload, f"{more:.2f} s, {less:.2f} s", more / less, at_most=16)
+
+
 def reduce_store(path: Path, k: int | None, axis: int | None) -> tuple[Cost, np.ndarray]:
     """The cost of top-k of a store, or of `max` if `k` is None, and the maxima that it found."""
 
@@ -195,7 +210,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         on_gpus = file_to_gpu(folder), persisted_on_gpu(folder / "cluster")
-        for part in on_gpus if on_gpu else (persisted_on_cpu(), zarr_stores(folder)):
+        on_cpus = approximate_growth(), persisted_on_cpu(), zarr_stores(folder)
+        for part in on_gpus if on_gpu else on_cpus:
             for row in part:
                 print(row, flush=True)
 

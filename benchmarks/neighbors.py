@@ -11,6 +11,7 @@ import argparse
 import os
 import subprocess
 import sys
+import tracemalloc
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -63,6 +64,19 @@ class Benchmark:
             far = (x + 1000 for x in self._normal(*self._batch, dtype))
             yield self._against_normal("Normal data plus 1000", *far, 10, 1.5)
 
+    def memory(self):
+        """The peak beyond the inputs, the result and a copy of the base in half precision."""
+        queries, base = self._normal(*self._batch, "float32")
+        for k in 10, 4096:
+            call = self._checked(queries, base, k, "l2")
+            # The result is in float64 at first, and only a GPU makes the copy.
+            extra = (
+                self._peak(call) - 20 * len(queries) * k - base.nbytes // 2 * (self._xp is not np)
+            )
+            figures = f"{extra >> 20} MiB, {self.TILE_BYTES >> 20} MiB"
+            name = f"{_name(queries, base)}, k = {k}: memory, against a tile"
+            yield Row(name, figures, extra / self.TILE_BYTES, at_most=1)
+
     def _against_normal(self, label, queries, base, k, at_most):
         data = (queries, base), self._normal(len(queries), *base.shape, base.dtype)
         pairs = {m: self._times(*(self._checked(*x, k, m) for x in data)) for m in METRICS}
@@ -93,6 +107,15 @@ class Benchmark:
 
 
 class OnTheCpu(Benchmark):
+    TILE_BYTES = 64 << 20
+
+    def _peak(self, call):
+        tracemalloc.start()
+        call()
+        _, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        return peak
+
     def faiss(self):
         import faiss
 
@@ -124,6 +147,13 @@ class OnTheCpu(Benchmark):
 
 
 class OnAGpu(Benchmark):
+    TILE_BYTES = 2 << 30
+
+    def _peak(self, call):
+        with self._xp.cuda.using_allocator((pool := self._xp.cuda.MemoryPool()).malloc):
+            call()
+        return pool.total_bytes()
+
     def batches(self):
         import torch
 
@@ -222,7 +252,7 @@ def main():
     else:
         benchmark = OnTheCpu(np, (1000, 122_000, 384), options)
     print(HEADER)
-    for part in options.parts or [name for name in dir(benchmark) if not name.startswith("_")]:
+    for part in options.parts or [name for name in dir(benchmark) if name[0].islower()]:
         for row in getattr(benchmark, part)():
             print(row, flush=True)
 

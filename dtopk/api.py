@@ -12,6 +12,7 @@ from dtopk.native import check_one_device as check_one_device
 from dtopk.native import select as select
 from dtopk.prepared import Exact, Request
 from dtopk.query import Within
+from dtopk.wrapped import lazily, settled
 
 
 def topk(
@@ -172,12 +173,11 @@ def _select_natively(
         return result
     options = request.keywords() | {"axis": axis, "split_every": split_every}
     function: Any = native.topk if isinstance(request, Exact) else native.approx_topk
+    limits = {name: a for name, a in (within or Within())._asdict().items() if a is not None}
     with bridge_for(x) as bridge:
-        if within is not None:
-            options |= {
-                name: bridge.borrow(a) for name, a in within._asdict().items() if a is not None
-            }
-        return TopK(*map(bridge.wrap, function(bridge.borrow(x), **options)))
+        array = bridge.borrow(lazily(x, sized=bool(limits) or function is native.approx_topk))
+        options |= {name: bridge.borrow(lazily(a, sized=True)) for name, a in limits.items()}
+        return TopK(*map(bridge.wrap, settled(function(array, **options), x, *limits.values())))
 
 
 @untraced

@@ -6,6 +6,7 @@ from dtopk import native, prepared
 from dtopk.arrays import TopK
 from dtopk.frameworks import torch_for, untraced
 from dtopk.frameworks.bridges import bridge_for
+from dtopk.wrapped import lazily, settled
 
 
 def group_topk(
@@ -60,6 +61,10 @@ def group_topk(
 @untraced
 def _group_borrowed(x: Any, groups: Any, offsets: Any, **options: Any) -> TopK:
     with bridge_for(x) as bridge:
-        groups, offsets = (a if a is None else bridge.borrow(a) for a in (groups, offsets))
-        result = native.group_topk(bridge.borrow(x), groups=groups, offsets=offsets, **options)
-        return TopK(*map(bridge.wrap, result))
+        # Counting the groups needs them in memory.
+        members = groups if options["num_groups"] is None else lazily(groups, sized=True)
+        array, members, bounds = (
+            a if a is None else bridge.borrow(a) for a in (lazily(x, sized=True), members, offsets)
+        )
+        result = native.group_topk(array, groups=members, offsets=bounds, **options)
+        return TopK(*map(bridge.wrap, settled(result, x, groups, offsets)))

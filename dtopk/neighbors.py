@@ -15,6 +15,7 @@ from dtopk.frameworks.bridges import bridge_for, is_foreign
 from dtopk.native import operands
 from dtopk.order import is_supported
 from dtopk.scoring import METRICS, Search
+from dtopk.wrapped import lazily, settled
 
 __all__ = ["METRICS", "Index", "knn"]
 
@@ -132,8 +133,9 @@ def _search(
     exclude: Any,
     where: Any,
 ) -> TopK:
-    with bridge_for(given_queries, given_base, exclude, where) as bridge:
-        queries, base = bridge.borrow(given_queries), bridge.borrow(given_base)
+    given = given_queries, given_base, exclude, where
+    with bridge_for(*given) as bridge:
+        queries, base = (bridge.borrow(lazily(x, sized=True)) for x in (given_queries, given_base))
         _check_pair(queries, base)
         k = checks.count(k)
         if exclude is not None:
@@ -150,7 +152,7 @@ def _search(
             found = load(_GRAPH).nearest(queries, base, prepared, search, exclude, exclude_self)
         else:
             found = _search_now(queries, base, prepared, search, exclude, exclude_self)
-        values, indices = map(bridge.wrap, found)
+        values, indices = map(bridge.wrap, settled(found, *given))
         if bridge.tracks(given_queries, given_base) and not is_dask(values):
             tensors = bridge.adopt(given_queries), bridge.adopt(given_base)
             values = bridge.gradients.scored(values, indices, *tensors, metric)

@@ -6,6 +6,7 @@ from dtopk import checks, native
 from dtopk.arrays import Array
 from dtopk.frameworks import torch_for, untraced
 from dtopk.frameworks.bridges import bridge_for, is_foreign
+from dtopk.wrapped import lazily, settled
 
 
 def take_along_axis(
@@ -44,6 +45,7 @@ def take_along_axis(
 @untraced
 def _take_borrowed(x: Any, indices: Any, axis: checks.Axis, fill_value: Any) -> Array:
     with bridge_for(x, indices) as bridge:
-        array, positions = bridge.borrow(x), bridge.borrow(indices)
+        array, positions = bridge.borrow(lazily(x, sized=True)), bridge.borrow(indices)
         values = native.take_along_axis(array, positions, axis, fill_value=fill_value)
+        (values,) = settled([values], x, indices)
         return bridge.wrap(values) if is_foreign(x) else values

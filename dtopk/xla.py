@@ -205,7 +205,7 @@ def _approx_k(
 
 def _narrowed(result: TopK, n: float) -> TopK:
     """`result` with int32 indices, if its row is known to be short enough."""
-    if not n <= 1 << 31:
+    if hasattr(n, "dask") or not n <= 1 << 31:  # the length of a Dask table is lazy
         return result
     values, indices = result
     return TopK(values, indices.int() if is_tensor(indices) else indices.astype(np.int32))

@@ -4,6 +4,7 @@ Everything here passes *candidates*: a pair of arrays `(bits, indices)` of shape
 They are plain tuples of unsigned bits and int64, which survive any trip between workers.
 """
 
+from dtopk.eager.approximate import select_in_stretch
 from dtopk.eager.candidates import (
     from_part,
     has_masked,
@@ -29,6 +30,7 @@ __all__ = [
     "padding",
     "select",
     "select_in_groups",
+    "select_in_stretch",
     "shift",
     "to_indices",
     "to_result",

@@ -1,4 +1,4 @@
-"""The blocks of an array, and the tasks at a job's two ends, which read and write them.
+"""The blocks of an array, and a lazy array of the tasks that read them.
 
 Dask is imported only where a graph is built, since a small job builds none.
 """
@@ -7,8 +7,6 @@ import uuid
 from collections.abc import Callable, Sequence
 from itertools import product
 from typing import Any, TypeAlias
-
-import numpy as np
 
 from dtopk.arrays import Array
 
@@ -43,25 +41,3 @@ def read_blocks(readers: Sequence[Callable[[], Array]], chunks: Chunks, meta: Ar
     keys = [(name, *block) for block in blocks_of(chunks)]
     graph = {key: Task(key, read) for key, read in zip(keys, readers, strict=True)}
     return da.Array(graph, name, chunks, meta=meta)
-
-
-def write_blocks(
-    write: Callable[..., None], arrays: Sequence[Array], blocks: Sequence[Block]
-) -> Array:
-    """A lazy array that calls `write(block, *chunks)` for each of `blocks`, and reads no others."""
-    import dask.array as da
-    from dask.highlevelgraph import HighLevelGraph
-    from dask.task_spec import Task, TaskRef
-
-    name = f"write-{uuid.uuid4().hex}"
-    tasks: dict[Any, Task] = {}
-    for number, block in enumerate(blocks):
-        chunks = [TaskRef((x.name, *block)) for x in arrays]
-        tasks[name, number] = Task((name, number), _write, write, block, *chunks)
-    graph = HighLevelGraph.from_collections(name, tasks, arrays)
-    return da.Array(graph, name, ((1,) * len(blocks),), meta=np.empty(0, bool))
-
-
-def _write(write: Callable[..., None], *arguments: Any) -> Array:
-    write(*arguments)
-    return np.ones(1, bool)

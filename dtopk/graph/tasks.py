@@ -30,10 +30,10 @@ def select_in_chunk(
     limits: ChunkLimits | None = None,
 ) -> Partial:
     box, start = [chunk.shape[axis] for axis in axes], space.flat(origin)
+    if query.windows:  # the chunk is contiguous in a known row
+        return *eager.select_in_stretch(chunk, axes, query, start), {}
     within = _within_chunk(chunk, box, *limits) if limits and 0 not in box else None
     bits, indices = eager.select(chunk, axes, query, start, within)
-    if query.windows:  # the chunk is contiguous in a known row, and some windows may be empty
-        return bits, eager.shift(indices, start), {}
     return bits, space.place(indices, origin, box), space.lengths(origin, box)
 
 

@@ -15,6 +15,7 @@ import numpy as np
 from dtopk import checks, config
 from dtopk.arrays import Array
 from dtopk.graph.blocks import Box
+from dtopk.graph.transport import sendable
 from dtopk.io.chunking import box_shape, boxes, cut, extent, within
 from dtopk.io.formats.sparse import Sparse
 from dtopk.io.joined import Joined
@@ -36,10 +37,6 @@ def read_to_gpu(joined: Joined, box: Box) -> Array:
         axes = np.argsort(first.order).tolist()
         stored = read_to_gpu(joined.transposed(axes), tuple(box[axis] for axis in axes))
         return stored.transpose(first.order)
-    if dtype.name == "bfloat16":
-        from dtopk.gpu.transfer import keep_bfloat16_between_processes
-
-        keep_bfloat16_between_processes()
     bits = cupy.empty(shape, f"u{dtype.itemsize}")
     if bits.size:
         # The pool may have handed out memory that work queued on this stream still reads.
@@ -51,7 +48,7 @@ def read_to_gpu(joined: Joined, box: Box) -> Array:
         wait(copies)  # even after a failure, as the others still write into `bits`
         for copy in copies:
             copy.result()
-    return bits.view(dtype)
+    return sendable(bits.view(dtype))
 
 
 def _pieces(joined: Joined, shape: tuple[int, ...]) -> list[Box]:

@@ -122,7 +122,9 @@ def _select(
     read: Callable[[], Array], axes: tuple[int, ...], row: tuple[int, ...], part: Box, query: Query
 ) -> Candidates:
     space, origin = RowSpace(row, (None,) * len(row)), [side.start for side in part]
-    bits, indices = eager.select(read(), axes, query, space.flat(origin))
+    if query.windows:
+        return eager.select_in_stretch(read(), axes, query, space.flat(origin))
+    bits, indices = eager.select(read(), axes, query)
     return bits, space.place(indices, origin, extent(part))
 
 

@@ -125,3 +125,16 @@ def test_several_axes_beside_an_unknown_batch():
     lazy = da.from_array(x, (1, 20, 50))[da.from_array(np.array([True, False, True]), 1)]
     result = dtopk.approx_topk(lazy, 5, (1, 2), recall_target=0.5)
     oracle.assert_same(result, oracle.approx_topk(x[::2], 5, 256, (1, 2)))
+
+
+def test_a_chunk_shorter_than_a_lap_sends_no_more_than_its_entries():
+    x, sizes = np.random.default_rng(0).standard_normal(100_000), []
+
+    def note(key, output, *_):
+        if "select_in_chunk" in str(key):
+            sizes.append(output[0].size)
+
+    with dask.callbacks.Callback(posttask=note):
+        found = dask.compute(*dtopk.approx_topk(da.from_array(x, 1000), 2500, recall_target=0.5))
+    assert max(sizes) == 1000
+    np.testing.assert_array_equal(found, dtopk.approx_topk(x, 2500, recall_target=0.5))

@@ -5,6 +5,7 @@ import dask.array as da
 import ml_dtypes
 import numpy as np
 import pytest
+import scipy.sparse
 from numpy import inf, nan
 
 import dtopk
@@ -185,3 +186,7 @@ def test_errors_come_at_the_call_and_name_the_argument(options, error, message, 
 def test_merge_names_a_bad_part(parts, options, error, message):
     with pytest.raises(error, match=message):
         dtopk.merge(parts, 1, **options)
+
+
+def test_a_sparse_row_ends_in_padding():
+    assert dtopk.topk(scipy.sparse.csr_array([[0, -1, 0, 3]]), 3).indices.tolist() == [[3, 1, -1]]

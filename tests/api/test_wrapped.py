@@ -13,7 +13,6 @@ import pytest
 import xarray as xr
 
 import dtopk
-from dtopk import wrapped
 from tests import oracle
 
 BIG = [2**53, None, 2**53 + 1, -5]  # the first and the third are equal as float64
@@ -114,14 +113,42 @@ def lazy(request):
     return (frame[0], x[:, 0], made) if request.param == "Series" else (frame, x, made)
 
 
-def test_a_lazy_container_becomes_a_lazy_array(lazy):
+def test_a_lazy_container_is_reduced_chunk_by_chunk(lazy):
     container, x, made = lazy
     with Uncomputable():
-        result = wrapped.settled(dtopk.topk(wrapped.lazily(container), 5, axis=0), container)
+        result = dtopk.topk(container, 5, axis=0)
     assert len(made) == 3
     assert {type(array) for array in result} == {np.ndarray}
     oracle.assert_same(result, oracle.topk(x, 5, axis=0))
-    assert wrapped.lazily(container, sized=True).shape == x.shape
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: dtopk.topk(x, 5, axis=0, starts=1500),
+        lambda x: dtopk.approx_topk(x, 5, axis=0),
+        lambda x: dtopk.xla.top_k(x, 5, axis=0),
+        lambda x: dtopk.group_topk(x, 2, offsets=[0, 1500, 3000], axis=0),
+        lambda x: [dtopk.take_along_axis(x, [4, 2999], axis=None)],
+        lambda x: dtopk.knn([[0.0, 1.0]], x, 3) if x.ndim == 2 else [],
+    ],
+)
+def test_so_it_is_by_the_other_calls(lazy, call):
+    container, x, _ = lazy
+    with Uncomputable():
+        result = call(container)
+    for found, expected in zip(result, call(x), strict=True):
+        assert type(found) is np.ndarray
+        np.testing.assert_array_equal(found, expected)
+
+
+def test_chunks_of_another_dtype_than_the_declared_one():
+    def declared(chunk, dtype):
+        return da.from_delayed(dask.delayed(np.array)(chunk), (3,), dtype)
+
+    with pytest.raises(TypeError, match="declares dtype int64, which cannot hold"):
+        dtopk.topk(declared([1.2, 1.7, 1.5], np.int64), 1).indices.compute()
+    assert dtopk.topk(declared([2, 7, 5], np.float64), 1).values.compute().tolist() == [7]
 
 
 @pytest.mark.parametrize(

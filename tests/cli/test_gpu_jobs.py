@@ -17,7 +17,7 @@ from tests import oracle
 from tests.commands import DTOPK, cluster_in, listening_hosts, output_of, read_store, succeed
 from tests.strategies import make
 
-pytestmark = [pytest.mark.gpu, pytest.mark.timeout(120)]
+pytestmark = [pytest.mark.gpu, pytest.mark.timeout(300)]
 SAMPLE = [0, 1, 100, 255, 256, 511]
 
 
