@@ -92,7 +92,8 @@ class Index:
         _check_metric(metric)
         self._metric = metric
         with bridge_for(base) as bridge:
-            vectors = bridge.borrow(base)
+            vectors = bridge.borrow(lazily(base, sized=True))
+            self._answers_lazily = is_dask(base)
             _check_vectors("base", vectors)
             if is_dask(vectors):
                 self._base, self._prepared = load(_GRAPH).prepare(vectors, metric)
@@ -114,7 +115,8 @@ class Index:
             >>> dtopk.Index([[0], [2], [5]]).search([[1]], 2, where=[True, False, True]).indices
             array([[0, 2]])
         """
-        return _search(queries, self._base, self._prepared, k, self._metric, False, exclude, where)
+        found = _search(queries, self._base, self._prepared, k, self._metric, False, exclude, where)
+        return found if self._answers_lazily else TopK(*settled(found, queries, exclude, where))
 
     @cached_property
     def nbytes(self) -> int:
@@ -135,13 +137,13 @@ def _search(
 ) -> TopK:
     given = given_queries, given_base, exclude, where
     with bridge_for(*given) as bridge:
-        queries, base = (bridge.borrow(lazily(x, sized=True)) for x in (given_queries, given_base))
+        queries, base = (bridge.borrow(lazily(x, sized=True)) for x in given[:2])
         _check_pair(queries, base)
         k = checks.count(k)
         if exclude is not None:
-            exclude = _checked_exclusions(bridge.borrow(exclude), queries, base)
+            exclude = _checked_exclusions(bridge.borrow(lazily(exclude, True)), queries, base)
         if where is not None:
-            where = _checked_where(bridge.borrow(where), base)
+            where = _checked_where(bridge.borrow(lazily(where, True)), base)
         if exclude is None and where is None:
             eager.check_count(k, base.shape[0], exclude_self)
         if exclude_self:

@@ -317,6 +317,8 @@ def _unpickle(text: str, device: str | int | None) -> SelectK:
 def _as_dtype(name: str, value: Any) -> np.dtype[Any]:
     import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
 
+    if type(value).__module__ == "torch":
+        value = str(value).removeprefix("torch.")
     try:
         dtype: np.dtype[Any] = np.dtype(value)
     except TypeError:

@@ -40,14 +40,15 @@ def in_memory(x: Any) -> Any:
 def lazily(x: Any, sized: bool = False) -> Any:
     """The Dask array in `x`, if that is a lazy container, and otherwise `x` itself.
 
-    `sized` has the lengths of a Dask table's partitions found out, which takes a pass over it.
+    `sized` has the lengths of a Dask table's partitions found out, which takes a pass over it. So
+    does a dtype that Dask may have guessed wrong: integers turn into floats where they get gaps.
     """
     reader = _reader_for(x.__class__)
     if reader is _labelled and _is_dask_array(x.data):
         return x.data
     if reader is _partitioned:
         array = x.map_partitions(in_memory, meta=np.asarray(in_memory(x._meta)))
-        return array.compute_chunk_sizes() if sized else array
+        return _as_it_is(array) if sized or array.dtype != np.float64 else array
     return x
 
 
@@ -59,9 +60,22 @@ def settled(results: Sequence[Any], *inputs: Any) -> Sequence[Any]:
     return computed
 
 
+def _as_it_is(array: Any) -> Any:
+    """The array of a Dask table, with the true lengths and the common dtype of its chunks."""
+    dask = sys.modules["dask"]
+    measure = dask.delayed(lambda chunk: (len(chunk), chunk.dtype))
+    found = dask.compute(*map(measure, array.to_delayed().ravel()))
+    dtype = np.result_type(*{dtype for length, dtype in found if length} or [array.dtype])
+    chunks = tuple(length for length, _ in found), *array.chunks[1:]
+    meta = array._meta.astype(dtype)
+    return array.map_blocks(lambda chunk: chunk.astype(dtype, copy=False), chunks=chunks, meta=meta)
+
+
 def _any(x: Any) -> Any:
     array = np.asanyarray(x)  # which keeps the mask of a netCDF4 variable
     if array.ndim == 0 and array.dtype == object:
+        if isinstance(x, int):
+            raise ValueError(f"the integer {x} does not fit 64 bits")
         raise _refusal(x, "make an array of it, such as numpy.array(list(x))")
     return array if _has_mask(array) else np.asarray(array)
 
@@ -82,6 +96,10 @@ def _partitioned(x: Any) -> Any:
 
 
 def _pandas_column(x: Any) -> Any:
+    categories = getattr(x.dtype, "categories", None)
+    if categories is not None and categories.size and categories.dtype.kind in "biu":
+        codes = np.asarray(getattr(x, "cat", x).codes)
+        return _masked(in_memory(categories)[codes], codes < 0)
     dtype = getattr(x.dtype, "numpy_dtype", None)  # which nullable and Arrow dtypes have
     if dtype is None or dtype.kind not in "biu":
         return np.asarray(x)
@@ -90,6 +108,8 @@ def _pandas_column(x: Any) -> Any:
 
 def _arrow_column(x: Any) -> Any:
     types = sys.modules["pyarrow"].types
+    if types.is_dictionary(x.type):
+        x = x.cast(x.type.value_type)
     if x.null_count and (types.is_integer(x.type) or types.is_boolean(x.type)):
         return _masked(x.fill_null(0 if types.is_integer(x.type) else False), x.is_null())
     return np.asarray(x)

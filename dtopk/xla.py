@@ -15,6 +15,7 @@ from dtopk.order import order_for
 from dtopk.query import Query
 from dtopk.take import take_along_axis
 from dtopk.windows import Windows, output_size
+from dtopk.wrapped import lazily, settled
 
 __all__ = [
     "approx_max_k",
@@ -222,7 +223,7 @@ def _reduce(
 ) -> tuple[Array, ...]:
     _check_arguments(operands, init_values, comparator)
     with bridge_for(*operands) as bridge, on_device_of(operands[0]):
-        arrays = [bridge.borrow(x) for x in operands]
+        arrays = [bridge.borrow(lazily(x, sized=True)) for x in operands]
         _check_alike(arrays)
         inits = [_init_value(value, x.dtype) for value, x in zip(init_values, arrays, strict=True)]
         (axis,) = checks.axes(checks.integer("reduction_dim", axis), arrays[0].ndim)
@@ -237,6 +238,7 @@ def _reduce(
             windows = Windows(filled, windows.seed)
 
         indices, results = _winners(arrays, axis, comparator, wanted, windows, filled)
+        results = list(settled(results, *operands))
         for number, (x, init) in enumerate(zip(operands, inits, strict=True)):
             results[number] = bridge.wrap(_extended(results[number], axis, length, init))
             if bridge.tracks(x, results[number]):

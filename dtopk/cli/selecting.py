@@ -1,6 +1,7 @@
 """`dtopk run` and `dtopk knn`."""
 
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -173,6 +174,8 @@ def run(
     elif override is not None or seed is not None:
         raise click.UsageError("--seed and --reduction-input-size-override need --recall-target")
 
+    _check_outside(where["output"], inputs)
+
     def ask() -> "Contents":
         data = open_input(inputs, key, format=format, concat_axis=concat_axis, dims=dims)
         if dims:
@@ -228,6 +231,7 @@ def knn(
     if exclude_key is not None and exclude is None:
         raise click.UsageError("--exclude-key needs --exclude")
     options = {"k": k, "metric": metric, "exclude_self": exclude_self}
+    _check_outside(where["output"], [queries, base])
 
     def ask() -> "Contents":
         named = (queries, queries_key), (base, base_key)
@@ -236,3 +240,9 @@ def knn(
         return Bare(Searching(first, second, seen, options))
 
     carry_out(ask, **where)
+
+
+def _check_outside(output: str | None, inputs: Sequence[str]) -> None:
+    folder = Path(output or ".").absolute().parent.resolve()
+    if output and any(Path(path).resolve() == folder for path in inputs):
+        raise click.UsageError(f"{output} would become a shard of the input; write it elsewhere")

@@ -146,7 +146,15 @@ def _as_one_chunk(base: Array, parts: Sequence[eager.Part]) -> tuple[Array, Arra
 def _whole_vectors(x: Array) -> Array:
     if not is_dask(x):
         return da.from_array(x, chunks=("auto" if len(x) else -1, -1), asarray=False)
+    if not x.shape[0]:  # Dask would leave its chunks as they are, or make them NumPy's
+        return x.blocks[0, 0].map_blocks(
+            _no_vectors, x.shape[1], chunks=(0, x.shape[1]), meta=x._meta
+        )
     if x.numblocks[1] == 1:
         return x
     # Wider chunks get fewer rows, so that they do not outgrow memory.
     return x.rechunk({1: -1} if np.isnan(x.shape[0]) else {0: "auto", 1: -1})
+
+
+def _no_vectors(chunk: Array, width: int) -> Array:
+    return chunk.reshape(0, width)

@@ -11,7 +11,7 @@ import numpy as np
 
 from dtopk import config
 from dtopk.io import labels
-from dtopk.io.catalog import Shard
+from dtopk.io.catalog import Shard, base_name
 from dtopk.io.chunking import box_shape
 from dtopk.io.decoding import text
 from dtopk.io.errors import InputWarning, blaming
@@ -136,6 +136,11 @@ def _check(shards: list[Shard], axis: int, dim: str) -> None:
             )
         if isinstance(other, Sparse) != isinstance(first, Sparse):
             raise ValueError(f"only one of the shards {first.path} and {other.path} is sparse")
+    named = {base_name(s.source.key): s.source.path for s in shards if s.dims and s.source.key}
+    if len(named) > 1:
+        (name, path), (other_name, other_path) = list(named.items())[:2]
+        message = f"{name} of {path} and {other_name} of {other_path} are taken as one array"
+        warnings.warn(message, InputWarning, stacklevel=2)
     stated = [(shard.source.path, units) for shard in shards if (units := _units(shard))]
     for (path, units), (other_path, other_units) in pairwise(stated):
         if units != other_units:

@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dtopk.arrays import Array
-from dtopk.io.catalog import Shard, base_name
+from dtopk.io.catalog import Coordinate, Shard, base_name
 from dtopk.io.decoding import text
-from dtopk.io.errors import blaming
+from dtopk.io.errors import InputWarning, blaming
 
 _ROUNDING = 1e-6  # of the largest label, which is a few steps of float32
 _SHARE_OF_SPACING = 0.01  # by which labels may differ at most, however large they are
+_UNWRITTEN = 9.969209968386869e36  # what netCDF leaves in floats
 _ENCODING = {
     "_FillValue",
     "_Unsigned",
@@ -52,18 +53,23 @@ def joined(shards: Sequence[Shard], axis: int) -> Labels:
 
     first, dims = shards[0], dims_of(shards)
     dim, coords = dims[axis], {}
-    for name in first.coords:
+    for name in {name: None for shard in shards for name in shard.coords}:
         holders = [shard for shard in shards if name in shard.coords]
-        if dim not in (along := dims_along(name, first)) and (
-            along or not any(difference(name, first, other) for other in holders)
+        if dim not in (along := dims_along(name, holders[0])) and (
+            along or not any(difference(name, holders[0], other) for other in holders)
         ):
-            coords[name] = _decoded(name, first)
+            coords[name] = _decoded(name, holders[0])
         elif len(holders) == len(shards):  # a scalar that varies, too, labels each shard's part
             parts = [
                 part if along else part.set_dims({dim: shard.source.shape[axis]})
                 for part, shard in zip(comparable(name, shards), shards, strict=True)
             ]
+            _check_units(name, shards)
             coords[name] = _concatenated(parts, dim)
+        else:
+            lacking = next(shard for shard in shards if name not in shard.coords).source.path
+            message = f"the result has no labels {name}, since {lacking} has none"
+            warnings.warn(message, InputWarning, stacklevel=2)
     dataset = xarray.Dataset(coords=coords, attrs=_without(first.file_attrs, {"coordinates"}))
     source = first.source
     decoded = _ENCODING | source.decoding.packing.keys() | {"dtype"}
@@ -133,14 +139,36 @@ def _decoded(name: str, shard: Shard, use_cftime: bool | None = None) -> Any:
     import xarray
     from xarray.coders import CFDatetimeCoder
 
-    stored = xarray.Dataset({"labels": tuple(shard.coords[name])})
     # xarray warns where it falls back on cftime's dates, which is no fault of the file.
     with blaming(shard.source.path), warnings.catch_warnings(action="ignore"):
+        stored = xarray.Dataset({"labels": tuple(_written(name, shard))})
         try:
             dataset = xarray.decode_cf(stored, decode_times=CFDatetimeCoder(use_cftime)).load()
         except (ValueError, OverflowError):  # as for "months since", which has no fixed length
             dataset = xarray.decode_cf(stored, decode_times=False).load()
     return dataset.variables["labels"]
+
+
+def _written(name: str, shard: Shard) -> Coordinate:
+    """A coordinate with NaN where netCDF never wrote it. Not every calendar has a missing date."""
+    dims, data, attrs = shard.coords[name]
+    sizes = dict(zip(shard.dims or (), shard.source.shape, strict=False))
+    is_short = any(sizes.get(dim, n) != n for dim, n in zip(dims, data.shape, strict=False))
+    unwritten = data.dtype.kind == "f" and data.itemsize > 2 and data == _UNWRITTEN
+    if is_short or (np.any(unwritten) and " since " in text(attrs, "units")):
+        raise ValueError(f"its {name} was not written to the end; without --dim it needs none")
+    return Coordinate(dims, np.where(unwritten, np.nan, data) if np.any(unwritten) else data, attrs)
+
+
+def _check_units(name: str, shards: Sequence[Shard]) -> None:
+    """Dates may count from any epoch. Shards in other units could not be put in order."""
+    units = {text(shard.coords[name].attrs, "units"): shard.source.path for shard in shards}
+    stated = [(unit, path) for unit, path in units.items() if unit and " since " not in unit]
+    if len(stated) > 1:
+        (unit, path), (other_unit, other) = stated[:2]
+        raise ValueError(
+            f"cannot join {path} and {other}: their {name} is in {unit!r} and in {other_unit!r}"
+        )
 
 
 def _kind(variable: Any) -> str:

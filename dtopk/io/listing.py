@@ -30,6 +30,7 @@ def files_of(path: str, format: str | None, options: Mapping[str, Any] | None) -
         if _is_glob(path):
             if not (found := _matches(path, options)):
                 raise FileNotFoundError("no file matches it")
+            found = _without_nesting(found, options)
             return [file for match in found for file in _inside(match, format, options)]
         return _inside(path, format, options)
 
@@ -62,6 +63,19 @@ def _matches(pattern: str, options: Mapping[str, Any] | None) -> list[str]:
         place.located()[0].invalidate_cache()
         found = [_url(place, path) for path in place.ask("glob")]
     return sorted(found, key=natural)
+
+
+def _without_nesting(matches: list[str], options: Mapping[str, Any] | None) -> list[str]:
+    """`**` matches a folder and what is in it. Only a Zarr store is kept in place of that."""
+
+    def above(path: str) -> set[str]:
+        inner, chained, rest = path.partition("::")
+        return {inner[: slash.start()] + chained + rest for slash in re.finditer("/", inner)}
+
+    paths = list(dict.fromkeys(match.rstrip("/") for match in matches))
+    folders = set(paths) & {folder for path in paths for folder in above(path)}
+    stores = {folder for folder in folders if zarr_metadata(Place.of(folder, options))}
+    return [p for p in paths if (p in stores or p not in folders) and stores.isdisjoint(above(p))]
 
 
 def _url(place: Place, path: str) -> str:

@@ -100,3 +100,16 @@ def in_output_order(axes: tuple[int, ...], result: TopK) -> TopK:
 
 def _bare_fields(axes: tuple[int, ...], result: TopK) -> dict[str, Array]:
     return {name: np.asarray(x) for name, x in in_output_order(axes, result)._asdict().items()}
+
+
+def as_json(value: Any) -> Any:
+    """Attributes as Zarr takes them."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {name: as_json(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [as_json(item) for item in value]
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    return value if value is None or isinstance(value, str | int | float) else str(value)

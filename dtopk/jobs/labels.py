@@ -4,6 +4,7 @@ The accessor's code fetches each label's *place* in its coordinate. So a label i
 or turned into text once, however often it wins.
 """
 
+import datetime
 from collections.abc import Callable, Hashable, Mapping
 from functools import cached_property, partial
 from pathlib import Path
@@ -15,7 +16,7 @@ import xarray as xr
 from dtopk.arrays import Array, TopK
 from dtopk.graph.blocks import Box
 from dtopk.io.labels import Labels
-from dtopk.jobs.contents import Contents, Field, in_output_order
+from dtopk.jobs.contents import Contents, Field, as_json, in_output_order
 from dtopk.jobs.question import Question
 from dtopk.jobs.tables import Column
 from dtopk.labelled import dates
@@ -42,7 +43,11 @@ class Labelled(Contents):
     def fields(self) -> dict[str, Field]:
         others = (name for name in self._kept.coords if name not in self._kept.dims)
         named = {"coordinates": " ".join(map(str, [*self._along, *others]))}
-        ranked = Field(self.question.dtype, _plain(self._attributes) | named)
+        dtype, attributes = self.question.dtype, _plain(self._attributes) | named
+        if (blank := self._blank) is not None:
+            dtype = blank.dtype
+            attributes |= {"_FillValue": blank} if dtype.kind in "iu" else {}
+        ranked = Field(dtype, attributes, blank)
         return {str(self._selection.by): ranked} | {
             name: Field(
                 table.dtype, _plain(table.attrs), table.data[-1] if self._has_gaps else None
@@ -55,6 +60,7 @@ class Labelled(Contents):
         return partial(
             _fields,
             str(self._selection.by),
+            self._blank,
             self._finder(rows),
             tables,
             self.question.output_axes,
@@ -86,13 +92,19 @@ class Labelled(Contents):
 
     def frame(self) -> xr.Dataset:
         frame = self._kept.copy()
+        if groups := self._selection.groups:
+            frame = frame.assign_coords({groups.dim: _without_objects(groups.labels)})
         frame.attrs = _plain(frame.attrs)
         for variable in frame.variables.values():
             variable.attrs, variable.encoding = _plain(variable.attrs), _time_encoding(variable)
         return frame
 
     def begin_store(self, path: Path) -> None:
-        self.frame().to_zarr(path, zarr_format=3, consolidated=False)
+        frame = self.frame()
+        frame.attrs = as_json(frame.attrs)
+        for variable in frame.variables.values():
+            variable.attrs = as_json(variable.attrs)
+        frame.to_zarr(path, zarr_format=3, consolidated=False)
 
     def end_store(self, group: "zarr.Group") -> None:
         import zarr
@@ -113,6 +125,18 @@ class Labelled(Contents):
         return data.dtype.kind not in "biu" or bool(self._selection.groups or data.host_only)
 
     @cached_property
+    def _blank(self) -> Any:
+        """What stands for a missing integer, where its own number would not read as missing."""
+        (data,) = self.question.inputs
+        if not any(
+            s.may_be_masked and (s.decoding.wide or not s.decoding.gaps) for s in data.shards
+        ):
+            return None
+        if data.dtype.itemsize < 8:
+            return np.promote_types(data.dtype, np.float32).type(np.nan)
+        return data.dtype.type(np.iinfo(data.dtype).min or np.iinfo(data.dtype).max)
+
+    @cached_property
     def _tables(self) -> dict[str, xr.Variable]:
         return {name: _storable(label, self._has_gaps) for name, label in self._along.items()}
 
@@ -128,6 +152,7 @@ class Labelled(Contents):
 
 def _fields(
     name: str,
+    blank: Any,
     find: Callable[[TopK], dict[Hashable, xr.Variable]],
     tables: Mapping[str, Array],
     axes: tuple[int, ...],
@@ -137,7 +162,19 @@ def _fields(
     result = in_output_order(axes, result)
     found = find(result)
     labels = {label: tables[label][found[label].transpose(*dims).data] for label in tables}
-    return {name: np.asarray(result.values)} | labels
+    values = (
+        result.values if blank is None else np.ma.filled(result.values.astype(blank.dtype), blank)
+    )
+    return {name: np.asarray(values)} | labels
+
+
+def _without_objects(labels: xr.Variable) -> xr.Variable:
+    """Files have no type for Python's dates and times of day, which groups may be named by."""
+    first = labels.data[0] if labels.size else None
+    if not isinstance(first, datetime.date | datetime.time):
+        return labels
+    dtype = "M8[s]" if isinstance(first, datetime.date) else str
+    return xr.Variable(labels.dims, labels.data.astype(dtype), labels.attrs)
 
 
 def _places(label: xr.Variable) -> xr.Variable:
@@ -175,8 +212,8 @@ def _for_a_table(label: xr.Variable, as_text: bool) -> Array:
         return np.array([date.isoformat() for date in labels], str if as_text else object)
     if labels.dtype.kind in "OSUT":
         return _as_strings(labels)
-    if as_text and labels.dtype.kind == "M":  # without the zeros that all of them end in
-        coarse = (labels.astype(f"M8[{unit}]") for unit in ("D", "s", "ms", "us"))
+    if as_text and labels.dtype.kind in "mM":  # without the zeros that all of them end in
+        coarse = (labels.astype(f"{labels.dtype.kind}8[{unit}]") for unit in ("D", "s", "ms", "us"))
         return next((c for c in coarse if np.array_equal(c, labels, equal_nan=True)), labels)
     return labels
 

@@ -10,7 +10,7 @@ import xarray as xr
 
 from dtopk.arrays import TopK
 from dtopk.io.chunking import whole
-from dtopk.jobs.contents import Contents
+from dtopk.jobs.contents import Contents, as_json
 from dtopk.jobs.tables import widened
 
 
@@ -30,16 +30,16 @@ def write_netcdf(path: Path, contents: Contents, result: TopK) -> None:
 
 
 def _for_netcdf(attributes: Mapping[Any, Any]) -> dict[Any, Any]:
-    """Zarr's attributes are JSON, of which netCDF has only text, numbers and flat lists."""
+    """Of what Zarr and HDF5 allow, netCDF has only text, numbers and flat lists of either."""
 
     def fits(value: Any) -> bool:
-        items = value if isinstance(value, list | tuple) else [value]
-        kinds = {np.asarray(item).dtype.kind for item in items if not isinstance(item, list)}
-        return all(not isinstance(item, list) for item in items) and (
-            kinds <= set("iuf") or kinds <= set("SU")
-        )
+        items = value if isinstance(value, list | tuple) or np.ndim(value) else [value]
+        if any(isinstance(item, list | tuple | np.ndarray) for item in items):
+            return False
+        kinds = {np.asarray(item).dtype.kind for item in items}
+        return kinds <= set("iuf") or kinds <= set("SU")
 
     return {
-        name: value if fits(value) else json.dumps(value, default=str)
+        name: value if fits(value) else json.dumps(as_json(value))
         for name, value in attributes.items()
     }

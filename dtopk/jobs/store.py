@@ -17,7 +17,7 @@ import numpy as np
 import zarr
 
 from dtopk.arrays import Array
-from dtopk.jobs.contents import Contents
+from dtopk.jobs.contents import Contents, as_json
 from dtopk.jobs.folders import Folder
 
 Block = tuple[int, ...]  # a chunk's number along each axis
@@ -57,6 +57,7 @@ class Progress:
     def _write_chunk(self, name: str, block: Block, chunk: Array) -> None:
         # Zarr would leave out a chunk that equals the fill value, as -0.0 does.
         array = _array(self.folder, name).with_config({"write_empty_chunks": True})
+        chunk = np.ascontiguousarray(chunk)  # Zarr writes strings in the order of their memory
         array.blocks[block] = chunk.view(np.uint16) if chunk.dtype.name == "bfloat16" else chunk
         self.folder.flush(f"{name}/{array.metadata.encode_chunk_key(block)}")
 
@@ -120,8 +121,7 @@ class Store:
                     shape=contents.shape,
                     dtype=np.uint16 if is_bfloat16 else str if dtype.kind in "UO" else dtype,
                     chunks=tuple(max(size, 1) for size in chunks),
-                    attributes={name: _as_json(value) for name, value in attributes.items()}
-                    | ({"dtype": "bfloat16"} if is_bfloat16 else {}),
+                    attributes=as_json(attributes) | ({"dtype": "bfloat16"} if is_bfloat16 else {}),
                     dimension_names=contents.dims,
                     fill_value=fill_value,
                 )
@@ -171,10 +171,6 @@ def _group(folder: Folder, mode: Any) -> zarr.Group:
 
 def _array(folder: Folder, name: str) -> Any:
     return zarr.open_array(str(folder), path=name, mode="r+", zarr_format=3)
-
-
-def _as_json(value: Any) -> Any:
-    return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
 
 
 @contextmanager

@@ -87,6 +87,8 @@ def _pieces(columns: Mapping[str, Column], indices: Array, size: int) -> Iterato
 def _text(array: Array) -> Array:
     if array.dtype == object:
         return array
+    if array.dtype.kind == "m":
+        return np.array([str(duration) for duration in array], str)  # a cast cuts the unit short
     return (widened(array) if array.dtype.name == "bfloat16" else array).astype(str)
 
 

@@ -46,7 +46,9 @@ def _operand(name: str, value: Any, x: Array, kinds: str, dtype: Any, wanted: st
     check_dense(name, array)
     if is_masked(array):
         if np.ma.is_masked(array):
-            raise ValueError(f"{name} has masked entries; say what they mean with its filled()")
+            raise ValueError(
+                f"{name} has masked entries; say what they mean, with filled() or fillna()"
+            )
         array = array.data
     if array.dtype.kind not in kinds:
         if array.size != 0:  # NumPy makes floats of an empty list

@@ -131,6 +131,7 @@ def test_a_lazy_container_is_reduced_chunk_by_chunk(lazy):
         lambda x: dtopk.group_topk(x, 2, offsets=[0, 1500, 3000], axis=0),
         lambda x: [dtopk.take_along_axis(x, [4, 2999], axis=None)],
         lambda x: dtopk.knn([[0.0, 1.0]], x, 3) if x.ndim == 2 else [],
+        lambda x: dtopk.xla.approx_top_k([x], [0.0], 5, 0, "gt"),
     ],
 )
 def test_so_it_is_by_the_other_calls(lazy, call):
@@ -140,6 +141,29 @@ def test_so_it_is_by_the_other_calls(lazy, call):
     for found, expected in zip(result, call(x), strict=True):
         assert type(found) is np.ndarray
         np.testing.assert_array_equal(found, expected)
+
+
+def test_an_index_keeps_the_chunks_of_a_lazy_container():
+    index = dtopk.Index(xr.DataArray(da.from_array(np.eye(4), (2, 4))))
+    assert index._base.numblocks == (2, 1)
+    assert index.search(np.eye(4)[3:], 1).indices.tolist() == [[3]]
+
+
+def test_a_dask_series_whose_dtype_dask_has_guessed_wrong():
+    table = pytest.importorskip("dask.dataframe").from_pandas(pd.DataFrame({"k": range(4)}), 2)
+    joined = table.merge(pd.DataFrame({"k": range(3), "v": [5, 7, 6]}), how="left")
+    oracle.assert_same(dtopk.topk(joined.v, 2), (np.array([7.0, 6.0]), np.array([1, 2])))
+
+
+def test_categories_keep_their_precision():
+    numbers = [2**53, None, 2**53 + 1]
+    series = pd.Series(numbers, dtype="Int64").astype("category")
+    for x in (
+        series,
+        series.array,
+        pytest.importorskip("pyarrow").array(numbers).dictionary_encode(),
+    ):
+        assert dtopk.topk(x, 3, nan="largest").indices.tolist() == [2, 0, 1]
 
 
 def test_chunks_of_another_dtype_than_the_declared_one():

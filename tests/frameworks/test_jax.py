@@ -96,6 +96,17 @@ def test_only_candidates_travel():
     assert "[2,4000]" not in program
 
 
+def test_vmap_over_a_sharded_batch():
+    mesh = jax.make_mesh(
+        (2,), ("a",), (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu")[:2]
+    )
+    x = strategies.make("normal", (2, 100), np.float32)
+    found = jax.vmap(lambda row: xla.top_k(row, 3))(
+        jax.device_put(x, jax.NamedSharding(mesh, P("a")))
+    )
+    assert_bits_equal(found, jax.lax.top_k(x, 3))
+
+
 def test_inside_shard_map():
     x = strategies.make("normal", (8, 100), np.float32)
 

@@ -158,6 +158,26 @@ def test_padding_has_no_gradient(scores):
     assert x.grad.tolist() == [[1, 1, 0, 0, 0], [0] * 5]
 
 
+def test_a_compiled_call_takes_a_new_length(scores):
+    x, call = scores(2, 40), lambda x, n: dtopk.topk(x, 2, lengths=n)
+    compiled = torch.compile(call, fullgraph=True, backend="aot_eager")
+    for n in 30, 20, 10:
+        assert_equal(compiled(x, n), x[:, :n].topk(2))
+
+
+def test_nothing_to_rank_still_has_a_gradient(scores):
+    x = scores(2, 3).requires_grad_()
+    dtopk.topk(x[:, :0], 2, lengths=0).values.sum().backward()
+    dtopk.knn(x, x[:0], 2, where=x[:0, 0] > 0).values.sum().backward()
+    assert not x.grad.any()
+    with pytest.raises(TypeError, match=r"does not work under torch\.func"):
+        torch.func.grad(lambda x: dtopk.knn(x, x, 1).values.sum())(x)
+
+
+def test_a_plan_takes_pytorchs_dtypes():
+    assert dtopk.SelectK(2, 4, 2, torch.bfloat16) == dtopk.SelectK(2, 4, 2, "bfloat16")
+
+
 def test_a_plan_takes_tensors(scores):
     x = scores(4, 3000)
     plan = dtopk.SelectK(4, 3000, K, "float32", device=0 if x.is_cuda else "cpu")

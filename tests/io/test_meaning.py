@@ -7,6 +7,7 @@ from pathlib import Path
 import h5py
 import netCDF4
 import numpy as np
+import pandas as pd
 import pytest
 import xarray as xr
 import zarr
@@ -140,6 +141,15 @@ def test_globs_and_folders_are_in_natural_order_and_other_orders_get_a_warning()
         assert read("parts").tolist() == read("parts/part-*.npy").tolist() == list(range(1, 13))
     with pytest.warns(InputWarning, match="part-12.npy is taken before parts/part-2.npy"):
         assert read(sorted(map(str, Path("parts").glob("*.npy"))))[:2].tolist() == [1, 10]
+
+
+def test_a_recursive_glob_takes_each_shard_once():
+    Path("all/a.parquet").mkdir(parents=True)
+    pd.DataFrame({"x": [1, 9]}).to_parquet("all/a.parquet/part-0.parquet")
+    zarr.create_array("all/b.zarr", data=np.array([3]))
+    assert read("all/**/*.parquet").tolist() == [1, 9]
+    assert read("all/**").tolist() == [1, 9, 3]
+    assert "would become a shard" in commands.fail("run", "all", "-k", 1, "-o", "all/o.zarr")
 
 
 def test_the_checksum_of_an_uncompressed_npz():

@@ -4,6 +4,7 @@ import csv
 from pathlib import Path
 
 import dask
+import h5py
 import netCDF4
 import numpy as np
 import pandas as pd
@@ -60,6 +61,7 @@ def load(path):
     [
         ("time", None),
         ("level", None),
+        ("city", None),
         ("time,city", None),
         ("time", "time.year"),
         ("time", "time.season"),
@@ -177,3 +179,53 @@ def test_a_labelled_job_on_one_gpu(groupby):
     )
     expected = weather.dtopk.topk(3, "time", by="heat", groupby=groupby)
     xr.testing.assert_identical(load("o.nc"), expected)
+
+
+@pytest.mark.parametrize("output", ["o.nc", "o.zarr"])
+@pytest.mark.parametrize("dtype", ["Int8", "Int64"])
+def test_a_missing_integer_stays_missing(output, dtype):
+    pd.DataFrame({"x": pd.array([-5, None, -3], dtype)}).to_parquet("x.parquet")
+    succeed("run", "x.parquet", "--dim", "dim_0", "-k", 3, "-o", output)
+    np.testing.assert_array_equal(load(output).x, [-3, -5, np.nan])
+    assert succeed("run", output, "--key", "x", "-k", 1).out.split()[-2] == "0"
+
+
+@pytest.mark.parametrize("output", ["o.nc", "o.zarr"])
+def test_groups_of_dates_and_odd_attributes_can_be_saved(output):
+    hours = xr.date_range("2000", periods=4, freq="12h")
+    xr.DataArray([1.0, 2, 4, 3], {"time": hours}, name="x").to_netcdf("x.nc")
+    with h5py.File("x.nc", "r+") as file:
+        for holder in file, file["x"]:
+            holder.attrs.update(affine=np.eye(2), letters=np.array([b"a", b"b"]))
+    succeed("run", "x.nc", "--dim", "time", "--groupby", "time.date", "-k", 1, "-o", output)
+    found = load(output)
+    assert (found.x.values.tolist(), list(found.letters)) == ([[2], [4]], ["a", "b"])
+    assert (found.date.values == hours[::2]).all()
+
+
+def test_durations_are_printed_whole():
+    xr.DataArray([1.0, 2], {"lead": np.array([1, 3], "m8[D]").astype("m8[ns]")}).to_netcdf("x.nc")
+    assert "3 days" in succeed("run", "x.nc", "--dim", "lead", "-k", 1).out
+    np.save("x.npy", np.array([10**15], "m8[ns]"))
+    assert "1000000000000000 nanoseconds" in succeed("run", "x.npy", "-k", 1).out
+
+
+def test_dates_that_were_never_written_are_refused():
+    write_years()
+    with netCDF4.Dataset("heat-a.nc", "a") as file:
+        file["heat"][:, 12] = 99
+    assert "heat-a.nc: its time was not written to the end" in fail(*HOT, "--dim", "time")
+
+
+def test_shards_that_may_not_belong_together():
+    def save(path, name, z, **attributes):
+        xr.DataArray([1.0], {"z": ("z", [z], attributes)}, "z", name).to_netcdf(path)
+
+    save("a.nc", "low", 500, units="hPa")
+    save("b.nc", "low", 10_000, units="Pa")
+    save("c.nc", "high", 850)
+    xr.DataArray([1.0], dims="z", name="low").to_netcdf("d.nc")
+    job = "run", "--dim", "z", "-k", 1, "a.nc"
+    assert "their z is in 'hPa' and in 'Pa'" in fail(*job, "b.nc")
+    assert "c.nc are taken as one array" in succeed(*job, "c.nc").err
+    assert "d.nc has none" in succeed(*job, "d.nc").err

@@ -9,7 +9,6 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
-import s3fs
 import xarray as xr
 import zarr
 
@@ -135,7 +134,7 @@ def hiccups(s3, s3_endpoint, monkeypatch):
         threading.Thread(target=proxy.serve_forever, args=[0.01]).start()
         monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{proxy.server_port}")
         monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")  # or the client would hide what dtopk does
-        s3fs.S3FileSystem.clear_instance_cache()
+        s3.fs.clear_instance_cache()
         yield requests
         proxy.shutdown()
 

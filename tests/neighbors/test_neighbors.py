@@ -276,3 +276,9 @@ def test_too_few_rows_of_unknown_number_name_the_callers_k():
     base = da.ones((4, 3), chunks=2)[da.arange(4, chunks=2) < 2]
     with pytest.raises(ValueError, match=r"k=2 .* n=2 .* exclude_self"):
         dtopk.knn(np.ones((1, 3)), base, 2, exclude_self=True).values.compute()
+
+
+def test_an_empty_base_in_several_chunks_gives_padding(device):
+    base = da.from_array(device.put(np.ones((0, 3))), ((0, 0), (2, 1)))
+    found = dtopk.knn(device.put(np.ones((2, 3))), base, 1, where=da.ones(0, dtype=bool))
+    assert to_host(found.indices).tolist() == [[-1], [-1]]

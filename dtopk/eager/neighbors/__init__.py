@@ -50,15 +50,15 @@ def nearest(
 
     `parts` are what `prepare` made of `base`.
     """
-    if is_cupy(base) and queries.device != base.device:
-        raise ValueError(
-            f"queries are on GPU {queries.device.id} and base is on GPU {base.device.id}; "
-            "move them to one"
-        )
     search = search._replace(k=min(search.k, len(base)))
     with on_device_of(base), np.errstate(all="ignore"):
         if len(queries) == 0 or search.k == 0:
             return padding(base, (len(queries), search.k), search.query.order)
+        if is_cupy(base) and queries.device != base.device:
+            raise ValueError(
+                f"queries are on GPU {queries.device.id} and base is on GPU {base.device.id}; "
+                "move them to one"
+            )
         if search.where is not None:
             search = search._replace(where=moved(search.where, base))
         room, stop = backend_for(base).tile_bytes(), 0

@@ -28,7 +28,7 @@ def select(x: Array, within: Within, query: Query, index_dtype: Any, start: int)
     limits, names = jax.tree.flatten(within)
     # Inside `shard_map` the results vary over each mesh axis that some operand varies over. This
     # scalar gets that type by JAX's own rules, and XLA then drops it as unused.
-    model = sum(a[(0,) * a.ndim].astype(index_dtype) for a in (x, *limits))
+    model = sum(a.astype(index_dtype).sum(dtype=index_dtype) for a in (x, *limits))
     options = {"names": names, "query": query, "index_dtype": index_dtype, "start": start}
     return TopK(*_SELECT.bind(model, x, *limits, **options))
 

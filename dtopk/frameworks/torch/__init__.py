@@ -23,7 +23,8 @@ _PLAIN = torch.Tensor, torch.nn.Parameter
 
 def takes(*others: Any) -> bool:
     """Whether the other arguments can become tensors, which a Dask array must not."""
-    return not any(hasattr(a, "dask") or is_jax(a) for a in others)
+    arrays = [a for a in others if not isinstance(a, int | torch.SymInt)]
+    return not any(hasattr(a, "dask") or is_jax(a) for a in arrays)
 
 
 def select(x: Tensor, axis: checks.Axis, request: Request, within: Within | None) -> TopK:
@@ -155,6 +156,8 @@ def _fetch(rows: Tensor, positions: Tensor, fill: Tensor | None) -> Tensor:
 
 
 def _check_take(x: Tensor, indices: Tensor, axis: checks.Axis, fill_value: Any) -> None:
+    if fill_value is np.ma.masked:
+        raise TypeError("fill_value is masked, but tensors have no mask")
     x, indices = (
         np.broadcast_to(np.empty((), numpy_dtype(a.dtype)), a.shape) for a in (x, indices)
     )

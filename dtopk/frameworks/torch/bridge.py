@@ -47,6 +47,8 @@ class TorchBridge(ForeignBridge):
         return ordinal_of(self.device)
 
     def view(self, x: Tensor) -> Array:
+        if torch._C._functorch.is_functorch_wrapped_tensor(x):
+            raise TypeError("this function does not work under torch.func or torch.vmap")
         x = x.detach().resolve_conj().resolve_neg()
         return _as_cupy(x) if x.is_cuda else as_numpy(x)
 

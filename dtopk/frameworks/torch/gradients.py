@@ -22,7 +22,7 @@ def selected(values: Tensor, indices: Tensor, x: Tensor, axis: int, padded: bool
     if not padded:
         return x.gather(axis, indices)
     if x.shape[axis] == 0:
-        return values
+        return values + x.sum(axis, keepdim=True)
     return x.gather(axis, indices.clamp(min=0)).where(indices >= 0, values)
 
 
@@ -55,6 +55,8 @@ def merged(
 
 def scored(values: Tensor, indices: Tensor, queries: Tensor, base: Tensor, metric: str) -> Tensor:
     """`values`, which are the scores of `queries` against the rows `indices` of `base`."""
+    if not len(base):
+        return values + (queries.sum() + base.sum()).to(values.dtype) * 0
     # One NaN would spread to the gradient of every vector that it meets.
     finite = values.isfinite()[..., None]
     left, right = (x.to(values.dtype).where(finite, 0) for x in (queries[:, None], base[indices]))
