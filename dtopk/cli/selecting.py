@@ -243,6 +243,8 @@ def knn(
 
 
 def _check_outside(output: str | None, inputs: Sequence[str]) -> None:
-    folder = Path(output or ".").absolute().parent.resolve()
-    if output and any(Path(path).resolve() == folder for path in inputs):
+    if output is None:
+        return
+    folder = Path(output).absolute().parent.resolve()
+    if folder.is_dir() and any(Path(path).resolve() == folder for path in inputs):
         raise click.UsageError(f"{output} would become a shard of the input; write it elsewhere")
