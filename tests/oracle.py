@@ -83,7 +83,9 @@ def within(shape, axis, starts=None, lengths=None, where=None):
     batch, competes = places.shape[:-1], np.zeros(math.prod(shape), bool)
     for row in np.ndindex(batch):
         start = 0 if starts is None else int(np.broadcast_to(starts, batch)[row])
-        stop = 2**70 if lengths is None else start + int(np.broadcast_to(lengths, batch)[row])
+        stop = 2**70
+        if lengths is not None:
+            stop = start + min(int(np.broadcast_to(lengths, batch)[row]), 2**63 - 1)
         competes[places[row][max(start, 0) : max(stop, 0)]] = True
     return competes.reshape(shape) & (True if where is None else where)
 

@@ -195,7 +195,8 @@ def test_sparse(device, data, order, axis, k):
     expected = among(x, k, axis, limits, stored, **order)
     oracle.assert_same(dtopk.topk(matrix, k, axis, **limits, **order), expected)
     assert oracle.to_host(matrix.data).tobytes() == before
-    if x.size:
+    # Dask declares chunks of `coo_matrix` to be dense, so there k may not exceed the row.
+    if x.size and (type(matrix).__name__ != "coo_matrix" or k <= min(x.shape)):
         result = dtopk.topk(sparse_chunks(data, matrix), k, axis, split_every=2, **limits, **order)
         oracle.assert_same(computed(result), expected)
 
