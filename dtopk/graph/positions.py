@@ -44,6 +44,8 @@ class RowSpace(NamedTuple):
 
     def place(self, indices: Array, origin: Sequence[int], box: Sequence[int]) -> Array:
         """Positions in the row, from `indices` into the chunk `box` at `origin`."""
+        if 0 in box:  # its origin can lie past the row, and past what an index holds
+            return indices
         if tuple(box[1:]) != self.shape[1:] and indices.size:
             indices = _moved(indices, self.flat(unravel(indices % MASKED, box)))
         return shift(indices, self.flat(origin))

@@ -10,6 +10,7 @@ from numpy import inf, nan
 
 import dtopk
 from dtopk import eager
+from tests.api.drawing import with_unknown_sizes
 from tests.oracle import to_host
 
 HALF = [-2, -0.5, 0.25, -1] + [-inf] * 4096
@@ -92,6 +93,12 @@ def test_unknown_chunk_sizes(device):
     too_many = dtopk.topk(x[x > 2], 5)
     with pytest.raises(ValueError, match=r"k=5 .* n=4"):
         too_many.values.compute()
+
+
+def test_empty_last_chunks_beside_an_unknown_length():
+    x = da.from_array(np.array([[[3, 9, 5]]]), ((1, 0), (1, 0), (3,)))
+    values, indices = dask.compute(*dtopk.topk(with_unknown_sizes(x, {2}), 2, None))
+    assert (values.tolist(), indices.tolist()) == ([9, 5], [1, 2])
 
 
 @pytest.mark.parametrize("lazily", [False, True])
