@@ -18,6 +18,8 @@ from dtopk.io.tiles import Codec, Stored, Tiled, undo
 _COMPRESSORS = {"blosc", "bz2", "crc32c", "gzip", "lz4", "zlib", "zstd"}
 _ABSENT = 2**64 - 1  # in the index of a shard
 _ASSUMED_RATIO = 2  # for a guess of the stored size, which only a listing would tell
+# Before fsspec 2026.9, a zip archive says with KeyError that it lacks a file.
+_NO_SUCH_FILE = FileNotFoundError, IsADirectoryError, NotADirectoryError, KeyError
 
 
 def store_of(place: Place) -> Any:
@@ -25,7 +27,9 @@ def store_of(place: Place) -> Any:
 
     if not place.is_remote:
         return LocalStore(place.root, read_only=True)
-    return FsspecStore.from_url(place.root, dict(place.options), read_only=True)
+    return FsspecStore.from_url(
+        place.root, dict(place.options), read_only=True, allowed_exceptions=_NO_SUCH_FILE
+    )
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
