@@ -61,7 +61,8 @@ def counted_round(request):
     handle.inner_test = counting
     yield
     handle.inner_test = test
-    request.node.user_properties.append(("cases", passed))
+    device = "GPU" if request.node.get_closest_marker("gpu") else "CPU"
+    request.node.user_properties.append(("cases", {device: passed}))
 
 
 def pytest_terminal_summary(terminalreporter):
@@ -71,8 +72,7 @@ def pytest_terminal_summary(terminalreporter):
     cases = Counter()
     for report in terminalreporter.getreports(""):
         if report.when == "teardown" and report.nodeid in passed:
-            device = "GPU" if "gpu" in report.keywords else "CPU"
-            cases[device] += dict(report.user_properties).get("cases", 0)
+            cases.update(dict(report.user_properties).get("cases", {}))
     for device, count in sorted(cases.items()):
         terminalreporter.write_line(f"{count:,} random cases passed on the {device}")
 
