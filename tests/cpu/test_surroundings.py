@@ -106,6 +106,7 @@ def test_the_caller_does_the_work_of_threads_that_cannot_start(monkeypatch):
 @pytest.mark.parametrize("thread_count", ["1", "2"])
 def test_ctrl_c_ends_a_call_of_many_minutes_and_its_threads(thread_count):
     interrupted = """
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
 call()
 rows = np.broadcast_to(np.arange(1 << 24, dtype=np.float32), (1 << 18, 1 << 24))
 threading.Timer(1.5, os.kill, (os.getpid(), signal.SIGINT)).start()

@@ -33,6 +33,7 @@ PROBLEMS = [
     ((2, 10**5, 50, False), {}),
     ((5000, 3000, 10, True), {}),
     ((1, 10**5, 10**4, False), {}),
+    ((1, 10**4, 400, False), {}),
     ((1, 10**5, 400, False), {}),
     ((1, 2**33, 10**7, False), {}),
     ((1, 2**24, 100, False), {"windows": Windows(4096, 0)}),
@@ -84,7 +85,9 @@ def static_shared_bytes(cubin, name):
 )
 def test_every_kernel_compiles_and_fits_shared_memory(card, dtype):
     launches = launches_of(card, dtype)
-    assert {kernel.name for kernel in launches} == {p.stem for p in nvrtc.DIRECTORY.glob("*.cu")}
+    unused = {p.stem for p in nvrtc.DIRECTORY.glob("*.cu")} - {kernel.name for kernel in launches}
+    # With wide keys, the smallest shared memory holds no list for a row worth cutting into parts.
+    assert unused == ({"sift_parts"} if card == "sm_75" else set())
     for kernel, launch in launches.items():
         cubin = compiled(nvrtc.source_of(kernel), card)
         needed = static_shared_bytes(cubin, kernel.name) + launch.shared_bytes
