@@ -22,6 +22,11 @@ class LocalFolder:
     def __str__(self) -> str:
         return str(self.path)
 
+    @property
+    def for_zarr(self) -> Path:
+        """Zarr takes text for a URL, and cuts it off at a ";", "?" or "#"."""
+        return self.path
+
     def attempt(self, action: Callable[[], Result]) -> Result:
         return action()
 
@@ -71,6 +76,10 @@ class RemoteFolder:
     place: Place
 
     def __str__(self) -> str:
+        return str(self.place)
+
+    @property
+    def for_zarr(self) -> str:
         return str(self.place)
 
     def attempt(self, action: Callable[[], Result]) -> Result:

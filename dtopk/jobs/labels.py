@@ -100,11 +100,14 @@ class Labelled(Contents):
         return frame
 
     def begin_store(self, path: Path) -> None:
+        from zarr.storage import LocalStore
+
         frame = self.frame()
         frame.attrs = as_json(frame.attrs)
         for variable in frame.variables.values():
             variable.attrs = as_json(variable.attrs)
-        frame.to_zarr(path, zarr_format=3, consolidated=False)
+        # xarray would hand a path to Zarr as text, which takes that for a URL.
+        frame.to_zarr(LocalStore(path), zarr_format=3, consolidated=False)
 
     def end_store(self, group: "zarr.Group") -> None:
         import zarr

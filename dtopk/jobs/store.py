@@ -161,16 +161,16 @@ class Store:
         self.contents.end_store(_group(self.folder, "r+"))
         # Without its random name, a finished store is the same however its job went.
         ending: dict[str, Any] = {"progress": "finished", "complete": True}
-        zarr.open_group(str(self.folder), mode="r+").attrs["dtopk"] = self.record | ending
+        zarr.open_group(self.folder.for_zarr, mode="r+").attrs["dtopk"] = self.record | ending
         self.folder.flush("zarr.json")
 
 
 def _group(folder: Folder, mode: Any) -> zarr.Group:
-    return zarr.open_group(str(folder), mode=mode, zarr_format=3, use_consolidated=False)
+    return zarr.open_group(folder.for_zarr, mode=mode, zarr_format=3, use_consolidated=False)
 
 
 def _array(folder: Folder, name: str) -> Any:
-    return zarr.open_array(str(folder), path=name, mode="r+", zarr_format=3)
+    return zarr.open_array(folder.for_zarr, path=name, mode="r+", zarr_format=3)
 
 
 @contextmanager

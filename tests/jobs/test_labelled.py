@@ -88,6 +88,25 @@ def test_missing_dates_of_another_calendar(output, corners):
     np.testing.assert_array_equal(numbers >= numbers.attrs.get("valid_min", 0), found)
 
 
+@pytest.mark.parametrize("ending", [".zarr", ".nc", ".parquet", ".csv", ".npz"])
+@pytest.mark.parametrize("mark", ";#?%&")
+def test_a_name_is_not_taken_for_a_url(ending, mark):
+    write_years()
+    flags = [] if ending == ".npz" else ["--dim", "time"]
+    Path(folder := f"a{mark}20").mkdir()
+    for output in f"plain{ending}", f"{folder}/b{mark}20{ending}":
+        succeed("run", "heat-a.nc", "-k", 3, *flags, "-o", output)
+    assert {path.name for path in Path().glob("[ab]*")} == {folder}
+    (written,) = Path(folder).iterdir()
+    assert written.name == f"b{mark}20{ending}"
+    if ending in (".zarr", ".nc", ".npz"):
+        key = "--key", "values" if ending == ".npz" else "heat"
+        printed = [succeed("run", path, *key, "-k", 1).out for path in (written, f"plain{ending}")]
+        assert printed[0] == printed[1]
+    else:
+        assert written.read_bytes() == Path(f"plain{ending}").read_bytes()
+
+
 @pytest.mark.parametrize("output", ["o.nc", "o.zarr"])
 def test_labels_keep_their_last_digit(output):
     ticks = np.datetime64("2024-01-01", "ns") + np.array([1, 10**17 + 1, 10**17 + 2])

@@ -58,7 +58,7 @@ def site(tmp_path):
 def check_success(log, hosts):
     assert [line for line in log.splitlines() if not EXPECTED_LINE.fullmatch(line)] == []
     assert log.count("with 1 CPU worker") == hosts
-    oracle.assert_same(read_store(JOB[-1]), oracle.topk(X, 3))
+    oracle.assert_same(read_store(Path(JOB[-1])), oracle.topk(X, 3))
     assert not list(Path().glob(".*"))
 
 
