@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dtopk.arrays import Array, Candidates
-from dtopk.cpu import ranking, threads, tiles
+from dtopk.cpu import ranking, short_rows, threads, tiles
 from dtopk.cpu.compiling import Pointer, inlined, kernel
 from dtopk.cpu.integers import Integers, integer_at
 from dtopk.cpu.keys import Constants, bits_behind, constants_of
@@ -18,6 +18,7 @@ from dtopk.cpu.ranking import Space
 from dtopk.cpu.rows import AHEAD, Flags, allocate_up_to, plan_in_kernel, select_in_row
 from dtopk.cpu.vectors import LANES, advance, pointer_at, pointer_to, prefetch, row_at
 from dtopk.order import Order
+from dtopk.query import clipped
 
 TILES_PER_THREAD = 8  # rows differ in length, so threads need several to finish together
 
@@ -58,15 +59,20 @@ def within(
     def work(item: tuple[Block, int]) -> None:
         (first, block), part = item
         along = slice(n * part // parts, n * (part + 1) // parts)
+        piece = tiles.packed(rows[*block, along])
+        kept = None if flags is None else tiles.packed(flags[*block, along])
+        out = (array.reshape(-1)[(first * parts + part) * k :] for array in (bits, positions))
+        if parts == 1 and short_rows.fits(piece, k):
+            own = slice(first, first + piece.size // n)
+            ranges = clipped(_entries(starts, own), _entries(lengths, own), n)
+            short_rows.select_within(piece, k, constants, ranges, kept, *out)
+            return
         bounds = Integers.of(starts, first), Integers.of(lengths, first)
         tile = Tile(along.start, n, k, 0 if sorted or parts > 1 else k, parts * k, *bounds)
-        piece = tiles.packed(rows[*block, along])
         room = allocate_up_to(piece.shape[2], k, rows.dtype)
-        out = (array.reshape(-1)[(first * parts + part) * k :] for array in (bits, positions))
-        if flags is None:
+        if kept is None:
             _select(piece, tile, constants, *room, *out)
         else:
-            kept = tiles.packed(flags[*block, along])
             _select_where(piece, (kept.ctypes.data, *kept.strides), tile, constants, *room, *out)
 
     items = list(product(blocks_of(rows, height, thread_count), range(parts)))
@@ -115,6 +121,10 @@ def best_of_parts(bits: Array, positions: Array, k: int, order: Order) -> Candid
 
 def signed(array: Array) -> Array:
     return np.asarray(array).view(f"i{array.itemsize}")
+
+
+def _entries(array: Array | None, which: slice) -> Array | None:
+    return None if array is None else array.ravel()[which]
 
 
 Block = tuple[int, tuple[slice, slice]]  # the number of its first row, and where it lies

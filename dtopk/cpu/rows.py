@@ -147,7 +147,7 @@ def _competes(where: Flags, position: int) -> bool:
 
 
 @inlined
-def _prefetch_flags(where: Flags, at: int) -> None:
+def prefetch_flags(where: Flags, at: int) -> None:
     if where is not None:
         prefetch(where, at)
 
@@ -188,7 +188,7 @@ def _fold_long(
         peak, stop = repeat(order.lowest), start + plan.span
         while start < stop:
             top = repeat(order.lowest)
-            _prefetch_flags(where, start + 2 * AHEAD)
+            prefetch_flags(where, start + 2 * AHEAD)
             for lane in range(0, WORD, LANES):
                 prefetch(row, start + lane + AHEAD)
                 top = maximum(top, _keys_at(row, where, start + lane, order))

@@ -118,6 +118,19 @@ def test_many_short_rows(width, shape, k):
         check(x[..., ::-1, :], k, **order)
 
 
+@widths
+@pytest.mark.parametrize(("shape", "k"), [((16, 32), 1), ((2, 19, 77), 10), ((33, 300), 24)])
+def test_many_short_rows_that_are_not_full(width, shape, k):
+    rng, n = np.random.default_rng(shape), shape[-1]
+    for x, order in samples(width, shape):
+        starts, lengths = rng.integers(-n // 4, [[n], [2 * n]], (2, x.size // n))
+        ranges = {"starts": starts.reshape(shape[:-1]), "lengths": lengths.reshape(shape[:-1])}
+        where = rng.random(shape) < rng.random((*shape[:-1], 1)) ** 3  # many keep fewer than k
+        for limits in ranges, {"where": where}, {"where": where[..., :1, :], **ranges}:
+            expected = oracle.topk_among(x, oracle.within(shape, -1, **limits), k, **order)
+            oracle.assert_same(dtopk.topk(x, k, **limits, **order), expected)
+
+
 def test_short_rows_in_which_nearly_all_beat_the_cut():
     x = make("normal", (16, 2000), np.float32)
     x[::2, np.arange(2000) % 16 < 9] += 100  # which fills one group fewer than k
