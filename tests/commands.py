@@ -85,7 +85,8 @@ def eventually(condition, what, seconds=60):
 class Process:
     """A command in a process group of its own. If a test fails, pytest shows what it wrote."""
 
-    def __init__(self, *command, cwd=None, **variables):
+    def __init__(self, *command, cwd=None, quiet=False, **variables):
+        self._quiet = quiet
         path = os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])
         self._log = tempfile.NamedTemporaryFile("a")  # noqa: SIM115
         self.popen = subprocess.Popen(
@@ -129,7 +130,8 @@ class Process:
             with suppress(psutil.Error):
                 process.kill()
         self.popen.wait()
-        print(f"$ {' '.join(self.popen.args)}\n{self.log}")
+        if not self._quiet or any(error):
+            print(f"$ {' '.join(self.popen.args)}\n{self.log}")
         self._log.close()
 
 

@@ -44,7 +44,7 @@ def server():
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", port
-    with commands.Process(*command, **ISOLATION):
+    with commands.Process(*command, quiet=True, **ISOLATION):
         commands.eventually(lambda: _answers(port), "the S3 server")
         yield f"http://127.0.0.1:{port}"
 
