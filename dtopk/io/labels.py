@@ -82,6 +82,8 @@ def comparable(name: str, shards: Sequence[Shard]) -> list[Any]:
     """A coordinate of each shard as an xarray Variable, all with one kind of label."""
     found = [_decoded(name, shard) for shard in shards]
     kinds = [_kind(variable) for variable in found]
+    if len(set(kinds)) > 1 and _count_alike(name, shards):  # only some could be read as dates
+        return [_through_xarray(_written(name, shard)) for shard in shards]
     for shard, kind in zip(shards, kinds, strict=True):
         if kind != kinds[0]:
             raise ValueError(
@@ -136,17 +138,29 @@ def _are_close(left: Array, right: Array) -> Array:
 
 
 def _decoded(name: str, shard: Shard, use_cftime: bool | None = None) -> Any:
-    import xarray
+    """With dates where xarray reads them right, and else with their numbers."""
     from xarray.coders import CFDatetimeCoder
 
-    # xarray warns where it falls back on cftime's dates, which is no fault of the file.
-    with blaming(shard.source.path), warnings.catch_warnings(action="ignore"):
-        stored = xarray.Dataset({"labels": tuple(_written(name, shard))})
+    with blaming(shard.source.path):
+        stored = _written(name, shard)
         try:
-            dataset = xarray.decode_cf(stored, decode_times=CFDatetimeCoder(use_cftime)).load()
+            labels = _through_xarray(stored, CFDatetimeCoder(use_cftime))
         except (ValueError, OverflowError):  # as for "months since", which has no fixed length
-            dataset = xarray.decode_cf(stored, decode_times=False).load()
-    return dataset.variables["labels"]
+            return _through_xarray(stored)
+        # Among cftime's dates, a missing one would pass for the epoch.
+        is_cftime = labels.dtype == object and stored.data.dtype.kind in "iuf"
+        if is_cftime and (numbers := _through_xarray(stored)).isnull().any():
+            return numbers
+    return labels
+
+
+def _through_xarray(stored: Coordinate, decode_times: Any = False) -> Any:
+    import xarray
+
+    # xarray warns where it falls back on cftime's dates, which is no fault of the file.
+    with warnings.catch_warnings(action="ignore"):
+        dataset = xarray.Dataset({"labels": tuple(stored)})
+        return xarray.decode_cf(dataset, decode_times=decode_times).load().variables["labels"]
 
 
 def _written(name: str, shard: Shard) -> Coordinate:
@@ -158,6 +172,13 @@ def _written(name: str, shard: Shard) -> Coordinate:
     if is_short or (np.any(unwritten) and " since " in text(attrs, "units")):
         raise ValueError(f"its {name} was not written to the end; without --dim it needs none")
     return Coordinate(dims, np.where(unwritten, np.nan, data) if np.any(unwritten) else data, attrs)
+
+
+def _count_alike(name: str, shards: Sequence[Shard]) -> bool:
+    """Whether a number stands for the same date in all of them."""
+    attributes = (shard.coords[name].attrs for shard in shards)
+    (units, _), *others = {(text(attrs, "units"), text(attrs, "calendar")) for attrs in attributes}
+    return " since " in units and not others
 
 
 def _check_units(name: str, shards: Sequence[Shard]) -> None:

@@ -94,6 +94,7 @@ class Labelled(Contents):
         frame = self._kept.copy()
         if groups := self._selection.groups:
             frame = frame.assign_coords({groups.dim: _without_objects(groups.labels)})
+        frame = frame.assign_coords({name: dates.savable(v) for name, v in frame.variables.items()})
         frame.attrs = _plain(frame.attrs)
         for variable in frame.variables.values():
             variable.attrs, variable.encoding = _plain(variable.attrs), _time_encoding(variable)
@@ -190,7 +191,7 @@ def _storable(label: xr.Variable, has_gaps: bool) -> xr.Variable:
     if dates.holds_calendar_dates(flat):
         flat = dates.as_numbers(flat)
     elif flat.dtype.kind in "mM":
-        flat = xr.conventions.encode_cf_variable(flat)
+        flat = xr.conventions.encode_cf_variable(dates.savable(flat))
     data = flat.data
     attributes = {name: value for name, value in flat.attrs.items() if name != "_FillValue"}
     if data.dtype.kind in "OSUT":

@@ -12,6 +12,7 @@ from dtopk.arrays import TopK
 from dtopk.io.chunking import whole
 from dtopk.jobs.contents import Contents, as_json
 from dtopk.jobs.tables import widened
+from dtopk.labelled.dates import savable
 
 
 def write_netcdf(path: Path, contents: Contents, result: TopK) -> None:
@@ -20,7 +21,7 @@ def write_netcdf(path: Path, contents: Contents, result: TopK) -> None:
         attributes = dict(fields[name].attributes)
         contents.mend(name, array, attributes)
         encoding = {"dtype": str} if array.dtype == object else {}
-        dataset[name] = xr.Variable(contents.dims, widened(array), attributes, encoding)
+        dataset[name] = savable(xr.Variable(contents.dims, widened(array), attributes, encoding))
     dataset.attrs = _for_netcdf(dataset.attrs)
     for variable in dataset.variables.values():
         variable.attrs = _for_netcdf(variable.attrs)

@@ -1,4 +1,4 @@
-"""Dates of calendars such as `noleap` as numbers, since xarray cannot save a missing one."""
+"""Numbers for dates that xarray cannot save: far ones, and missing ones of other calendars."""
 
 from typing import Any
 
@@ -8,6 +8,8 @@ import pandas as pd
 import xarray as xr
 
 from dtopk.arrays import Array
+
+_WORDS = {"s": "seconds", "ms": "milliseconds", "us": "microseconds"}
 
 
 def holds_calendar_dates(variable: xr.Variable) -> bool:
@@ -25,6 +27,19 @@ def as_numbers(dates: xr.Variable) -> xr.Variable:
     numbers = xr.coders.CFDatetimeCoder().encode(xr.Variable("date", distinct, encoding=encoding))
     data = np.append(numbers.data.astype(np.float64), np.nan)[places].reshape(dates.shape)
     return xr.Variable(dates.dims, data, dates.attrs | numbers.attrs)
+
+
+def savable(variable: xr.Variable) -> xr.Variable:
+    """`variable`, as numbers if it has NumPy's dates with years of more than four digits."""
+    if variable.dtype.kind != "M":
+        return variable
+    dates = variable.to_numpy()
+    years = dates.astype("M8[Y]")
+    if not ((years < np.datetime64("-9999")) | (years > np.datetime64("9999"))).any():
+        return variable
+    unit, _ = np.datetime_data(dates.dtype)
+    attributes = {"units": f"{_WORDS[unit]} since 1970-01-01", "calendar": "proleptic_gregorian"}
+    return xr.Variable(variable.dims, dates.astype(np.int64), variable.attrs | attributes)
 
 
 def keep_readable(numbers: Array, attributes: Any, least: float) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
+import zarr
 
 import dtopk.xarray  # noqa: F401
 from tests.commands import cluster_in, contents, fail, succeed
@@ -248,3 +249,39 @@ def test_shards_that_may_not_belong_together():
     assert "their z is in 'hPa' and in 'Pa'" in fail(*job, "b.nc")
     assert "c.nc are taken as one array" in succeed(*job, "c.nc").err
     assert "d.nc has none" in succeed(*job, "d.nc").err
+
+
+@pytest.mark.parametrize("output", ["o.nc", "o.zarr", "o.csv", "o.parquet"])
+@pytest.mark.parametrize("files", ["a.nc", "?.nc"])
+def test_a_missing_date_of_another_calendar_is_not_the_epoch(files, output):
+    days = np.ma.masked_array([[10, 20, 30], [40, 50, 60]], [[0, 1, 0], [0, 0, 0]])
+    for name, times, heat in zip("ab", days, [[1, 9, 8], [2, 3, 4]], strict=True):
+        with netCDF4.Dataset(f"{name}.nc", "w") as file:
+            file.createDimension("visit", 3)
+            time = file.createVariable("time", "i4", "visit", fill_value=-1)
+            time.setncatts({"units": "days since 2000-01-01", "calendar": "noleap"})
+            time[:] = times
+            file.createVariable("heat", "f4", "visit")[:] = heat
+            file["heat"].coordinates = "time"
+    succeed("run", files, "--dim", "visit", "-k", 2, "-o", output)
+    if read := {"o.csv": pd.read_csv, "o.parquet": pd.read_parquet}.get(output):
+        found = read(output)["time"]
+    else:
+        found = xr.load_dataset(output, decode_times=False)["time"]
+        assert (found.units, found.calendar) == ("days since 2000-01-01", "noleap")
+    np.testing.assert_array_equal(found, [np.nan, 30])
+
+
+@pytest.mark.parametrize("output", ["o.nc", "o.zarr"])
+@pytest.mark.parametrize("year", ["12000", "-12000", "-4000"])
+def test_dates_of_far_years_as_values_and_as_labels(year, output):
+    dates = np.array([f"{year}-01-01T00:00:07", "2001-01-01"], "M8[s]")
+    group = zarr.open_group("far.zarr", mode="w")
+    for dim in "start", "end":
+        group.create_array(dim, data=dates, dimension_names=[dim])
+    group.create_array("due", data=np.stack([dates, dates]), dimension_names=["start", "end"])
+    succeed("run", "far.zarr", "--dim", "end", "-k", 2, "-o", output)
+    found = xr.load_dataset(output, decode_times=xr.coders.CFDatetimeCoder(time_unit="s"))
+    np.testing.assert_array_equal(found["start"], dates)
+    for name in "due", "end":
+        np.testing.assert_array_equal(found[name], [np.sort(dates)[::-1]] * 2)
