@@ -16,7 +16,7 @@ WINDOWS_PER_TILE = 1 << 17  # bounds the memory for windows that are only there 
 
 
 def select(rows: Array, k: int, order: Order, sorted: bool) -> Pair:
-    rows, constants = _signed(rows), constants_of(order)
+    rows, constants = tiles.signed(rows), constants_of(order)
     thread_count = threads.count_for(rows.nbytes)
     outers, inners, n = rows.shape
     lanes_fit = k <= columns.MOST_K and inners >= LANES
@@ -59,7 +59,7 @@ def select_windows(rows: Array, k: int | None, order: Order, windows: Windows, s
 
 
 def _deal(rows: Array, k: int | None, order: Order, windows: Windows, start: int) -> Pair:
-    rows, constants = _signed(rows), constants_of(order)
+    rows, constants = tiles.signed(rows), constants_of(order)
     thread_count, in_place = threads.count_for(rows.nbytes), tiles.is_contiguous(rows)
     parts = tiles.count_parts(rows, windows.count, thread_count, in_place)
     parts = max(parts, -(-rows.shape[2] // tiles.LONGEST_PART))
@@ -97,7 +97,3 @@ def _best_part(dealt: Pair, order: Order) -> Pair:
         wins = (rival_positions >= 0) & (beaten | (positions < 0))
         bits, positions = np.where(wins, rivals, bits), np.where(wins, rival_positions, positions)
     return bits, positions
-
-
-def _signed(rows: Array) -> Array:
-    return np.asarray(rows).view(f"i{rows.itemsize}")

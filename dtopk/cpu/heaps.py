@@ -14,7 +14,7 @@ from dtopk.cpu import threads, tiles
 from dtopk.cpu.compiling import Key, Pointer, inlined, kernel, routine
 from dtopk.cpu.integers import Integers, integer_at
 from dtopk.cpu.keys import Constants, bits_behind, clamp, constants_of
-from dtopk.cpu.ranges import Block, best_of_parts, blocks_of, signed
+from dtopk.cpu.ranges import Block, best_of_parts, blocks_of
 from dtopk.cpu.vectors import LANES, advance, pointer_to, prefetch, row_at, to_keys
 from dtopk.order import Order
 
@@ -36,7 +36,7 @@ class Tile(NamedTuple):
 def select(
     rows: Array, k: int, order: Order, groups: Array, num_groups: int, labels: Array | None
 ) -> Candidates:
-    rows, constants = signed(rows), constants_of(order)
+    rows, constants = tiles.signed(rows), constants_of(order)
     if not rows.flags.aligned:
         rows = rows.copy()
     outers, inners, n = rows.shape
@@ -45,27 +45,24 @@ def select(
     parts = tiles.count_parts(rows, 8 * num_groups * k, thread_count, in_place=True)
     packs = not tiles.is_contiguous(rows) and n * LANES * rows.itemsize <= MOST_PACKED_BYTES
     height = tiles.packed_height(rows, parts) if packs else outers * inners
-    shape = outers * inners * num_groups, parts * k
-    bits, positions = np.empty(shape, rows.dtype), np.empty(shape, np.int64)
+    bits, positions = tiles.empty_pair((outers * inners * num_groups, parts * k), rows)
 
-    def work(item: tuple[Block, int]) -> None:
-        (first, block), part = item
-        origin, end = n * part // parts, n * (part + 1) // parts
-        piece = rows[*block, origin:end]
-        integers = Integers.of(groups, origin), Integers.of(labels)
-        tile = Tile(origin, k, parts * k, num_groups, *integers)
+    def work(item: tuple[Block, tuple[int, slice]]) -> None:
+        (first, block), (part, along) = item
+        piece = rows[*block, along]
+        integers = Integers.of(groups, along.start), Integers.of(labels)
+        tile = Tile(along.start, k, parts * k, num_groups, *integers)
         bars, sizes = np.empty(num_groups + 1, rows.dtype), np.empty(num_groups + BATCH, np.int64)
         target = (first * num_groups * parts + part) * k
         out = (array.reshape(-1)[target:] for array in (bits, positions))
         _select(tiles.packed(piece) if packs else piece, tile, constants, bars, sizes, *out)
 
-    items = list(product(blocks_of(rows, height, thread_count), range(parts)))
+    items = list(product(blocks_of(rows, height, thread_count), enumerate(tiles.slices(n, parts))))
     threads.for_each(work, items, thread_count, long=rows.size > threads.LONG_ENTRIES)
     if parts > 1:
         bits, positions = best_of_parts(bits, positions, k, order)
-    return bits.view(order.unsigned).reshape(-1, num_groups, k), positions.reshape(
-        -1, num_groups, k
-    )
+    shape = -1, num_groups, k
+    return bits.view(order.unsigned).reshape(shape), positions.reshape(shape)
 
 
 @inlined

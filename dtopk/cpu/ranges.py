@@ -47,18 +47,17 @@ def within(
     lengths: Array | None,
     where: Array | None,
 ) -> Candidates:
-    rows, constants = signed(rows), constants_of(order)
-    flags = None if where is None else signed(where)
+    rows, constants = tiles.signed(rows), constants_of(order)
+    flags = None if where is None else tiles.signed(where)
     outers, inners, n = rows.shape
     thread_count = threads.count_for(rows.nbytes)
     in_place = tiles.is_contiguous(rows) and (flags is None or tiles.is_contiguous(flags))
     parts = tiles.count_parts(rows, k, thread_count, in_place)
     height = outers * inners if in_place else tiles.packed_height(rows, parts)
-    bits, positions = (np.empty((outers * inners, parts * k), t) for t in (rows.dtype, np.int64))
+    bits, positions = tiles.empty_pair((outers * inners, parts * k), rows)
 
-    def work(item: tuple[Block, int]) -> None:
-        (first, block), part = item
-        along = slice(n * part // parts, n * (part + 1) // parts)
+    def work(item: tuple[Block, tuple[int, slice]]) -> None:
+        (first, block), (part, along) = item
         piece = tiles.packed(rows[*block, along])
         kept = None if flags is None else tiles.packed(flags[*block, along])
         out = (array.reshape(-1)[(first * parts + part) * k :] for array in (bits, positions))
@@ -75,7 +74,7 @@ def within(
         else:
             _select_where(piece, (kept.ctypes.data, *kept.strides), tile, constants, *room, *out)
 
-    items = list(product(blocks_of(rows, height, thread_count), range(parts)))
+    items = list(product(blocks_of(rows, height, thread_count), enumerate(tiles.slices(n, parts))))
     threads.for_each(work, items, thread_count, long=rows.size > threads.LONG_ENTRIES)
     if parts == 1:
         return bits.view(order.unsigned), positions
@@ -85,7 +84,7 @@ def within(
 def segments(
     rows: Array, k: int, order: Order, sorted: bool, offsets: Array, labels: Array | None
 ) -> Candidates:
-    rows, constants = signed(rows), constants_of(order)
+    rows, constants = tiles.signed(rows), constants_of(order)
     outers, inners, n = rows.shape
     count, thread_count = len(offsets) - 1, threads.count_for(rows.nbytes)
     if tiles.is_contiguous(rows):
@@ -93,7 +92,7 @@ def segments(
     else:
         parts = tiles.count_parts(rows, 1, thread_count, in_place=False)
         height = tiles.packed_height(rows, parts)
-    bits, positions = (np.empty((outers * inners, count, k), t) for t in (rows.dtype, np.int64))
+    bits, positions = tiles.empty_pair((outers * inners, count, k), rows)
 
     def work(item: tuple[Block, tuple[int, int]]) -> None:
         (first, block), (low, high) = item
@@ -119,12 +118,8 @@ def best_of_parts(bits: Array, positions: Array, k: int, order: Order) -> Candid
     return bits, np.where(places < 0, -1, np.take_along_axis(positions, places, -1))
 
 
-def signed(array: Array) -> Array:
-    return np.asarray(array).view(f"i{array.itemsize}")
-
-
 def _entries(array: Array | None, which: slice) -> Array | None:
-    return None if array is None else array.ravel()[which]
+    return None if array is None else array[which]
 
 
 Block = tuple[int, tuple[slice, slice]]  # the number of its first row, and where it lies

@@ -24,6 +24,10 @@ def is_contiguous(rows: Array) -> bool:
     return bool(rows.flags.aligned and rows.strides[2] == rows.itemsize)
 
 
+def signed(array: Array) -> Array:
+    return np.asarray(array).view(f"i{array.itemsize}")
+
+
 def empty_pair(shape: tuple[int, ...], like: Array) -> Pair:
     return np.empty(shape, like.dtype), np.empty(shape, np.int64)
 

@@ -19,6 +19,12 @@ def blocks_of(chunks: Sequence[Sequence[int]]) -> list[Block]:
     return list(product(*(range(len(sizes)) for sizes in chunks)))
 
 
+def are_contiguous(row_chunks: Sequence[Sequence[float]]) -> bool:
+    """Whether each chunk is contiguous in the flattened row."""
+    split = [number for number, sizes in enumerate(row_chunks) if len(sizes) > 1]
+    return all(size <= 1 for sizes in row_chunks[: max(split, default=0)] for size in sizes)
+
+
 def inserted(items: tuple[Any, ...], position: int, item: Any) -> tuple[Any, ...]:
     return (*items[:position], item, *items[position:])
 

@@ -13,7 +13,7 @@ from dask.task_spec import List, TaskRef
 
 from dtopk.arrays import Array, TopK, is_cupy, is_masked, is_on_gpu, is_sparse
 from dtopk.graph import persisted, placement, tasks
-from dtopk.graph.blocks import Block, blocks_of, inserted, without_spare_chunks
+from dtopk.graph.blocks import Block, are_contiguous, blocks_of, inserted, without_spare_chunks
 from dtopk.graph.limits import Limits
 from dtopk.graph.positions import RowSpace
 from dtopk.graph.reduction import Reduction
@@ -29,7 +29,7 @@ def select(
     within: Within | None = None,
 ) -> TopK:
     """Lazy values and indices for `query` along `axes`, which become the axis `result_axis`."""
-    if query.windows and not _are_contiguous([x.chunks[axis] for axis in axes]):
+    if query.windows and not are_contiguous([x.chunks[axis] for axis in axes]):
         # Windows are dealt along the flattened row, so a chunk must be contiguous in it.
         entries = math.prod(x.chunksize[axis] for axis in axes)
         slices = max(1, entries // max(1, math.prod(x.shape[axis] for axis in axes[1:])))
@@ -44,7 +44,7 @@ def select(
     batch_chunks = [x.chunks[axis] for axis in kept]
     # Sorted parts that follow each other along the row merge without a sort by index.
     query = query._replace(sorted=query.sorted or any(len(sizes) > 1 for sizes in row_chunks))
-    in_order = query.windows is None and _are_contiguous(row_chunks)
+    in_order = query.windows is None and are_contiguous(row_chunks)
 
     def chunks_of(tree: Tree, row_block: Block) -> Iterator[tuple[Block, tuple[int, ...], Any]]:
         """The chunks to read of a block of rows, where each begins in the row, and its limits."""
@@ -97,12 +97,6 @@ def select(
 
     held = placement.holders(x)
     return (worker_by_worker(held) if held else chunk_by_chunk()).unpack(result_axis, x._meta)
-
-
-def _are_contiguous(row_chunks: Sequence[Sequence[float]]) -> bool:
-    """Whether each chunk is contiguous in the flattened row."""
-    split = [number for number, sizes in enumerate(row_chunks) if len(sizes) > 1]
-    return all(size <= 1 for sizes in row_chunks[: max(split, default=0)] for size in sizes)
 
 
 def merge(

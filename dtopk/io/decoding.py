@@ -64,7 +64,7 @@ class Decoding:
     def needs_width(self, block: Array) -> bool:
         block = _native(block)
         if "calendar" not in self.packing:
-            return _is_inexact(replace(self, wide=True).apply(block))
+            return exceeds_float64(replace(self, wide=True).apply(block))
         present = block[~(_inside(block, self.gaps + _fill_gaps(self.packing)) | (block != block))]
         ends = np.array([present.min(), present.max()]) if present.size else present
         return _is_beyond_nanoseconds(_dates(ends, self.packing, "us"))
@@ -159,7 +159,8 @@ def _is_beyond_nanoseconds(dates: Array) -> bool:
     return bool(((dates < first) | (dates > last)).any())
 
 
-def _is_inexact(integers: Array) -> bool:
+def exceeds_float64(integers: Array) -> bool:
+    """Whether any is beyond the range in which float64 holds every integer."""
     present = np.ma.compressed(integers)
     return bool(present.size) and max(int(present.max()), -int(present.min())) > _EXACT_IN_FLOAT64
 

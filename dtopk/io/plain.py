@@ -8,7 +8,7 @@ import numpy as np
 
 from dtopk.arrays import Array
 from dtopk.graph.blocks import Box
-from dtopk.io.chunking import boxes, extent, steps, within
+from dtopk.io.chunking import boxes, extent, steps, whole, within
 from dtopk.io.errors import check_length
 from dtopk.io.places import each
 from dtopk.io.sources import Source
@@ -21,9 +21,7 @@ LONGEST_REQUEST = 8 << 20  # several of these at once are faster than one for al
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Plain(Source):
     offset: int
-    pitch: int | None = (
-        None  # bytes from one row of the first axis to the next, if more than its own
-    )
+    pitch: int | None = None  # bytes between rows of the first axis, if more than their own
 
     @property
     def strides(self) -> tuple[int, ...]:
@@ -35,7 +33,7 @@ class Plain(Source):
     def end(self) -> int:
         if 0 in self.stored_shape:
             return self.offset
-        return self._span(tuple(slice(0, length) for length in self.stored_shape))[1]
+        return self._span(whole(self.stored_shape))[1]
 
     @property
     def stored_grain(self) -> tuple[int, ...]:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from itertools import accumulate, pairwise, product
 from typing import TypeAlias
 
-from dtopk.graph.blocks import Box
+from dtopk.graph.blocks import Box, Chunks
 
 Grid: TypeAlias = tuple[list[int], ...]  # along each axis, where the cuts are
 
@@ -18,8 +18,12 @@ def even_grid(shape: Sequence[int], steps: Sequence[int]) -> Grid:
     return tuple([*range(0, n, step), n] for n, step in zip(shape, steps, strict=True))
 
 
+def chunks_of(grid: Grid) -> Chunks:
+    return tuple(tuple(stop - start for start, stop in pairwise(cuts)) for cuts in grid)
+
+
 def widest(grid: Grid) -> tuple[int, ...]:
-    return tuple(max(stop - start for start, stop in pairwise(cuts)) for cuts in grid)
+    return tuple(map(max, chunks_of(grid)))
 
 
 def cut(box: Box, grid: Grid) -> list[Box]:

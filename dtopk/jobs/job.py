@@ -13,7 +13,7 @@ import numpy as np
 from dask.utils import format_bytes
 
 from dtopk.arrays import Array, TopK, with_fill_value
-from dtopk.graph.blocks import Box
+from dtopk.graph.blocks import Block, Box
 from dtopk.io.chunking import extent, whole
 from dtopk.io.places import Place
 from dtopk.jobs import boxes, outputs, planning, tables
@@ -25,7 +25,7 @@ from dtopk.jobs.question import Question
 from dtopk.jobs.running import Machine
 
 if TYPE_CHECKING:
-    from dtopk.jobs.store import Block, Progress, Store
+    from dtopk.jobs.store import Progress, Store
 
 # Gathering holds a result's blocks, their concatenation and the copy that is sent or written.
 _COPIES_WHILE_GATHERING = 3
@@ -127,7 +127,7 @@ class Job:
         store.finish()
         return Work(machine.choice, share, len(missing), blocks)
 
-    def _blocks(self, store: "Store") -> tuple[int, dict["Block", Box]]:
+    def _blocks(self, store: "Store") -> tuple[int, dict[Block, Box]]:
         """How many blocks a store has, and the rows of those that are missing.
 
         Its blocks are all alike, and may have been sized for another device.
@@ -209,6 +209,6 @@ def _sendable(result: TopK) -> tuple[Array, Array]:
 
 
 def _store_block(
-    progress: "Progress", block: "Block", encode: Callable[[TopK], dict[str, Array]], result: TopK
+    progress: "Progress", block: Block, encode: Callable[[TopK], dict[str, Array]], result: TopK
 ) -> None:
     progress.write(block, encode(result))

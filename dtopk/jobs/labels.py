@@ -15,6 +15,7 @@ import xarray as xr
 
 from dtopk.arrays import Array, TopK
 from dtopk.graph.blocks import Box
+from dtopk.io.decoding import exceeds_float64
 from dtopk.io.labels import Labels
 from dtopk.jobs.contents import Contents, Field, as_json, in_output_order
 from dtopk.jobs.question import Question
@@ -196,17 +197,13 @@ def _storable(label: xr.Variable, has_gaps: bool) -> xr.Variable:
     attributes = {name: value for name, value in flat.attrs.items() if name != "_FillValue"}
     if data.dtype.kind in "OSUT":
         return xr.Variable("place", np.append(_as_strings(data), ""), attributes)
-    if has_gaps and data.dtype.kind in "iu" and not _fit_in_floats(data):
+    if has_gaps and data.dtype.kind in "iu" and exceeds_float64(data):
         limits = np.iinfo(data.dtype)
         attributes["_FillValue"] = blank = data.dtype.type(limits.min or limits.max)
         data = np.append(data, blank)
     elif has_gaps:
         data = np.append(data, np.float32(np.nan))
     return xr.Variable("place", data, attributes)
-
-
-def _fit_in_floats(integers: Array) -> bool:
-    return max(int(integers.max(initial=0)), -int(integers.min(initial=0))) <= 2**53
 
 
 def _for_a_table(label: xr.Variable, as_text: bool) -> Array:

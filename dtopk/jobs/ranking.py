@@ -9,12 +9,11 @@ import numpy as np
 
 from dtopk import checks, eager
 from dtopk.arrays import Array, TopK
-from dtopk.graph.blocks import Box
+from dtopk.graph.blocks import Box, are_contiguous
 from dtopk.graph.positions import RowSpace
 from dtopk.io.chunking import extent, whole
 from dtopk.io.inputs import Input
 from dtopk.jobs import boxes
-from dtopk.jobs.boxes import Grid
 from dtopk.jobs.question import Candidates, Division, Question
 from dtopk.native import approximation
 from dtopk.order import Order, order_for
@@ -65,7 +64,7 @@ class Ranking(Question):
     def division(self, size: int, device: str) -> Division:
         grid = boxes.grid_of(self._data.chunks(size, self._axes))
         along = tuple(grid[axis] for axis in self._axes)
-        if self._query.windows and not _is_contiguous(along):
+        if self._query.windows and not are_contiguous(boxes.chunks_of(along)):
             # Windows are dealt along the flattened row, so a part must be contiguous in it.
             slices = max(1, math.prod(boxes.widest(along)) // math.prod(self._row[1:]))
             along = boxes.even_grid(self._row, (slices, *self._row[1:]))
@@ -78,7 +77,8 @@ class Ranking(Question):
                 yield self._task(read, part)
 
         bands = tuple(grid[axis] for axis in self._kept)
-        return Division(bands, parts_of, *self._merge_and_finish(_is_contiguous(along)))
+        is_contiguous = are_contiguous(boxes.chunks_of(along))
+        return Division(bands, parts_of, *self._merge_and_finish(is_contiguous))
 
     def _task(self, read: Callable[[], Array], part: Box) -> Callable[[], Candidates]:
         return partial(_select, read, self._axes, self._row, part, self._query)
@@ -110,12 +110,6 @@ class GroupRanking(Ranking):
         return partial(_merge_groups, self._query), partial(
             _finish_groups, self._query, self.answer[0]
         )
-
-
-def _is_contiguous(along: Grid) -> bool:
-    """Whether each part is contiguous in the flattened row."""
-    last_cut = max((number for number, cuts in enumerate(along) if len(cuts) > 2), default=0)
-    return all(width <= 1 for width in boxes.widest(along[:last_cut]))
 
 
 def _select(

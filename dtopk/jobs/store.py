@@ -17,10 +17,9 @@ import numpy as np
 import zarr
 
 from dtopk.arrays import Array
+from dtopk.graph.blocks import Block
 from dtopk.jobs.contents import Contents, as_json
 from dtopk.jobs.folders import Folder
-
-Block = tuple[int, ...]  # a chunk's number along each axis
 
 FORMAT_VERSIONS = (1, 2)
 # A job with any other field has version 2, which an older dtopk refuses by its number.
