@@ -19,9 +19,10 @@ def source_of(kernel: Kernel) -> str:
     return f'// {_digest()}\n{macros}#include "{kernel.name}.cu"\n'
 
 
-def options() -> tuple[str, ...]:
+def options(target: str = "") -> tuple[str, ...]:
     # A neighbour's score must not depend on which products a compiler fuses with their sums.
-    return "--std=c++17", "--device-int128", "--fmad=false", f"-I{DIRECTORY}"
+    common = "--std=c++17", "--device-int128", "--fmad=false", f"-I{DIRECTORY}"
+    return (*common, f"-arch={target}") if target else common
 
 
 @cache

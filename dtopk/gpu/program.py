@@ -118,7 +118,7 @@ def _load(kernel: Kernel, ordinal: int) -> None:
     import cupy
 
     with cupy.cuda.Device(ordinal):
-        raw = cupy.RawKernel(nvrtc.source_of(kernel), kernel.function, nvrtc.options())
+        raw = cupy.RawKernel(nvrtc.source_of(kernel), kernel.function, nvrtc.options(kernel.target))
         raw.max_dynamic_shared_size_bytes = describe(ordinal).shared_bytes - raw.shared_size_bytes
         # A function that another thread has loaded meanwhile may be in use, and must stay alive.
         _loaded.setdefault((kernel, ordinal), raw.kernel)

@@ -49,6 +49,7 @@ class Kernel(NamedTuple):
 
     name: str
     macros: tuple[tuple[str, int | str], ...]
+    target: str = ""  # the architecture, where the card's plain one will not do
 
     @property
     def function(self) -> str:
@@ -116,7 +117,8 @@ class RecipeBuilder:
             )
         )
         self._launches: list[Launch] = []
-        self._workspace_bytes = 0
+        self._region_ends: dict[str, int] = {}
+        self._next_region = 0
 
     @property
     def params(self) -> KernelParams:
@@ -132,8 +134,13 @@ class RecipeBuilder:
 
     def reserve_once(self, **sizes: int) -> None:
         for region, size in sizes.items():
-            self.set(**{region: self._workspace_bytes})
-            self._workspace_bytes += round_up(size, 256)
+            self.set(**{region: self._next_region})
+            self._next_region += round_up(size, 256)
+            self._region_ends[region] = self._next_region
+
+    def release_after(self, region: str) -> None:
+        """Lets new regions take the place of those that were reserved after this one."""
+        self._next_region = self._region_ends[region]
 
     def blocks_for(self, resident_threads: int, threads: int) -> int:
         """The blocks that make `resident_threads` on a multiprocessor, within any card's limit."""
@@ -165,7 +172,7 @@ class RecipeBuilder:
         )
 
     def recipe(self) -> Recipe:
-        return Recipe(tuple(self._launches), self._workspace_bytes)
+        return Recipe(tuple(self._launches), max(self._region_ends.values(), default=0))
 
 
 def _order_fields(order: Order) -> tuple[int, ...]:

@@ -8,6 +8,7 @@ class Device(NamedTuple):
     threads_per_multiprocessor: int
     shared_bytes: int  # the most that one block can have
     capability: int  # 90 for sm_90
+    warp_groups: bool = False  # whether kernels can have Hopper's own matrix instructions
 
 
 class Tuning(NamedTuple):

@@ -36,7 +36,7 @@ __device__ inline void prefetch(const void* line) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
 }
 
-// The rest needs sm_80.
+// What follows needs sm_80.
 
 // Reads what will not be read again, past the cache that holds the queries.
 __device__ inline uint4 load_once(const void* from) {
@@ -78,6 +78,59 @@ __device__ inline void multiply(float (&sums)[4], const unsigned (&left)[4], uns
       "{%8, %9}, {%0, %1, %2, %3};"
       : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
       : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(right_low), "r"(right_high));
+}
+
+// The rest needs sm_90a. A group of four warps reads shared memory past the path that copies take.
+__device__ inline void show_copies_to_groups() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+// The compiler does not know that sums change in the background, and must not move their uses.
+template <class Sums> __device__ void pin(Sums& sums) {
+#pragma unroll
+  for (auto& fragments : sums) {
+#pragma unroll
+    for (auto& four : fragments) {
+      asm volatile("" : "+f"(four[0]), "+f"(four[1]), "+f"(four[2]), "+f"(four[3])::"memory");
+    }
+  }
+}
+
+template <class Sums> __device__ void begin_group_products(Sums& sums) {
+  pin(sums);
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+
+// Says that vectors lie in lines of 128 bytes, whose pieces are swizzled in eights of lines.
+__device__ inline unsigned long long describe_lines(SharedAddress first) {
+  constexpr unsigned long long kSwizzled = 1ull << 62, kEightLines = (1024ull / 16) << 32;
+  return kSwizzled | kEightLines | first / 16;
+}
+
+// As `multiply`, for 64 left vectors, of which each warp has 16, and 128 right ones.
+__device__ inline void start_group_product(float (&sums)[16][4], SharedAddress left,
+                                           SharedAddress right) {
+#define FOUR(i) "+f"(sums[i][0]), "+f"(sums[i][1]), "+f"(sums[i][2]), "+f"(sums[i][3])
+  asm volatile(
+      "wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 "
+      "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, "
+      "%19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35, "
+      "%36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, "
+      "%53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63}, "
+      "%64, %65, 1, 1, 1, 0, 0;"
+      : FOUR(0), FOUR(1), FOUR(2), FOUR(3), FOUR(4), FOUR(5), FOUR(6), FOUR(7), FOUR(8), FOUR(9),
+        FOUR(10), FOUR(11), FOUR(12), FOUR(13), FOUR(14), FOUR(15)
+      : "l"(describe_lines(left)), "l"(describe_lines(right)));
+#undef FOUR
+}
+
+__device__ inline void end_group_products() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+template <class Sums> __device__ void await_group_products(Sums& sums) {
+  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+  pin(sums);
 }
 
 #endif

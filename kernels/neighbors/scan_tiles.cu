@@ -2,21 +2,24 @@
 //
 // A block keeps one tile of queries, and takes one tile of rows after another through a ring of
 // STAGES buffers, 64 columns at a step. Its warps are QUERY_WARPS by ROW_WARPS, and each has
-// 16 * QUERY_FRAGMENTS queries and one span of 64 rows.
+// QUERY_FRAGMENTS of 16 queries, and SPANS of 64 rows. With WARP_GROUPS, four warps multiply
+// together, straight from shared memory.
 #include "proposals.cuh"
 
-constexpr int kSpan = 64, kRowFragments = kSpan / 8;
-constexpr int kWarpQueries = 16 * QUERY_FRAGMENTS;
-constexpr int kQueries = QUERY_WARPS * kWarpQueries, kRows = ROW_WARPS * kSpan;
+constexpr int kSpan = 64, kWarpRows = SPANS * kSpan, kRowFragments = kWarpRows / 8;
+constexpr int kFragmentsApart = 16 * QUERY_WARPS;  // in queries, as the warps take turns
+constexpr int kQueries = QUERY_FRAGMENTS * kFragmentsApart, kRows = ROW_WARPS * kWarpRows;
 constexpr int kDepth = 64, kLineBytes = 2 * kDepth;
 constexpr int kRowsAt = kQueries * kLineBytes, kTermsAt = kRowsAt + kRows * kLineBytes;
 constexpr int kStageBytes = kTermsAt + kRows * sizeof(RowTerms);
-constexpr unsigned kQueued = 512;
 static_assert(kRows <= THREADS, "a thread copies the terms of one row");
+static_assert(!WARP_GROUPS || kStageBytes % (8 * kLineBytes) == 0, "addresses set the swizzle");
+
+using Sums = float[QUERY_FRAGMENTS][kRowFragments][4];
 
 // Hits wait here until the block ends, since a place in a query's list is slow to come by.
 struct Queue {
-  struct Hit { unsigned query, row; float upper; } hits[kQueued];
+  struct Hit { unsigned query, row; float upper; } hits[QUEUED];
   unsigned count;
 };
 
@@ -37,6 +40,98 @@ template <int kLines> __device__ void copy_lines(SharedAddress to, const char* f
     start_copy<16>(to + ahead * kLineBytes, from + ahead * pitch);
   }
 }
+
+// Adds a step's products to the sums of the warp that has these lines of the stage. Calls
+// `meanwhile` once the tensor cores have work.
+template <class Meanwhile>
+__device__ void multiply_step(Sums& sums, SharedAddress stage, int warp_query, int warp_row,
+                              Meanwhile meanwhile) {
+#if WARP_GROUPS
+  const SharedAddress left = stage + warp_query / 64 * 64 * kLineBytes;
+  const SharedAddress right = stage + kRowsAt + warp_row * kLineBytes;
+  begin_group_products(sums);
+#pragma unroll
+  for (int column = 0; column < kLineBytes; column += 32) {
+#pragma unroll
+    for (int q = 0; q < QUERY_FRAGMENTS; ++q) {
+      start_group_product(sums[q], left + q * kFragmentsApart * kLineBytes + column, right + column);
+    }
+  }
+  end_group_products();
+  meanwhile();
+  await_group_products(sums);
+#else
+  const int lane = threadIdx.x % 32;
+#pragma unroll
+  for (int piece = 0; piece < 8; piece += 2) {
+    unsigned left[QUERY_FRAGMENTS][4], right[kRowFragments / 2][4];
+    const int left_at = swizzled(warp_query + lane % 16, piece + lane / 16);
+    const int right_at = swizzled(warp_row + lane / 16 * 8 + lane % 8, piece + lane / 8 % 2);
+#pragma unroll
+    for (int q = 0; q < QUERY_FRAGMENTS; ++q) {
+      load_matrices(left[q], stage + left_at + q * kFragmentsApart * kLineBytes);
+    }
+#pragma unroll
+    for (int r = 0; r < kRowFragments / 2; ++r) {
+      load_matrices(right[r], stage + kRowsAt + right_at + r * 16 * kLineBytes);
+    }
+    if (piece == 2) meanwhile();
+#pragma unroll
+    for (int r = 0; r < kRowFragments; ++r) {
+#pragma unroll
+      for (int q = 0; q < QUERY_FRAGMENTS; ++q) {
+        multiply(sums[q][r], left[q], right[r / 2][r % 2 * 2], right[r / 2][r % 2 * 2 + 1]);
+      }
+    }
+  }
+#endif
+}
+
+// A lane's share of one query's bounds in a span: two of every eight rows, from `first_row` on.
+struct Share {
+  static constexpr int kSize = kSpan / 4;
+  unsigned query, first_row;
+  float bounds[kSize];
+
+  __device__ static int row_of(int i) { return i / 2 * 8 + i % 2; }
+
+  __device__ float best() const {
+    float best = bounds[0];
+#pragma unroll
+    for (int i = 1; i < kSize; ++i) best = fmaxf(best, bounds[i]);
+    return best;
+  }
+
+  __device__ void sample(const Search& search) const {
+    float most = best();
+    most = fmaxf(most, from_lane_xor(most, 1));
+    most = fmaxf(most, from_lane_xor(most, 2));
+    if (threadIdx.x % 4 == 0 && query < search.query_count) {
+      search.maxima[query * search.spans + first_row / kSpan] = most;
+    }
+  }
+
+  __device__ void list(const Search& search, float threshold, Queue& queue) const {
+    const float most = best();
+    if (!(most >= threshold)) return;
+    unsigned hits = 0;
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) hits |= unsigned(bounds[i] >= threshold) << i;
+    const bool several = hits & (hits - 1);
+#pragma unroll 1
+    for (; hits; hits &= hits - 1) {
+      const int found = __ffs(hits) - 1;
+      Queue::Hit hit = {query, first_row + row_of(found), most};
+      if (several) {
+#pragma unroll
+        for (int i = 0; i < kSize; ++i) hit.upper = i == found ? bounds[i] : hit.upper;
+      }
+      const unsigned place = atomicAdd(&queue.count, 1u);
+      if (place < QUEUED) queue.hits[place] = hit;
+      else deliver(search, hit);
+    }
+  }
+};
 
 KERNEL(scan_tiles, BLOCKS) {
   char* const memory = reinterpret_cast<char*>(dynamic_shared_memory);
@@ -82,47 +177,30 @@ KERNEL(scan_tiles, BLOCKS) {
 
   // A lane has two of every eight rows, and one of every eight queries.
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-  const int warp_query = warp / ROW_WARPS * kWarpQueries, warp_row = warp % ROW_WARPS * kSpan;
-  const int own_query = first_query + warp_query + lane / 4, own_row = warp_row + lane % 4 * 2;
+  const int warp_query = warp % QUERY_WARPS * 16;
+  const int warp_row = warp / QUERY_WARPS % ROW_WARPS * kWarpRows;
+  const int own_row = warp_row + lane % 4 * 2;
+  const auto query_of = [&](int q) -> unsigned {
+    return first_query + warp_query + q / 2 * kFragmentsApart + q % 2 * 8 + lane / 4;
+  };
   Bounding boundings[2 * QUERY_FRAGMENTS];
   float thresholds[2 * QUERY_FRAGMENTS];
 #pragma unroll
   for (int q = 0; q < 2 * QUERY_FRAGMENTS; ++q) {
-    boundings[q] = Bounding(search, own_query + 8 * q);
-    thresholds[q] = search.thresholds[own_query + 8 * q];
+    boundings[q] = Bounding(search, query_of(q));
+    thresholds[q] = search.thresholds[query_of(q)];
   }
 
-  float sums[QUERY_FRAGMENTS][kRowFragments][4];
+  Sums sums;
   const auto sum_of = [&](int q, int r) -> float& { return sums[q / 2][r / 2][q % 2 * 2 + r % 2]; };
   int stage = 0;
   const auto await_stage = [&] {
     await_copies<STAGES - 2>();
+    if (WARP_GROUPS) show_copies_to_groups();
     __syncthreads();
   };
   const auto multiply_stage = [&] {
-    const SharedAddress at = ring + stage * kStageBytes;
-#pragma unroll
-    for (int piece = 0; piece < 8; piece += 2) {
-      unsigned left[QUERY_FRAGMENTS][4], right[kRowFragments / 2][4];
-      const int left_at = swizzled(warp_query + lane % 16, piece + lane / 16);
-      const int right_at = swizzled(warp_row + lane / 16 * 8 + lane % 8, piece + lane / 8 % 2);
-#pragma unroll
-      for (int q = 0; q < QUERY_FRAGMENTS; ++q) {
-        load_matrices(left[q], at + left_at + q * 16 * kLineBytes);
-      }
-#pragma unroll
-      for (int r = 0; r < kRowFragments / 2; ++r) {
-        load_matrices(right[r], at + kRowsAt + right_at + r * 16 * kLineBytes);
-      }
-      if (piece == 2) fetch();  // once the tensor cores have work
-#pragma unroll
-      for (int r = 0; r < kRowFragments; ++r) {
-#pragma unroll
-        for (int q = 0; q < QUERY_FRAGMENTS; ++q) {
-          multiply(sums[q][r], left[q], right[r / 2][r % 2 * 2], right[r / 2][r % 2 * 2 + 1]);
-        }
-      }
-    }
+    multiply_step(sums, ring + stage * kStageBytes, warp_query, warp_row, fetch);
     if (++stage == STAGES) stage = 0;
   };
 
@@ -131,7 +209,7 @@ KERNEL(scan_tiles, BLOCKS) {
     const auto* terms = reinterpret_cast<const RowTerms*>(memory + stage * kStageBytes + kTermsAt);
 #pragma unroll
     for (int r = 0; r < 2 * kRowFragments; ++r) {
-      const RowTerms row = terms[own_row + r / 2 * 8 + r % 2];
+      const RowTerms row = terms[own_row + Share::row_of(r)];
 #pragma unroll
       for (int q = 0; q < 2 * QUERY_FRAGMENTS; ++q) sum_of(q, r) = boundings[q].offset(row);
     }
@@ -144,44 +222,19 @@ KERNEL(scan_tiles, BLOCKS) {
 
 #pragma unroll
     for (int q = 0; q < 2 * QUERY_FRAGMENTS; ++q) {
-      const unsigned query = own_query + 8 * q;
-      float best = sum_of(q, 0);
 #pragma unroll
-      for (int r = 1; r < 2 * kRowFragments; ++r) best = fmaxf(best, sum_of(q, r));
-      if (SAMPLING) {
-        best = fmaxf(best, from_lane_xor(best, 1));
-        best = fmaxf(best, from_lane_xor(best, 2));
-        if (lane % 4 == 0 && query < search.query_count) {
-          search.maxima[query * search.spans + tile * ROW_WARPS + warp % ROW_WARPS] = best;
-        }
-      } else if (best >= thresholds[q]) {
-        unsigned hits = 0;
+      for (int span = 0; span < SPANS; ++span) {
+        Share share = {query_of(q), unsigned(tile) * kRows + own_row + span * kSpan};
 #pragma unroll
-        for (int r = 0; r < 2 * kRowFragments; ++r) {
-          hits |= unsigned(sum_of(q, r) >= thresholds[q]) << r;
-        }
-        const bool several = hits & (hits - 1);
-#pragma unroll 1
-        for (; hits; hits &= hits - 1) {
-          const int hit_r = __ffs(hits) - 1;
-          Queue::Hit hit = {query, unsigned(tile) * kRows + own_row + hit_r / 2 * 8 + hit_r % 2,
-                            best};
-          if (several) {
-#pragma unroll
-            for (int r = 0; r < 2 * kRowFragments; ++r) {
-              hit.upper = r == hit_r ? sum_of(q, r) : hit.upper;
-            }
-          }
-          const unsigned place = atomicAdd(&queue.count, 1u);
-          if (place < kQueued) queue.hits[place] = hit;
-          else deliver(search, hit);
-        }
+        for (int i = 0; i < Share::kSize; ++i) share.bounds[i] = sum_of(q, span * Share::kSize + i);
+        if (SAMPLING) share.sample(search);
+        else share.list(search, thresholds[q], queue);
       }
     }
   }
 
   __syncthreads();
-  for (unsigned i = threadIdx.x; i < queue.count && i < kQueued; i += THREADS) {
+  for (unsigned i = threadIdx.x; i < queue.count && i < QUEUED; i += THREADS) {
     deliver(search, queue.hits[i]);
   }
 }

@@ -62,7 +62,8 @@ struct Search {
 #define KERNEL(name, ...) \
   extern "C" __global__ void __launch_bounds__(THREADS, ##__VA_ARGS__) name(const Search search)
 
-extern __shared__ uint4 dynamic_shared_memory[];
+// Warp groups take the swizzle of a line from its address.
+extern __shared__ __align__(1024) uint4 dynamic_shared_memory[];
 
 constexpr unsigned kAllLanes = ~0u;
 constexpr double kTame = 0x1p400;

@@ -15,6 +15,7 @@
 #define __global__
 #define __noinline__
 #define __grid_constant__
+#define __align__(bytes)
 #define __launch_bounds__(...)
 #define __shared__ thread_local  // blocks that run at the same time have a host thread each
 

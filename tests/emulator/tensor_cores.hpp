@@ -106,3 +106,41 @@ inline void multiply(float (&sums)[4], const unsigned (&left)[4], unsigned right
   }
   __syncwarp();  // the others may still be reading `own`
 }
+
+namespace emulator {
+
+struct Product { float (*sums)[4]; SharedAddress left, right; };
+thread_local std::vector<Product> started[THREADS];
+
+inline double swizzled_half(SharedAddress first, int line, int column) {
+  const SharedAddress plain = first + 128 * line + 2 * column;
+  return from_half(*reinterpret_cast<unsigned short*>(shared(plain ^ plain / 128 % 8 * 16)));
+}
+
+}  // namespace emulator
+
+inline void show_copies_to_groups() {}
+template <class Sums> void begin_group_products(Sums&) {}
+inline void end_group_products() {}
+
+inline void start_group_product(float (&sums)[16][4], SharedAddress left, SharedAddress right) {
+  emulator::started[threadIdx.x].push_back({sums, left, right});
+}
+
+// Products read shared memory as late as they may, which shows a buffer that is reused too soon.
+template <class Sums> void await_group_products(Sums&) {
+  const int lane = threadIdx.x % 32, first_left = threadIdx.x / 32 % 4 * 16 + lane / 4;
+  for (const auto [sums, left, right] : emulator::started[threadIdx.x]) {
+    for (int fragment = 0; fragment < 16; ++fragment) {
+      for (int i = 0; i < 4; ++i) {
+        double sum = sums[fragment][i];
+        for (int column = 0; column < 16; ++column) {
+          sum += emulator::swizzled_half(left, first_left + i / 2 * 8, column) *
+                 emulator::swizzled_half(right, 8 * fragment + lane % 4 * 2 + i % 2, column);
+        }
+        sums[fragment][i] = emulator::cut_off(sum);
+      }
+    }
+  }
+  emulator::started[threadIdx.x].clear();
+}

@@ -23,6 +23,7 @@ CARDS = {
     "sm_80": Device(108, 2048, 163 * 1024, 80),
     "sm_86": Device(82, 1536, 99 * 1024, 86),
     "sm_90": Device(132, 2048, 227 * 1024, 90),
+    "sm_90a": Device(132, 2048, 227 * 1024, 90, warp_groups=True),
     "sm_100": Device(148, 2048, 227 * 1024, 100),
     "sm_120": Device(170, 1536, 99 * 1024, 120),
 }
@@ -113,7 +114,7 @@ def launches_of_searches(monkeypatch, device, dtype):
     return launches
 
 
-@pytest.mark.parametrize(("card", "dtype"), [("sm_75", "f8"), ("sm_86", "i1"), ("sm_90", "f4")])
+@pytest.mark.parametrize(("card", "dtype"), [("sm_75", "f8"), ("sm_86", "i1"), ("sm_90a", "f4")])
 def test_the_kernels_of_a_search_compile_and_fit_shared_memory(monkeypatch, card, dtype):
     launches = launches_of_searches(monkeypatch, CARDS[card], dtype)
     unused = {path.stem for path in nvrtc.DIRECTORY.glob("neighbors/*.cu")}
@@ -199,14 +200,7 @@ def test_python_and_cuda_agree_on_the_params():
         ("place_queries", {"kShortestQuery": scoring.SHORTEST_QUERY, "kTame": scoring.TAME}),
         ("scan_raw", {"kSpan": neighbors.plan.RAW_SPAN}),
         ("scan_products", {"kLoads": neighbors.scans.PRODUCT_LOADS}),
-        (
-            "scan_tiles",
-            {
-                "kSpan": neighbors.plan.TILE_SPAN,
-                "kDepth": neighbors.plan.DEPTH,
-                "kQueued": neighbors.plan.QUEUED_HITS,
-            },
-        ),
+        ("scan_tiles", {"kSpan": neighbors.plan.TILE_SPAN, "kDepth": neighbors.plan.DEPTH}),
         (
             "score",
             {

@@ -116,14 +116,14 @@ def launched(emulator, monkeypatch):
     names = []
 
     def launch(kernel, blocks, params, shared_bytes=0):
-        names.append(kernel.function)
+        names.append("warp groups" if kernel.target else kernel.function)
         emulator.launch(kernel, params.pack(), blocks, shared_bytes)
 
     def multiply(left, right, out):
         out[...] = left.astype(np.float32) @ right.astype(np.float32).T
 
     monkeypatch.setattr(eager, "backend_for", lambda x: gpu)
-    monkeypatch.setattr(card, "describe", lambda: Device(2, 2048, 227 << 10, 80))
+    monkeypatch.setattr(card, "describe", lambda: Device(2, 2048, 227 << 10, 90, True))
     monkeypatch.setattr(card, "free_bytes", lambda: 0)
     monkeypatch.setattr(card, "launch", launch)
     monkeypatch.setattr(card, "multiply", multiply)
@@ -139,6 +139,8 @@ def launched(emulator, monkeypatch):
         ("scan_tiles", 33, 900, 70, "far", "l2"),
         ("scan_tiles", 33, 900, 3, "specials", "cosine"),
         ("scan_tiles", 33, 900, 64, "rounding", "ip"),
+        ("warp groups", 70, 1300, 70, "far", "l2"),
+        ("warp groups", 70, 1300, 3, "specials", "cosine"),
         ("scan_products", 4, 150, 9, "scales", "l2"),
         ("scan_products", 2, 9000, 4, "ties", "ip"),
     ],

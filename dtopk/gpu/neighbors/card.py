@@ -1,18 +1,20 @@
 """All that a search asks of the current GPU, beyond arrays. Work goes to CuPy's current stream."""
 
 import sys
+from functools import cache
 
 import numpy as np
 
 from dtopk.arrays import Array
-from dtopk.gpu import program
+from dtopk.gpu import nvrtc, program
 from dtopk.gpu.neighbors.params import Params
+from dtopk.gpu.neighbors.plan import WARP_GROUP_TARGET
 from dtopk.gpu.recipe import Kernel
 from dtopk.gpu.tuning import Device
 
 
 def describe() -> Device:
-    return program.describe(sys.modules["cupy"].cuda.runtime.getDevice())
+    return _describe(sys.modules["cupy"].cuda.runtime.getDevice())
 
 
 def free_bytes() -> int:
@@ -46,3 +48,22 @@ def multiply(left: Array, right: Array, out: Array) -> None:
         cublas.CUBLAS_COMPUTE_32F,
         cublas.CUBLAS_GEMM_DEFAULT,
     )
+
+
+@cache
+def _describe(ordinal: int) -> Device:
+    device = program.describe(ordinal)
+    return device._replace(warp_groups=device.capability == 90 and _compiles_warp_groups())
+
+
+def _compiles_warp_groups() -> bool:
+    """CuPy names the plain architecture after ours. NVRTC takes the first from 12.9 on, and
+    refuses the two before that, but promises neither."""
+    import cupy
+
+    source = '__global__ void probe() { asm("wgmma.fence.sync.aligned;"); }'
+    try:
+        cupy.RawModule(code=source, options=nvrtc.options(WARP_GROUP_TARGET)).compile()
+    except cupy.cuda.compiler.CompileException:
+        return False
+    return True

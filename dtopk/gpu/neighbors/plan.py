@@ -12,6 +12,7 @@ from typing import NamedTuple
 from dtopk.gpu.recipe import Kernel, ceil_div, clamp
 from dtopk.gpu.tuning import Device
 
+WARP_GROUP_TARGET = "sm_90a"
 EFFORTS = 3
 FEW_QUERIES = 32  # up to this many are bound by reading the base
 LEAST_CAPACITY = 4096  # room that is not used costs no time, and near copies need it
@@ -21,7 +22,6 @@ HIT_COST = 48_000  # listing a row takes as long as this many multiplications on
 DEPTH = 64
 TILE_SPAN = 64
 RAW_SPAN = 32
-QUEUED_HITS = 512
 
 
 class Tiles(NamedTuple):
@@ -32,6 +32,9 @@ class Tiles(NamedTuple):
     query_fragments: int
     stages: int
     blocks: int
+    spans: int = 1
+    queued: int = 512
+    warp_groups: bool = False
 
     @property
     def queries(self) -> int:
@@ -39,21 +42,30 @@ class Tiles(NamedTuple):
 
     @property
     def rows(self) -> int:
-        return TILE_SPAN * self.row_warps
+        return TILE_SPAN * self.spans * self.row_warps
 
     @property
     def shared_bytes(self) -> int:
         stage = (self.queries + self.rows) * 2 * DEPTH + 8 * self.rows
-        return self.stages * stage + 12 * QUEUED_HITS + 4
+        return self.stages * stage + 12 * self.queued + 4
+
+    def suits(self, device: Device) -> bool:
+        return self.shared_bytes <= device.shared_bytes and self.warp_groups <= device.warp_groups
 
     def kernel(self, sampling: bool) -> Kernel:
         macros = {name.upper(): value for name, value in self._asdict().items()}
         threads = 32 * self.query_warps * self.row_warps
-        return kernel("scan_tiles", threads, SAMPLING=int(sampling), **macros)
+        scanner = kernel("scan_tiles", threads, SAMPLING=int(sampling), **macros)
+        return scanner._replace(target=WARP_GROUP_TARGET) if self.warp_groups else scanner
 
 
 # The first that fits a card, and that the queries fill more than half of, or else the last.
-TILES = Tiles(2, 2, 4, 2, 2), Tiles(4, 2, 1, 3, 2), Tiles(2, 2, 1, 4, 2)
+TILES = (
+    Tiles(4, 1, 2, 3, 2, spans=2, queued=1024, warp_groups=True),
+    Tiles(2, 2, 4, 2, 2),
+    Tiles(4, 2, 1, 3, 2),
+    Tiles(2, 2, 1, 4, 2),
+)
 
 
 class Sample(NamedTuple):
@@ -78,7 +90,7 @@ class Plan(NamedTuple):
         blocks = ceil_div(scanned, tiles.rows) * ceil_div(queries, tiles.queries)
         per_slot = ceil_div(blocks, device.multiprocessors * tiles.blocks)
         hits_per_tile = hits * tiles.rows / scanned * min(queries, tiles.queries)
-        most = clamp(int(0.75 * QUEUED_HITS / max(hits_per_tile, 1)), 2, 32)
+        most = clamp(int(0.75 * tiles.queued / max(hits_per_tile, 1)), 2, 32)
         return ceil_div(per_slot, ceil_div(per_slot, most))  # in whole waves
 
 
@@ -87,7 +99,7 @@ def choose(
     queries: int, rows: int, width: int, k: int, raw: bool, effort: int, device: Device
 ) -> Plan:
     """`raw` says that the base can be scanned as it is stored, and has no prepared copy."""
-    fitting = [tiles for tiles in TILES if tiles.shared_bytes <= device.shared_bytes] or [TILES[-1]]
+    fitting = [tiles for tiles in TILES if tiles.suits(device)] or [TILES[-1]]
     tiles = next((tiles for tiles in fitting if 2 * queries > tiles.queries), fitting[-1])
     ways = [("products", 1, 1)] if effort < EFFORTS - 1 else []
     if effort == 0 and device.capability >= 80:
