@@ -20,7 +20,7 @@ __device__ inline int first_lane(bool condition) {
 }
 
 // Loads this lane's quad of each span. What lies past the end of a full row reads as the worst
-// value; in other rows, `competing` hides it.
+// value; in other rows, the kernel hides it.
 __device__ inline void load_quads(const Row& row, int lane, Quad (&quads)[SPANS]) {
   const int n = row.n;
   const Bits worst = row.params.worst;
@@ -46,20 +46,20 @@ __device__ inline void load_quads(const Row& row, int lane, Quad (&quads)[SPANS]
   }
 }
 
-// Which elements of the quad from `first` on compete.
-__device__ inline QuadOf<bool> competing(const Row& row, int first) {
-  const bool at_once = MASKED && row.params.where_stride == 1 && row.n % kQuad == 0 &&
-                       reinterpret_cast<u64>(row.mask) % kQuad == 0;
-  QuadOf<bool> flags = {};
-  if (at_once) {
-    const u32 bytes = first < row.n ? *reinterpret_cast<const u32*>(row.mask + first) : 0;
+// Loads the mask for the same quads, a byte for each element. Past the row's end it is 0.
+__device__ inline void load_flags(const Row& row, int lane, u32 (&flags)[SPANS]) {
+  const int n = row.n;
+  if (row.params.where_stride == 1 && (reinterpret_cast<u64>(row.mask) | n) % kQuad == 0) {
+    const u32* mine = reinterpret_cast<const u32*>(row.mask) + lane;
 #pragma unroll
-    for (int i = 0; i < kQuad; ++i) flags.of[i] = bytes >> 8 * i & 0xff;
+    for (int w = 0; w < SPANS; ++w) flags[w] = w * LANES + lane < n / kQuad ? mine[w * LANES] : 0;
   } else {
 #pragma unroll
-    for (int i = 0; i < kQuad; ++i) flags.of[i] = first + i < row.n && row.allows(first + i);
+    for (int i = 0; i < SPANS * kQuad; ++i) {
+      const int index = (i / kQuad * LANES + lane) * kQuad + i % kQuad;
+      if (index < n && row.allows(index)) flags[i / kQuad] |= 1u << 8 * (i % kQuad);
+    }
   }
-  return flags;
 }
 
 // The index of the competitor number `nth` among those with key 0, or else one past the row's end.
@@ -78,15 +78,18 @@ KERNEL(short_rows, 1) {
   Keys* const my_keys = dynamic_shared<Keys>() + threadIdx.x;
 
   Quad quads[SPANS];
+  u32 flags[SPANS] = {};
   load_quads(row, lane, quads);
+  if (MASKED) load_flags(row, lane, flags);
   Key my_span_best = 0;
 #pragma unroll
   for (int w = 0; w < SPANS; ++w) {
-    const auto competes = competing(row, (w * LANES + lane) * kQuad);
     Keys keys;
 #pragma unroll
     for (int i = 0; i < kQuad; ++i) {
-      keys.of[i] = !kMayFallShort || competes.of[i] ? key_of(params, quads[w].of[i]) : 0;
+      const bool competes = MASKED ? flags[w] & 0xffu << 8 * i
+                                   : !kMayFallShort || (w * LANES + lane) * kQuad + i < row.n;
+      keys.of[i] = competes ? key_of(params, quads[w].of[i]) : 0;
     }
     my_keys[w * THREADS] = keys;
     const Key best = group_max<LANES>(best_of(keys));
