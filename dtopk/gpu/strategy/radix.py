@@ -132,6 +132,7 @@ def _sort_winners(builder: RecipeBuilder) -> None:
     builder.set(blocks_per_row=per_row, run=run, capacity=run)
     builder.launch("sort_runs", blocks, threads, 2 * run * entry)
     if 2 * run < k:
+        builder.release_after("winners")
         builder.reserve(merged=k * entry)
     while (params := builder.params).run < k:
         builder.launch("merge_runs", blocks, threads, run * entry)
