@@ -63,21 +63,24 @@ struct List {
     return {search.candidates + query * search.capacity, search.slots + query * search.capacity};
   }
 
-  // Moves the entries for which `wanted(row, slot)` to the front, in any order, and counts them.
+  // Moves the entries for which `wanted(row, slot)` to the front, in their order, and counts them.
   template <class Wanted> __device__ unsigned keep(unsigned count, Wanted wanted) const {
-    __shared__ unsigned kept;
-    __syncthreads();
-    if (threadIdx.x == 0) kept = 0;
+    __shared__ unsigned of_warps[THREADS / 32];
+    const unsigned lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+    unsigned kept = 0;
     for (unsigned start = 0; start < count; start += THREADS) {
       const unsigned i = start + threadIdx.x, row = i < count ? rows[i] : 0;
       const Slot slot = i < count ? slots[i] : Slot{};
+      const unsigned keepers = __ballot_sync(kAllLanes, i < count && wanted(row, slot));
+      if (lane == 0) of_warps[warp] = __popc(keepers);
       __syncthreads();  // all that can be overwritten next has been read
-      if (i < count && wanted(row, slot)) {
-        const unsigned place = atomicAdd(&kept, 1u);
-        rows[place] = row, slots[place] = slot;
-      }
+      const unsigned of_warp = lane < THREADS / 32 ? of_warps[lane] : 0;
+      const unsigned first = kept + sum_over<32>(lane < warp ? of_warp : 0);
+      const unsigned place = first + __popc(keepers & ((1u << lane) - 1));
+      if (keepers >> lane & 1) rows[place] = row, slots[place] = slot;
+      kept += sum_over<32>(of_warp);
+      __syncthreads();
     }
-    __syncthreads();
     return kept;
   }
 };

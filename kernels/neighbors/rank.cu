@@ -43,24 +43,101 @@ __device__ void sort(const List& list, unsigned count) {
   }
 }
 
-KERNEL(rank) {
-  const i64 query = blockIdx.x;
-  List list = List::of(search, query);
-  unsigned count = search.counts[query];
-  if (count > search.k && count > 2 * THREADS) count = keep_best(list, count, search.k);
-  if (count <= search.sorted_in_shared) {
-    Slot* const slots = reinterpret_cast<Slot*>(dynamic_shared_memory);
-    const List copy = {reinterpret_cast<unsigned*>(slots + search.sorted_in_shared), slots};
-    for (unsigned i = threadIdx.x; i < count; i += THREADS) {
-      copy.rows[i] = list.rows[i], copy.slots[i] = list.slots[i];
+__device__ void write(const Search& search, i64 rank, u64 key, i64 row) {
+  search.scores[blockIdx.x * search.k + rank] = score_of(key, search.metric);
+  search.found[blockIdx.x * search.k + rank] = row;
+}
+
+struct Scored {
+  u64 key;
+  unsigned row;
+};
+
+// Scored rows in shared memory.
+template <unsigned kLength> struct Shelf {
+  u64 keys[kLength];
+  unsigned rows[kLength];
+
+  __device__ Scored operator[](unsigned i) const { return {keys[i], rows[i]}; }
+  __device__ void put(unsigned i, Scored entry) { keys[i] = entry.key, rows[i] = entry.row; }
+  __device__ bool beats(unsigned i, Scored entry) const {
+    return (keys[i] > entry.key) | ((keys[i] == entry.key) & (rows[i] < entry.row));
+  }
+  __device__ unsigned count_better(unsigned first, unsigned end, Scored entry) const {
+    unsigned better = 0;
+#pragma unroll 4
+    for (unsigned i = first; i < end; ++i) better += beats(i, entry);
+    return better;
+  }
+};
+
+// A sample sort, for up to HELD entries a thread. Some of the entries split the others into
+// buckets, which are then so small that counting ranks them, however the scores are spread.
+__device__ void rank_held(const Search& search, const List& list, unsigned count) {
+  constexpr unsigned kBuckets = THREADS / 4;
+  __shared__ Shelf<kBuckets> splitters;
+  __shared__ unsigned sizes[kBuckets], firsts[kBuckets];
+  auto& shelf = *reinterpret_cast<Shelf<HELD * THREADS>*>(dynamic_shared_memory);
+  const auto listed = [&](unsigned i) { return Scored{list.slots[i].key, list.rows[i]}; };
+  const auto bucket_of = [&](Scored entry) {
+    unsigned bucket = 0;
+#pragma unroll
+    for (unsigned step = kBuckets / 2; step > 0; step /= 2) {
+      if (splitters.beats(bucket + step - 1, entry)) bucket += step;
     }
-    list = copy;
-    __syncthreads();
+    return bucket;
+  };
+
+  const unsigned own = threadIdx.x, drawn = count < kBuckets ? count : kBuckets;
+  if (own < drawn) shelf.put(own, listed(own * count / drawn));
+  if (own < kBuckets) sizes[own] = 0;
+  __syncthreads();
+  if (own < drawn) splitters.put(shelf.count_better(0, drawn, shelf[own]), shelf[own]);
+  else if (own < kBuckets) splitters.put(own, {0, ~0u});
+  __syncthreads();
+
+  Scored held[HELD];
+  unsigned buckets[HELD], arrivals[HELD];
+#pragma unroll
+  for (int i = 0; i < HELD; ++i) {
+    if (i * THREADS + own >= count) continue;
+    buckets[i] = bucket_of(held[i] = listed(i * THREADS + own));
+    arrivals[i] = atomicAdd(sizes + buckets[i], 1u);
   }
-  sort(list, count);
-  for (i64 i = threadIdx.x; i < search.k; i += THREADS) {
-    search.scores[query * search.k + i] =
-        score_of(i < count ? list.slots[i].key : 0, search.metric);
-    search.found[query * search.k + i] = i < count ? search.first_row + list.rows[i] : -1;
+  __syncthreads();
+  if (own < kBuckets) {
+    unsigned first = 0;
+    for (unsigned bucket = 0; bucket < own; ++bucket) first += sizes[bucket];
+    firsts[own] = first;
   }
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < HELD; ++i) {
+    if (i * THREADS + own < count) shelf.put(firsts[buckets[i]] + arrivals[i], held[i]);
+  }
+  __syncthreads();
+
+  // Neighbouring threads now have the same bucket, and read the same rivals.
+#pragma unroll 1
+  for (unsigned place = own; place < count; place += THREADS) {
+    const Scored entry = shelf[place];
+    const unsigned bucket = bucket_of(entry), first = firsts[bucket];
+    const unsigned rank = first + shelf.count_better(first, first + sizes[bucket], entry);
+    if (rank < search.k) write(search, rank, entry.key, search.first_row + entry.row);
+  }
+}
+
+KERNEL(rank) {
+  const List list = List::of(search, blockIdx.x);
+  unsigned count = search.counts[blockIdx.x];
+  if (count > search.k && count > HELD * THREADS) count = keep_best(list, count, search.k);
+  if (count <= HELD * THREADS) {
+    rank_held(search, list, count);
+  } else {
+    sort(list, count);
+    for (i64 i = threadIdx.x; i < count; i += THREADS) {
+      write(search, i, list.slots[i].key, search.first_row + list.rows[i]);
+    }
+  }
+  for (i64 i = count + threadIdx.x; i < search.k; i += THREADS) write(search, i, 0, -1);
 }

@@ -13,7 +13,10 @@ KERNEL(scan_raw, BLOCKS) {
   const int lane = threadIdx.x % 32, width = search.width;
   const i64 span = (i64(blockIdx.x) * THREADS + threadIdx.x) / 32;
   if (span * kSpan >= search.scanned) return;
-  const auto row_of = [&](int r) { return (span * kSpan + 8 * r + lane / 4) * search.stride; };
+  const auto row_of = [&](int r) {
+    const int member = 8 * r + lane / 4;
+    return SAMPLING ? (member * search.spans + span) * search.stride : span * kSpan + member;
+  };
   const Element* rows[kLaneRows];
 #pragma unroll
   for (int r = 0; r < kLaneRows; ++r) {

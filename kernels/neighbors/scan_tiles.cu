@@ -31,13 +31,15 @@ __device__ void deliver(const Search& search, Queue::Hit hit) {
 // The eight 16-byte pieces of a line are permuted by its number, which spreads them over the banks.
 __device__ int swizzled(int line, int piece) { return line * kLineBytes + (piece ^ line % 8) * 16; }
 
-template <int kLines> __device__ void copy_lines(SharedAddress to, const char* from, i64 pitch) {
+// `number_of(line)` says which vector goes to a line. It must be a sum over the bits of `line`.
+template <int kLines, class NumberOf>
+__device__ void copy_lines(SharedAddress to, const char* from, i64 pitch, NumberOf number_of) {
   const int line = threadIdx.x / 8, piece = threadIdx.x % 8;
   to += swizzled(line, piece);
-  from += line * pitch + piece * 16;
+  from += number_of(line) * pitch + piece * 16;
 #pragma unroll
   for (int ahead = 0; ahead < kLines; ahead += THREADS / 8) {
-    start_copy<16>(to + ahead * kLineBytes, from + ahead * pitch);
+    start_copy<16>(to + ahead * kLineBytes, from + number_of(ahead) * pitch);
   }
 }
 
@@ -54,7 +56,8 @@ __device__ void multiply_step(Sums& sums, SharedAddress stage, int warp_query, i
   for (int column = 0; column < kLineBytes; column += 32) {
 #pragma unroll
     for (int q = 0; q < QUERY_FRAGMENTS; ++q) {
-      start_group_product(sums[q], left + q * kFragmentsApart * kLineBytes + column, right + column);
+      const SharedAddress fragment = left + q * kFragmentsApart * kLineBytes;
+      start_group_product(sums[q], fragment + column, right + column);
     }
   }
   end_group_products();
@@ -147,7 +150,11 @@ KERNEL(scan_tiles, BLOCKS) {
   const int end_tile =
       first_tile + (tiles_left < search.tiles_per_block ? tiles_left : search.tiles_per_block);
   const int steps = search.padded_width / kDepth;
-  const i64 pitch = 2 * search.padded_width, stride = SAMPLING ? search.stride : 1;
+  const i64 pitch = 2 * search.padded_width;
+  const auto in_order = [](i64 line) { return line; };
+  const auto row_in = [&](unsigned line) -> i64 {
+    return SAMPLING ? (line % kSpan * search.spans + line / kSpan) * search.stride : line;
+  };
 
   // Where a tile's steps divide the ring, each buffer keeps its columns of the queries for good.
   const bool queries_stay = STAGES % steps == 0;
@@ -156,15 +163,15 @@ KERNEL(scan_tiles, BLOCKS) {
   const auto fetch = [&] {
     if (next_tile < end_tile) {
       const SharedAddress stage = ring + next_stage * kStageBytes;
-      const i64 row = i64(next_tile) * kRows * stride, column = next_step * kLineBytes;
+      const i64 row = row_in(next_tile * kRows), column = next_step * kLineBytes;
       if (first_lap || !queries_stay) {
         const char* directions = reinterpret_cast<const char*>(search.directions);
-        copy_lines<kQueries>(stage, directions + first_query * pitch + column, pitch);
+        copy_lines<kQueries>(stage, directions + first_query * pitch + column, pitch, in_order);
       }
       const char* points = reinterpret_cast<const char*>(search.points);
-      copy_lines<kRows>(stage + kRowsAt, points + row * pitch + column, pitch * stride);
+      copy_lines<kRows>(stage + kRowsAt, points + row * pitch + column, pitch, row_in);
       if (next_step == 0 && threadIdx.x < kRows) {
-        const RowTerms* terms = search.row_terms + row + threadIdx.x * stride;
+        const RowTerms* terms = search.row_terms + row + row_in(threadIdx.x);
         start_copy<8>(stage + kTermsAt + threadIdx.x * sizeof(RowTerms), terms);
       }
     }

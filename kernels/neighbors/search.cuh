@@ -38,13 +38,14 @@ struct Search {
   const i64 *excluded, *excluded_starts, *excluded_stops;
   i64 first_row;
 
-  // A scan takes every `stride`-th row, `scanned` of them. A sample keeps the best of each `span`.
-  i64 stride, scanned, span, spans, rank, tiles_per_block;
+  // A scan takes every `stride`-th row, `scanned` of them. A sample keeps the best of each of
+  // `spans`, into which it deals them in turn, so that a run of similar rows counts many times.
+  i64 stride, scanned, spans, rank, tiles_per_block;
   float *maxima, *thresholds;
   const float* products;
   i64 first_column, columns;
 
-  i64 capacity, shares, sorted_in_shared;
+  i64 capacity, shares;
   unsigned *counts, *candidates;
   Slot* slots;
   bool* unsettled;
@@ -78,8 +79,12 @@ template <class To, class From> __device__ To bits_as(const From& from) {
 __device__ inline float infinity() { return bits_as<float>(0x7f800000u); }
 __device__ inline float not_a_number() { return bits_as<float>(0x7fc00000u); }
 
+__device__ inline unsigned from_lane_xor(unsigned x, int distance) {
+  return __shfl_xor_sync(kAllLanes, x, distance);
+}
+
 __device__ inline float from_lane_xor(float x, int distance) {
-  return bits_as<float>(__shfl_xor_sync(kAllLanes, bits_as<unsigned>(x), distance));
+  return bits_as<float>(from_lane_xor(bits_as<unsigned>(x), distance));
 }
 
 __device__ inline double from_lane_xor(double x, int distance) {

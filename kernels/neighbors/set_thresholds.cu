@@ -10,7 +10,7 @@ KERNEL(set_thresholds) {
          i += THREADS) {
       const i64 row = search.excluded[i] - search.first_row;
       if (row < 0 || row % search.stride || row / search.stride >= search.scanned) continue;
-      maxima[row / search.stride / search.span] = -infinity();
+      maxima[row / search.stride % search.spans] = -infinity();
     }
     __syncthreads();
   }

@@ -102,12 +102,27 @@ def test_large_searches_on_the_gpu_equal_the_cpus(kind, metric):
         (70, 30_000, 384, 100, np.float16),
         (20, 100_000, 128, 3, np.float32),
         (3, 50_000, 20, 3000, np.float64),
+        (130, 9000, 150, 6000, np.float16),
     ):
         queries, base = vectors.make(kind, count, n, width, dtype)
         expected = dtopk.knn(queries, base, k, metric=metric)
         queries, base = cupy.asarray(queries), cupy.asarray(base)
         oracle.assert_same(dtopk.knn(queries, base, k, metric=metric), expected)
         oracle.assert_same(dtopk.Index(base, metric).search(queries, k), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["normal", "rounding", "specials"])
+def test_large_searches_with_and_without_warp_groups(monkeypatch, kind):
+    import cupy
+
+    device = card.describe()
+    assert device.warp_groups or device.capability != 90 or cupy.cuda.nvrtc.getVersion() < (12, 9)
+    queries, base = vectors.make(kind, 200, 20_000, 1000)
+    expected = dtopk.knn(queries, base, 20)
+    for described in device, device._replace(warp_groups=False):
+        monkeypatch.setattr(card, "describe", lambda described=described: described)
+        oracle.assert_same(dtopk.knn(cupy.asarray(queries), cupy.asarray(base), 20), expected)
 
 
 @pytest.fixture
@@ -154,6 +169,14 @@ def test_the_gpus_kernels_in_the_emulator(launched, scan, count, n, width, kind,
     found = dtopk.knn(queries, base, 4, metric=metric, exclude=exclude, where=where)
     oracle.assert_same(found, vectors.nearest(queries, base, 4, metric, barred))
     assert scan in launched
+
+
+@pytest.mark.parametrize(
+    ("kind", "n", "k"), [("normal", 900, 700), ("ties", 900, 700), ("copies", 5400, 5300)]
+)
+def test_long_lists_are_ranked_in_the_emulator(launched, kind, n, k):
+    queries, base = vectors.make(kind, 1, n, 5)
+    oracle.assert_same(dtopk.knn(queries, base, k), vectors.nearest(queries, base, k, "l2"))
 
 
 def test_each_vector_finds_itself_and_not_its_near_copy(device):

@@ -29,9 +29,11 @@ MOST_QUERIES = 8192  # at a time, so that their directions stay in the cache
 PADDING = 256  # points and directions come in whole tiles of any shape
 RAW_COSINE = len(METRICS)
 ENTRY_BYTES = 12  # of a candidate
-SORTED_BYTES = 60 << 10  # of shared memory, which every card has
+MOST_HELD = 5  # candidates that a thread ranks in shared memory
+RANK_BYTES = 12 << 10  # of shared memory that ranking takes beside them
 TEAMS = 16  # vectors that a block places, or candidates that it scores, at a time
 TEAM_THREADS = 8 * TEAMS
+SHARE = 128  # of a long list, for a block to score
 
 
 def tile_bytes() -> int:
@@ -108,7 +110,7 @@ def _attempt(
                 excluded=excluded, excluded_starts=starts[block], excluded_stops=stops[block]
             )
         _propose(queries[block], chosen, params, room // 2)
-        found.append(_decide(search.k, chosen, params))
+        found.append(_decide(search, chosen, params))
 
     del params
     joined = found[0] if len(found) == 1 else map(xp.concatenate, zip(*found, strict=True))
@@ -167,25 +169,29 @@ def _propose(queries: Array, chosen: Plan, params: Params, room: int) -> None:
     scans.scan(chosen, params, None, room)
 
 
-def _decide(k: int, chosen: Plan, params: Params) -> tuple[Array, Array, Array]:
+def _decide(search: Search, chosen: Plan, params: Params) -> tuple[Array, Array, Array]:
     """The scores and rows of each query, and whether it needs another attempt."""
     queries, base = params.arrays["queries"], params.arrays["base"]
-    xp, count = namespace(base), len(queries)
+    xp, count, k = namespace(base), len(queries), search.k
     scores, found = (xp.ndarray((count, k), dtype) for dtype in (np.float64, np.int64))
     params.set(scores=scores, found=found, unsettled=(unsettled := xp.ndarray(count, bool)))
-    card.launch(kernel("shortlist", _list_threads(count)), count, params)
+    threads = _list_threads(count) if k <= 512 else 1024
+    card.launch(kernel("shortlist", threads), count, params)
 
     # Few queries need many blocks each, in case their lists are long.
-    shares = min(max(8192 // count, 2), ceil_div(chosen.capacity, TEAMS))
+    shares = min(max(8192 // count, k // SHARE, 2), ceil_div(chosen.capacity, TEAMS))
     rescales = 8 in (queries.itemsize, base.itemsize)
     params.set(shares=shares)
-    scorer = kernel("score", TEAM_THREADS, ELEMENT=element_of(base.dtype), RESCALES=int(rescales))
+    scorer = kernel(
+        *("score", TEAM_THREADS),
+        ELEMENT=element_of(base.dtype),
+        METRIC=METRICS.index(search.metric),
+        RESCALES=int(rescales),
+    )
     card.launch(scorer, count * shares, params)
 
-    threads = _list_threads(count) if k <= 512 else 1024
-    in_shared = max(2 * threads, k if k * ENTRY_BYTES <= SORTED_BYTES else 0)
-    params.set(sorted_in_shared=in_shared)
-    card.launch(kernel("rank", threads), count, params, in_shared * ENTRY_BYTES)
+    held = min((card.describe().shared_bytes - RANK_BYTES) // (threads * ENTRY_BYTES), MOST_HELD)
+    card.launch(kernel("rank", threads, HELD=held), count, params, held * threads * ENTRY_BYTES)
     return scores, found, unsettled
 
 

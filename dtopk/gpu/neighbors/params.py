@@ -14,9 +14,9 @@ FIELDS = (
     *("base", "base_pitch", "rows", "frame", "points", "row_terms"),
     *("queries", "query_pitch", "query_count", "wide_queries", "directions", "query_terms"),
     *("where", "excluded", "excluded_starts", "excluded_stops", "first_row"),
-    *("stride", "scanned", "span", "spans", "rank", "tiles_per_block", "maxima", "thresholds"),
+    *("stride", "scanned", "spans", "rank", "tiles_per_block", "maxima", "thresholds"),
     *("products", "first_column", "columns"),
-    *("capacity", "shares", "sorted_in_shared", "counts", "candidates", "slots", "unsettled"),
+    *("capacity", "shares", "counts", "candidates", "slots", "unsettled"),
     *("scores", "found", "narrowed"),
 )
 _PLACES = {name: place for place, name in enumerate(FIELDS)}

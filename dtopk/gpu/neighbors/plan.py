@@ -61,7 +61,7 @@ class Tiles(NamedTuple):
 
 # The first that fits a card, and that the queries fill more than half of, or else the last.
 TILES = (
-    Tiles(4, 1, 2, 3, 2, spans=2, queued=1024, warp_groups=True),
+    Tiles(4, 1, 2, 2, 3, spans=2, warp_groups=True),
     Tiles(2, 2, 4, 2, 2),
     Tiles(4, 2, 1, 3, 2),
     Tiles(2, 2, 1, 4, 2),
@@ -73,7 +73,6 @@ class Sample(NamedTuple):
 
     stride: int
     scanned: int
-    span: int
     spans: int
     rank: int
 
@@ -130,4 +129,4 @@ def _sample(rows: int, k: int, stride: int, span: int, granule: int, effort: int
     expected = (k - 1) / stride
     rank = int(expected + 4.3 * math.sqrt(expected * (1 - 1 / stride)) + 2.5)
     scanned = ceil_div(rows, stride) // granule * granule
-    return Sample(stride, scanned, span, scanned // span, min(rank * 4**effort, k))
+    return Sample(stride, scanned, scanned // span, min(rank * 4**effort, k))
