@@ -13,6 +13,7 @@ import numpy as np
 
 from dtopk import checks, cpu, eager, native
 from dtopk.arrays import Array, TopK, is_cupy, is_on_other_gpu
+from dtopk.eager.rows import last_run
 from dtopk.order import check_nan_rule, order_for
 from dtopk.query import Query, Within
 from dtopk.windows import check_recall_target
@@ -251,13 +252,9 @@ def _joined(batch: list[int], strides: Sizes, split: int) -> Sizes | None:
     """The strides of the axes before `split` as one, of those after it as one, and of the row."""
     joined = []
     for axes in range(split), range(split, len(batch)):
-        size, stride = 1, 0
-        for axis in reversed(axes):
-            if size == 1:
-                stride = strides[axis]
-            elif batch[axis] != 1 and strides[axis] != stride * size:
-                return None
-            size *= batch[axis]
+        size, stride = last_run(batch, strides, axes)
+        if size != math.prod(batch[axis] for axis in axes):
+            return None
         joined.append(stride)
     return *joined, strides[-1]
 

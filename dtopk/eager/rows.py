@@ -1,6 +1,7 @@
 """Brings arrays of any rank to the form that the back ends take."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -16,22 +17,22 @@ def as_rows(x: Array, axes: tuple[int, ...], *alike: Array) -> tuple[Array, tupl
     if axes == (len(shape) - 1,) and not alike:
         return x.reshape(1, math.prod(shape[:-1]), shape[-1]), shape[:-1]
     kept = [axis for axis in range(x.ndim) if axis not in axes]
-    inner = min(_last_run(array, kept) for array in (x, *alike))
+    inner = min(last_run(shape, array.strides, kept)[0] for array in (x, *alike))
     outer = math.prod(shape[axis] for axis in kept) // max(inner, 1)
     rows = x.transpose((*kept, *axes)).reshape(outer, inner, math.prod(shape[a] for a in axes))
     return rows, tuple(shape[axis] for axis in kept)
 
 
-def _last_run(x: Array, kept: list[int]) -> int:
-    """How many rows the last axes of the batch hold, as far back as they form one run in memory."""
+def last_run(shape: Sequence[int], strides: Sequence[int], axes: Sequence[int]) -> tuple[int, int]:
+    """The size and stride of the last of `axes`, as far back as they form one run in memory."""
     size, stride = 1, 0
-    for axis in reversed(kept):
+    for axis in reversed(axes):
         if size == 1:
-            stride = x.strides[axis]
-        elif x.shape[axis] != 1 and x.strides[axis] != stride * size:
+            stride = strides[axis]
+        elif shape[axis] != 1 and strides[axis] != stride * size:
             break
-        size *= x.shape[axis]
-    return size
+        size *= shape[axis]
+    return size, stride
 
 
 def beside(x: Array, other: Array) -> Array:

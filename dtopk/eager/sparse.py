@@ -12,7 +12,7 @@ import numpy as np
 
 from dtopk.arrays import Array, Candidates, is_on_gpu, namespace
 from dtopk.eager import dense
-from dtopk.eager.candidates import padding
+from dtopk.eager.candidates import pad
 from dtopk.eager.positions import ravel, unravel
 from dtopk.eager.rows import as_integers, beside
 from dtopk.query import Grouping, Query, Within, clipped
@@ -58,11 +58,9 @@ def _select_in_rows(matrix: Array, query: Query) -> Candidates:
 
 
 def _select_in_all(matrix: Array, query: Query) -> Candidates:
-    data, xp = matrix.data, namespace(matrix.data)
-    bits, places = dense.select(query.order.bits(data), (0,), query)
+    bits, places = dense.select(query.order.bits(matrix.data), (0,), query)
     indices = _lines_of(places, matrix) * matrix.shape[1] + matrix.indices[places]
-    more_bits, more_indices = padding(data, (query.length - len(bits),), query.order)
-    return xp.concatenate([bits, more_bits]), xp.concatenate([indices, more_indices])
+    return pad((bits, indices), query.length, query.order)
 
 
 def _select_within(

@@ -33,26 +33,25 @@ def apply() -> ExitStack:
         raise RuntimeError(
             f"patch_torch needs PyTorch 2.9 or later, but this is {torch.__version__}"
         )
-    rules = {"CPU": _gains_on_the_cpu}
-    if torch.cuda.is_available() and current_device() is not None:
-        rules["CUDA"] = _gains_on_a_gpu
+    has_gpu = torch.cuda.is_available() and current_device() is not None
     _patch.append(library := torch.library.Library("aten", "IMPL"))
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        for device, gains in rules.items():
+        for device in ("CPU", "CUDA") if has_gpu else ("CPU",):
             original = torch.library.get_kernel("aten::topk", device)
-            library.impl("topk", _replacement(original, gains), device, with_keyset=True)
+            library.impl("topk", _replacement(original), device, with_keyset=True)
     undo.callback(lambda: _patch.pop()._destroy())
     return undo
 
 
-def _replacement(original: Any, gains: Callable[[Tensor, int, int], bool]) -> Callable[..., Any]:
+def _replacement(original: Any) -> Callable[..., Any]:
     def topk(
         keys: Any, x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
     ) -> Any:
         shape = x.shape
         valid = -len(shape) <= dim < len(shape) and 0 < k <= shape[dim]
-        if not (valid and x.dtype in DTYPES and gains(x, shape[dim], k)):
+        # On a GPU the smallest calls are level with PyTorch's, and all others are ahead.
+        if not (valid and x.dtype in DTYPES and (x.is_cuda or _gains_on_the_cpu(x, shape[dim]))):
             return original.call_boxed(keys, x, k, dim, largest, sorted)
         request = Exact(k, largest, sorted, "largest")
         if dim in (-1, len(shape) - 1):
@@ -64,14 +63,9 @@ def _replacement(original: Any, gains: Callable[[Tensor, int, int], bool]) -> Ca
     return topk
 
 
-def _gains_on_the_cpu(x: Tensor, n: int, k: int) -> bool:
+def _gains_on_the_cpu(x: Tensor, n: int) -> bool:
     size = x.numel()
     if size < FEW_ON_THE_CPU:
         return False
     theirs = min(torch.get_num_threads(), size // n, size // GRAIN)
     return bool(theirs <= LEAD_ON_THE_CPU * threads.count_for(size * x.element_size()))
-
-
-def _gains_on_a_gpu(x: Tensor, n: int, k: int) -> bool:
-    """The smallest calls are level with PyTorch's, and all others are ahead."""
-    return True
