@@ -31,7 +31,7 @@ CHOICES = {
     "sieve_loads": [2, 4],
     "sieve_draws": [4, 8, 16],
     "few_rows_threads": [256, 512, 1024],
-    "whole_row_bytes": [65536, 131072, 262144],
+    "second_launch_bytes": [65536, 131072, 262144],
     "block_entries": [14336, 28672, 57344],
     "span_scale": [0.5, 1, 2],
     "fused_rows": [0.1, 0.4, 1],

@@ -164,14 +164,16 @@ __device__ inline u32 distribute(const Row& row, u32 count, Wanted wanted) {
     if (threadIdx.x < kCapacity / kCrowd) shared.differing_bits[threadIdx.x] = 0;
     __syncthreads();
 
+    Bucket buckets[HELD];
+#pragma unroll
+    for (int i = 0; i < HELD; ++i) buckets[i] = {held.of[i] ? counts[bins[i]] : kCapacity};
     bool crowded = false;
 #pragma unroll
     for (int i = 0; i < HELD; ++i) {
-      const Bucket bucket{held.of[i] ? counts[bins[i]] : kCapacity};
-      if (bucket.first() >= wanted.k) continue;
-      shared.list[bucket.first() + arrivals[i]] = held.of[i];
-      shared.bucket_at[bucket.first() + arrivals[i]] = bucket;
-      crowded |= wanted.is_crowded(bucket);
+      const bool is_wanted = buckets[i].first() < wanted.k;
+      if (is_wanted) shared.list[buckets[i].first() + arrivals[i]] = held.of[i];
+      if (is_wanted) shared.bucket_at[buckets[i].first() + arrivals[i]] = buckets[i];
+      crowded |= is_wanted & wanted.is_crowded(buckets[i]);
     }
     if (!__syncthreads_or(crowded)) return placed;
     held.load(placed);
@@ -186,18 +188,24 @@ template <class Take>
 __device__ u32 take_best(const Row& row, u32 count, Wanted wanted, Take take) {
   const Distribution& shared = distribution();
   const u32 placed = distribute(row, count, wanted);
+  // An unsorted result takes all but the last bucket as they lie.
+  const u32 unranked = wanted.sorted       ? 0
+                       : placed < wanted.k ? placed
+                                           : shared.bucket_at[placed - 1].first();
 #pragma unroll 1
-  for (u32 place = threadIdx.x; place < placed; place += THREADS) {
+  for (u32 place = unranked + threadIdx.x; place < placed; place += THREADS) {
     const Entry entry = shared.list[place];
     const Bucket bucket = shared.bucket_at[place];
-    u32 rank = place;
-    if (wanted.needs_order(bucket)) {
-      rank = bucket.first();
-      const Entry* const rivals = shared.list + rank;
+    u32 rank = bucket.first();
+    const Entry* const rivals = shared.list + rank;
 #pragma unroll 4
-      for (u32 i = 0; i < bucket.size(); ++i) rank += rivals[i] > entry;
-    }
+    for (u32 i = 0; i < bucket.size(); ++i) rank += rivals[i] > entry;
     if (rank < wanted.k) take(rank, entry);
+  }
+  // The first threads have just had work, so they get the least of this.
+#pragma unroll 1
+  for (u32 place = THREADS - 1 - threadIdx.x; place < unranked; place += THREADS) {
+    take(place, shared.list[place]);
   }
   return smaller(placed, wanted.k);
 }

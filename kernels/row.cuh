@@ -12,6 +12,17 @@ __device__ inline const Bits* as_one_address(const Bits* address) {
   return address;
 }
 
+__device__ inline Vector load_once(const Vector* from) {
+#if defined(__CUDA_ARCH__) && VECTOR_BYTES == 16
+  const uint4 words = __ldcs(reinterpret_cast<const uint4*>(from));
+  Vector vector;
+  memcpy(&vector, &words, sizeof(vector));
+  return vector;
+#else
+  return *from;
+#endif
+}
+
 // The mask's bytes for one vector.
 struct alignas(kVector) Flags { unsigned char of[kVector]; };
 
@@ -81,12 +92,14 @@ struct Row {
   }
 
   // A warp loads `Loads * kWarp` vectors, all in flight at once, and lane after lane within each.
-  template <int Loads> __device__ void load_tile(Position first, Vector (&tile)[Loads]) const {
+  // What is read only `Once` leaves the cache first.
+  template <bool Once = false, int Loads>
+  __device__ void load_tile(Position first, Vector (&tile)[Loads]) const {
     const bool whole = is_whole(first, Loads * kWarp);
     if (whole && (!MASKED || mask_is_aligned())) {
-      load_whole_tile<true>(first, tile);
+      load_whole_tile<Once, true>(first, tile);
     } else if (whole) {
-      load_whole_tile<false>(first, tile);
+      load_whole_tile<Once, false>(first, tile);
     } else {
 #pragma unroll
       for (int i = 0; i < Loads; ++i) {
@@ -96,6 +109,10 @@ struct Row {
     }
   }
 
+  __device__ void prefetch_tile(Position first, u32 count) const {
+    if (is_whole(first, count)) prefetch(aligned() + first, count * sizeof(Vector));
+  }
+
   // Writes the result of rank `rank`. An index past the row's end is padding.
   __device__ void write(Position rank, Key key, Position index) const {
     const u64 place = number * params.k + rank;
@@ -103,9 +120,9 @@ struct Row {
     // Most values follow from their keys. NaNs that tie have lost their bits, and are read again.
     const bool clamped =
         sizeof(Bits) > 1 && (key == Key(params.floor) || key == Key(params.ceiling));
-    params.values[place] = !real     ? Bits(params.padding)
-                           : clamped ? at(index)
-                                     : bits_of(params, key);
+    Bits bits = real ? bits_of(params, key) : Bits(params.padding);
+    if (real & clamped) bits = at(index);
+    params.values[place] = bits;
     i64 found = real ? i64(origin + index) : -1;
     if (SEGMENTED && real && params.label_bytes) {
       found = integer_at(params.labels, params.label_bytes, found);
@@ -169,13 +186,13 @@ struct Row {
     return vector;
   }
 
-  template <bool MaskIsAligned, int Loads>
+  template <bool Once, bool MaskIsAligned, int Loads>
   __device__ void load_whole_tile(Position first, Vector (&tile)[Loads]) const {
     const Vector* const vectors = aligned() + first + lane_id();
     Flags flags[Loads];
 #pragma unroll
     for (int i = 0; i < Loads; ++i) {
-      tile[i] = vectors[i * kWarp];
+      tile[i] = Once ? load_once(vectors + i * kWarp) : vectors[i * kWarp];
       flags[i] = flags_of(first + lane_id() + i * kWarp, MaskIsAligned);
     }
 #pragma unroll

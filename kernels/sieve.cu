@@ -4,30 +4,44 @@
 #include "sieve.cuh"
 #include "thin.cuh"
 
-// Counts the hits of all the parts, and lists them if they fit.
+// Counts the hits of all the parts, and lists them if they fit. A warp takes a batch at a time.
 __device__ u32 collect_parts(const Row& row) {
+  constexpr u32 kBatch = HELD * kWarp;
   __shared__ u32 count;
   const KernelParams& params = row.params;
+  const u32 parts = params.parts, sharers = larger(kWarps / parts, 1u);
+  const u32 first_part = warp_id() / sharers, skipped = warp_id() % sharers * kBatch;
+  const auto number_of = [&](u32 part) { return row.number * parts + part; };
+  const auto hits_of = [&](u32 part) {
+    return params[params.partials] + number_of(part) * kCapacity;
+  };
+  // A first batch is read before its size is known, and must not wait for what nobody has written.
+  for (u32 part = first_part; part < parts && lane_id() == 0; part += kWarps) {
+    prefetch(hits_of(part) + skipped, kBatch * sizeof(Entry));
+  }
   if (threadIdx.x == 0) count = 0;
   __syncthreads();
   wait_for_earlier_kernel();
+
 #pragma unroll 1
-  for (u32 part = warp_id(); part < params.parts; part += kWarps) {
-    const u64 number = row.number * params.parts + part;
-    const Entry* const found = params[params.partials] + number * kCapacity;
-    const u32 size = __ldcg(params[params.tallies] + number);
-    const u32 first = __shfl_sync(kAllLanes, lane_id() ? 0 : atomicAdd(&count, size), 0);
-    if (first + size > kCapacity) continue;
+  for (u32 part = first_part; part < parts; part += kWarps) {
+    const u32 size = __ldcg(params[params.tallies] + number_of(part));
+    u32 done = skipped;
 #pragma unroll 1
-    for (u32 done = lane_id(); done < size; done += HELD * kWarp) {
+    do {
+      const Entry* const mine = hits_of(part) + done % kCapacity + lane_id();
       Entry some[HELD];
 #pragma unroll
-      for (int i = 0; i < HELD; ++i) some[i] = found[smaller(done + i * kWarp, size - 1)];
+      for (int i = 0; i < HELD; ++i) some[i] = mine[i * kWarp];
+      const u32 batch = smaller(larger(size, done) - done, kBatch);
+      const u32 first = __shfl_sync(kAllLanes, lane_id() ? 0 : atomicAdd(&count, batch), 0);
+      if (first + batch > kCapacity) continue;
 #pragma unroll
       for (int i = 0; i < HELD; ++i) {
-        if (done + i * kWarp < size) distribution().list[first + done + i * kWarp] = some[i];
+        const u32 place = i * kWarp + lane_id();
+        if (place < batch) distribution().list[first + place] = some[i];
       }
-    }
+    } while ((done += sharers * kBatch) < size);
   }
   __syncthreads();
   return count;

@@ -9,7 +9,9 @@ KERNEL(sift_parts, BLOCKS) {
   u32 count = 0;  // too few, which has `sieve.cu` read the row itself
   if (row.n > kCapacity) {
     const Turns turns(blockIdx.x % parts, parts);
-    const Entry bound = Sample(row).bound(params);
+    const Sample sample(row);
+    turns.prefetch(row);
+    const Entry bound = sample.bound(params);
     if (can_sift(params, bound)) count = smaller(sift(row, bound, turns), kCapacity + 1);
   }
   if (threadIdx.x == 0) params[params.tallies][blockIdx.x] = count;

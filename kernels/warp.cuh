@@ -42,6 +42,13 @@ __device__ inline void let_next_kernel_start() {
 #endif
 }
 
+// Has the second-level cache fetch these bytes, of which there are a multiple of 16.
+__device__ inline void prefetch(const void* aligned, u32 bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(aligned), "r"(bytes));
+#endif
+}
+
 extern __shared__ uint4 dynamic_shared_memory[];
 template <class T> __device__ T* dynamic_shared() {
   return reinterpret_cast<T*>(dynamic_shared_memory);

@@ -30,7 +30,7 @@ class Tuning(NamedTuple):
     sieve_draws: int = 8  # of each thread, at most
     few_rows_threads: int = 512  # at least, where rows are too few to fill the device
     sieve_sigmas: tuple[int, ...] = (5, 4, 3)  # margins: the first that the list has room for
-    whole_row_bytes: int = 131072  # one block reads this much sooner than a second launch starts
+    second_launch_bytes: int = 65536  # a block reads this much while a second launch takes over
 
     # A warp takes a segment up to this long, and a few in turn. A block takes a piece of others.
     segment_n: int = 2048

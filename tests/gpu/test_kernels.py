@@ -19,7 +19,7 @@ from tests.strategies import GPU_DTYPES, PATTERNS, make
 
 SMALL_DEVICE = Device(4, threads_per_multiprocessor=1024, shared_bytes=65536, capability=75)
 SIEVE = {"sieve_k": 0, "sieve_threads": 64}
-IN_PARTS = SIEVE | {"whole_row_bytes": 0}
+IN_PARTS = SIEVE | {"second_launch_bytes": 0}
 UNSAMPLED = {"sieve_k": 10**9, "block_k": 0, "radix_threads": 128}
 SAMPLED = UNSAMPLED | {"unsampled_n": 0, "unsampled_elements": 0, "filter_threads": 64}
 TEAM = SAMPLED | {"few_entries": 16}

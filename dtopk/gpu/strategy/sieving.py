@@ -7,6 +7,7 @@ from dtopk.gpu.recipe import MOST_THREADS, WARP, RecipeBuilder, ceil_div, clamp,
 from dtopk.gpu.strategy.radix import radix_shared_bytes
 
 CROWD = 32  # as in `kernels/distribute.cuh`
+FEW_DRAWS = 64  # as in `kernels/sieve.cuh`
 HELD_BYTES = 64  # a thread holds its share of the list in 16 registers
 
 
@@ -42,7 +43,8 @@ def try_sieve(builder: RecipeBuilder, least_listed: int) -> bool:
 
     most_parts = builder.device.multiprocessors // rows
     turns = ceil_div(n, block.threads * builder.vector)
-    in_parts = min(most_parts, turns) > 1 and n * builder.key_bytes > tuning.whole_row_bytes
+    spared_bytes = (n - n // clamp(most_parts, 1, turns)) * builder.key_bytes
+    in_parts = spared_bytes > tuning.second_launch_bytes
     use_list(builder, block)
     if in_parts:
         # A warp of the second launch collects a part, so it takes as many as it has warps at once.
@@ -71,7 +73,8 @@ def block_for(builder: RecipeBuilder, n: int, threads: int) -> Block | None:
     held = HELD_BYTES // _entry_bytes(builder)
     draws = sampling.draws_for(n, k, threads, tuning.sieve_draws)
     block = Block(threads, held, draws, min(tuning.sieve_loads, 32 // builder.vector), 0)
-    needed = _shared_bytes(builder, block) + radix_shared_bytes(builder, threads)
+    static = radix_shared_bytes(builder, threads) + FEW_DRAWS * _entry_bytes(builder)
+    needed = _shared_bytes(builder, block) + static
     if k > block.capacity or needed > builder.device.shared_bytes:
         return None
     for sigmas in tuning.sieve_sigmas:
