@@ -11,6 +11,7 @@ ALIGNMENT = 16  # that the workspace needs
 WARP = 32
 MOST_THREADS = 1024
 MOST_DRAWS = 1 << 19
+LARGE_INPUT_BYTES = 1 << 29
 _FIELD_NUMBERS = {name: number for number, name in enumerate(KernelParams._fields)}
 
 
@@ -137,6 +138,12 @@ class RecipeBuilder:
             self.set(**{region: self._next_region})
             self._next_region += round_up(size, 256)
             self._region_ends[region] = self._next_region
+
+    def has_room_for(self, bytes_per_row: int) -> bool:
+        """Whether the workspace stays within a twentieth of a large input, and four results."""
+        input_bytes = max(self.rows * self.n * self.key_bytes, LARGE_INPUT_BYTES)
+        allowed = input_bytes // 20 + 4 * self.rows * self.k * (self.key_bytes + 8)
+        return self._next_region + self.rows * bytes_per_row + 1024 <= allowed  # with alignment
 
     def release_after(self, region: str) -> None:
         """Lets new regions take the place of those that were reserved after this one."""

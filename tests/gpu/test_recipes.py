@@ -86,9 +86,7 @@ def static_shared_bytes(cubin, name):
 )
 def test_every_kernel_compiles_and_fits_shared_memory(card, dtype):
     launches = launches_of(card, dtype)
-    unused = {p.stem for p in nvrtc.DIRECTORY.glob("*.cu")} - {kernel.name for kernel in launches}
-    # With wide keys, the smallest shared memory holds no list for a row worth cutting into parts.
-    assert unused == ({"sift_parts"} if card == "sm_75" else set())
+    assert {kernel.name for kernel in launches} == {p.stem for p in nvrtc.DIRECTORY.glob("*.cu")}
     for kernel, launch in launches.items():
         cubin = compiled(nvrtc.source_of(kernel), card)
         needed = static_shared_bytes(cubin, kernel.name) + launch.shared_bytes
@@ -107,9 +105,9 @@ def launches_of_searches(monkeypatch, device, dtype):
     monkeypatch.setattr(neighbors.card, "describe", lambda: device)
     monkeypatch.setattr(neighbors.card, "launch", launch)
     monkeypatch.setattr(neighbors.card, "multiply", lambda *arrays: None)
-    for count, n in (3, 5000), (300, 5000), (3, 50):
+    for count, n, k in (3, 5000, 5), (300, 5000, 5), (3, 50, 5), (3, 5000, 4096):
         queries, base = np.empty((count, 64), dtype), np.empty((n, 64), dtype)
-        neighbors.nearest(queries, base, scoring.Search("l2", 5), None, 1 << 26)
+        neighbors.nearest(queries, base, scoring.Search("l2", k), None, 1 << 26)
     neighbors.narrow(np.empty(1))
     return launches
 
@@ -155,9 +153,29 @@ def test_any_problem_gets_launches_that_its_card_can_run(card, data, dtype, stri
         assert launch.threads in (32, 64, 128, 256, 512, 1024)
         assert launch.shared_bytes <= CARDS[card].shared_bytes
 
+    if batch * n * np.dtype(dtype).itemsize >= 2**29 and not fields:
+        assert chosen.workspace_bytes <= workspace_budget(dtype, batch, n, k)
+
+
+def workspace_budget(dtype, batch, n, k):
     size = np.dtype(dtype).itemsize
-    if batch * n * size >= 2**29 and not fields:
-        assert chosen.workspace_bytes <= 0.05 * batch * n * size + 4 * batch * k * (size + 8)
+    return 0.05 * batch * n * size + 4 * batch * k * (size + 8)
+
+
+@pytest.mark.parametrize("card", CARDS)
+@pytest.mark.parametrize("strided", [False, True])
+@pytest.mark.parametrize(
+    "problem",
+    [
+        ("f8", 1024, 65536, 2896),  # a sort in several runs
+        ("f4", 1, 2**33, 638450708),
+        ("f2", 2430, 333667, 2163),  # a small sample
+        ("f8", 3377, 61037, 716),
+        ("f8", 7772, 35302, 296),  # short spans
+    ],
+)
+def test_the_workspace_stays_within_its_budget_where_that_is_tight(card, strided, problem):
+    assert recipe_for(card, *problem, strided).workspace_bytes <= workspace_budget(*problem)
 
 
 def test_python_and_cuda_agree_on_the_params():
@@ -186,6 +204,7 @@ def test_python_and_cuda_agree_on_the_params():
             "long_segments",
             {
                 "kCrowd": sieving.CROWD,
+                "kFew": sieving.FEW_DRAWS,
                 "kRun": sampling.RUN,
                 "kSlack": sampling.SLACK,
                 "sizeof(Queue) / sizeof(Position)": segments.QUEUE_WORDS,

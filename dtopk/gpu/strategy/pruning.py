@@ -78,7 +78,10 @@ def _span_vectors(builder: RecipeBuilder, fused: bool) -> int:
     tuning, n, k = builder.tuning, builder.n, builder.k
     length = power_below(math.sqrt(2 * n / k) * tuning.span_scale)
     if fused:
-        length = max(length, power_above(n * builder.key_bytes // tuning.fused_maxima_bytes))
+        least = ceil_div(n * builder.key_bytes, tuning.fused_maxima_bytes)
+        length = max(length, power_above(least))
+    elif not builder.has_room_for(n // length * builder.key_bytes + 2 * SECTOR_BYTES):
+        length *= 2
     length = min(max(length, builder.vector), power_below(n / (3 * k)))
     # A contiguous span must fit in the loads that one warp has in flight.
     return min(length // builder.vector, n if builder.strided else 8 * WARP)

@@ -46,14 +46,19 @@ def _sample(builder: RecipeBuilder) -> None:
     worthwhile = max(3 * math.sqrt(n) + 2 * math.cbrt(k * n), tuning.free_draws / rows)
     # A few hundred winners among the draws are enough.
     draws = power_below(max(min(worthwhile, 256 * n / k, n / 16), SAMPLE_THREADS))
-    draws = min(draws, SAMPLE_THREADS * tuning.sample_groups, MOST_DRAWS)
-    # The filter sorts the groups, so they are as few as leaves most winners one to themselves.
-    groups = clamp(power_above(8 * draws * k // n), 128, min(draws, tuning.sample_groups))
-    groups = max(groups, draws // SAMPLE_THREADS)
-    bracket = sampling.bracket(n, k, groups, draws // groups, tuning.sigmas)
+    most = min(SAMPLE_THREADS * tuning.sample_groups, MOST_DRAWS)
+    draws, entry = min(draws, most), builder.entry_bytes
+    while True:
+        # The filter sorts the groups, so they are as few as leaves most winners one to themselves.
+        groups = clamp(power_above(8 * draws * k // n), 128, min(draws, tuning.sample_groups))
+        groups = max(groups, draws // SAMPLE_THREADS)
+        bracket = sampling.bracket(n, k, groups, draws // groups, tuning.sigmas)
+        entries = groups + bracket.capacity + k + _few_entries(builder) + 2 * TALLY_WORDS
+        if builder.has_room_for(entries * entry) or 2 * draws > min(most, n // 16):
+            break
+        draws *= 2
     builder.set(groups=groups, group_size=draws // groups, **bracket._asdict())
     reserve_for_radix_select(builder)
-    entry = builder.entry_bytes
     builder.reserve(samples=groups * entry, brackets=2 * entry, candidates=bracket.capacity * entry)
     builder.launch("sample", rows * draws // SAMPLE_THREADS, SAMPLE_THREADS)
 
@@ -147,7 +152,9 @@ def radix_shared_bytes(builder: RecipeBuilder, threads: int) -> int:
 def _few_entries(builder: RecipeBuilder) -> int:
     """Room for the entries in doubt, which is less where it would outweigh the result."""
     most = builder.tuning.few_entries
-    return most if builder.rows <= builder.device.multiprocessors else min(most, 1024)
+    if builder.rows <= builder.device.multiprocessors:
+        return most
+    return min(most, 512 if builder.entry_bytes > 8 else 1024)
 
 
 def _outbox_bytes(threads: int) -> int:
