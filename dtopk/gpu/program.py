@@ -64,11 +64,8 @@ def program_for(problem: Problem, ordinal: int) -> Program:
 def launch_alone(kernel: Kernel, blocks: int, shared_bytes: int, params: bytes) -> None:
     """Launches a kernel that is no part of a recipe, on CuPy's current GPU and stream."""
     cuda = sys.modules["cupy"].cuda
-    if (kernel, ordinal := cuda.runtime.getDevice()) not in _loaded:
-        _load(kernel, ordinal)
-    function, threads = _loaded[kernel, ordinal].ptr, int(dict(kernel.macros)["THREADS"])
-    launch = driver.launcher(function, ordinal, blocks, threads, shared_bytes, params)
-    launch(driver.pack_stream(cuda.get_current_stream().ptr), b"")
+    launch = _lone_launcher(kernel, cuda.runtime.getDevice(), blocks, shared_bytes)
+    launch(driver.pack_stream(cuda.get_current_stream().ptr), params)
 
 
 def current_device() -> int | None:
@@ -101,6 +98,17 @@ def _launcher(launch: Launch, ordinal: int) -> Callable[[bytes, bytes], None]:
     return driver.launcher(
         function, ordinal, blocks, threads, shared_bytes, params.pack(), cooperative, starts_early
     )
+
+
+@lru_cache(maxsize=4096)
+def _lone_launcher(
+    kernel: Kernel, ordinal: int, blocks: int, shared_bytes: int
+) -> Callable[[bytes, bytes], None]:
+    """It has no parameters of its own, and takes them all in the place of the pointers."""
+    if (kernel, ordinal) not in _loaded:
+        _load(kernel, ordinal)
+    function, threads = _loaded[kernel, ordinal].ptr, int(dict(kernel.macros)["THREADS"])
+    return driver.launcher(function, ordinal, blocks, threads, shared_bytes, b"")
 
 
 def _load_all(kernels: set[Kernel], ordinal: int) -> None:

@@ -16,7 +16,8 @@ WARP_GROUP_TARGET = "sm_90a"
 EFFORTS = 3
 FEW_QUERIES = 32  # up to this many are bound by reading the base
 LEAST_CAPACITY = 4096  # room that is not used costs no time, and near copies need it
-STRIDES = 1, 3, 7, 15, 31, 63  # odd, as data has periods of powers of two more often than others
+# Odd, as data has periods of powers of two more often than others.
+STRIDES = 1, 3, 7, 15, 31, 63, 127, 255, 511
 HIT_COST = 48_000  # listing a row takes as long as this many multiplications on tensor cores
 # These repeat constants of the kernels.
 DEPTH = 64
