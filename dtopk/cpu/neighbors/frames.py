@@ -82,13 +82,22 @@ def row_terms(squares: Array, bound: Bound, metric: str) -> tuple[Array, Array]:
 
     The margin is +inf for a row that every query must score, and -inf for one that scores NaN.
     """
-    squares = squares.astype(np.float32, copy=False)
-    norms = np.sqrt(squares)
-    half_squares = squares * np.float32(0 if metric == "ip" else 0.5)
-    margins = norms * np.float32(bound.relative) + np.float32(bound.absolute)
-    wild = np.flatnonzero(~(norms <= bound.longest))
-    half_squares[wild], margins[wild] = 0, np.where(np.isnan(norms[wild]), -np.inf, np.inf)
+    half_squares, margins = np.empty((2, len(squares)), np.float32)
+    numbers = 0 if metric == "ip" else 0.5, bound.relative, bound.absolute, bound.longest
+    _find_terms(squares, np.array(numbers, np.float32), half_squares, margins)
     return half_squares, margins
+
+
+@kernel
+def _find_terms(squares: Array, numbers: Array, half_squares: Array, margins: Array) -> None:
+    half, relative, absolute, longest = numbers[0], numbers[1], numbers[2], numbers[3]
+    endless = np.float32(np.inf)
+    for i in range(len(squares)):
+        square = np.float32(pointer_to(squares)[i])
+        norm = np.sqrt(square)
+        half_squares[i] = square * half if norm <= longest else np.float32(0)
+        wild_margin = endless if norm > longest else -endless
+        margins[i] = norm * relative + absolute if norm <= longest else wild_margin
 
 
 def _median(values: Array) -> Array:

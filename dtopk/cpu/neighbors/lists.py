@@ -55,9 +55,9 @@ class Lists:
     def scan(self, rows: slice) -> None:
         products, half_squares, margins = self.proposer.tile(self.directions, rows)
         if self.search.where is not None:
-            margins[~self.search.where[rows]] = np.nan
+            margins = np.where(self.search.where[rows], margins, np.float32(np.nan))
         is_last = rows.stop == len(self.base)
-        tile = products[None], half_squares, margins, rows.start
+        tile = products[None], *map(_read_only, (half_squares, margins)), rows.start
         terms = *self.query_terms, np.float32(self.proposer.bound.summing)
         lists = self.lowers, self.rows, self.uppers, self.counts, 0 if is_last else self.crowd
         arguments: list[Any] = [*tile, *terms, *self.exclusions, int(self.search.first_row), *lists]
@@ -91,6 +91,11 @@ class Lists:
         score_lists(stored(self.base), queries, metric, self.rows[group, :longest], counts, scores)
         bits, places = cpu.select(order.bits(scores)[None], self.search.k, order, True)
         return order.values(bits[0]), places[0]
+
+
+def _read_only(terms: Array) -> Array:
+    """Those of an index may be so, and a kernel is compiled for one kind of array."""
+    return np.broadcast_to(np.require(terms, requirements=["C", "A"]), terms.shape)
 
 
 @kernel

@@ -1,12 +1,12 @@
 """The three ways to multiply directions and points, one tile of rows at a time."""
 
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from dtopk.arrays import Array
+from dtopk.arrays import Array, Pair
 from dtopk.cpu import threads
-from dtopk.cpu.compiling import kernel
+from dtopk.cpu.compiling import Pointer, inlined, kernel
 from dtopk.cpu.neighbors.floats import floats, stored, times_plus, total
 from dtopk.cpu.neighbors.frames import AHEAD, RAW_COSINE, Frame, row_terms
 from dtopk.cpu.vectors import LANES, advance, load, pointer_to, prefetch, repeat, row_at
@@ -95,15 +95,9 @@ class AsStored:
 
     def tile(self, directions: Array, rows: slice) -> Tile:
         products, squares = _read(self._base[rows], self.frame.scale, self._shifts, directions)
-        # Here NaN may also come of a shift that overflows, so such a row is scored.
-        squares[np.isnan(squares)] = np.inf
         half_squares, margins = row_terms(squares, self.bound, self.frame.metric)
-        if self.frame.metric == RAW_COSINE:
-            norms = np.sqrt(squares)
-            products /= norms
-            tame = (norms > _SHORTEST_RAW) & (margins < np.inf)
-            margins = np.where(tame, margins / norms + self.bound.summing, np.inf)
-        products[:, np.flatnonzero(margins == np.inf)] = 0
+        is_cosine, summing = self.frame.metric == RAW_COSINE, np.float32(self.bound.summing)
+        _settle_raw(squares, is_cosine, summing, products, margins)
         return Tile(products, half_squares, margins)
 
 
@@ -117,7 +111,7 @@ class FromCopy:
 
     def tile(self, directions: Array, rows: slice) -> Tile:
         products, _ = _read(self._halves[rows], 1.0, np.zeros_like(directions[0]), directions)
-        return Tile(products, self._half_squares[rows].copy(), self._margins[rows].copy())
+        return Tile(products, self._half_squares[rows], self._margins[rows])
 
 
 def _bound_of_copy(width: int) -> Bound:
@@ -162,17 +156,51 @@ def _multiply(
     products: Array,
     squares: Array,
 ) -> None:
-    width, ahead = rows.shape[2], AHEAD // rows.itemsize
-    for number in range(start, stop):
-        row = row_at(rows, 0, number)
+    """Takes a row from each half of the range, as some cores read two streams faster than one."""
+    width, zeros, half = rows.shape[2], repeat(np.float32(0)), (stop - start + 1) // 2
+    in_vectors, ahead = width - width % LANES, AHEAD // 2 // rows.itemsize
+    for first in range(start, start + half):
+        second = min(first + half, stop - 1)
+        one, other = row_at(rows, 0, first), row_at(rows, 0, second)
         for query in range(len(directions)):
-            direction = advance(pointer_to(directions), query * len(shifts))
-            sums = own_sums = repeat(np.float32(0))
-            for column in range(0, width, LANES):
-                prefetch(row, column + ahead)
-                x = times_plus(floats(row, column, width), scale, load(pointer_to(shifts), column))
-                sums = times_plus(x, load(direction, column), sums)
-                own_sums = times_plus(x, x, own_sums)
-            products[query, number] = total(sums)
+            terms = scale, pointer_to(shifts), advance(pointer_to(directions), query * len(shifts))
+            of_one = of_other = zeros, zeros
+            for column in range(0, in_vectors, LANES):
+                prefetch(one, column + ahead)
+                prefetch(other, column + ahead)
+                of_one = _add_terms(of_one, one, terms, column, column + LANES)
+                of_other = _add_terms(of_other, other, terms, column, column + LANES)
+            if in_vectors < width:
+                of_one = _add_terms(of_one, one, terms, in_vectors, width)
+                of_other = _add_terms(of_other, other, terms, in_vectors, width)
+            products[query, first], products[query, second] = total(of_one[0]), total(of_other[0])
             if query == 0:
-                squares[number] = total(own_sums)
+                squares[first], squares[second] = total(of_one[1]), total(of_other[1])
+
+
+@inlined
+def _add_terms(sums: Pair, row: Pointer, terms: tuple[Any, ...], column: int, stop: int) -> Pair:
+    """Adds a vector of columns to a row's products with a direction and with itself."""
+    scale, shifts, direction = terms
+    x = times_plus(floats(row, column, stop), scale, load(shifts, column))
+    return times_plus(x, load(direction, column), sums[0]), times_plus(x, x, sums[1])
+
+
+@kernel
+def _settle_raw(
+    squares: Array, is_cosine: bool, summing: np.float32, products: Array, margins: Array
+) -> None:
+    """Divides cosines by the rows' lengths, and has each row scored whose product says nothing.
+
+    Among those is one that is NaN, which here may also come of a shift that overflows.
+    """
+    endless, zero = np.float32(np.inf), np.float32(0)
+    for i in range(len(margins)):
+        norm = np.sqrt(pointer_to(squares)[i]) if is_cosine else np.float32(1)
+        margin = margins[i] / norm + summing if is_cosine else margins[i]
+        is_tame = (abs(margins[i]) < endless) & (norm > np.float32(_SHORTEST_RAW))
+        margins[i] = margin if is_tame else endless
+    for query in range(len(products)):
+        for i in range(len(margins)):
+            norm = np.sqrt(pointer_to(squares)[i]) if is_cosine else np.float32(1)
+            products[query, i] = products[query, i] / norm if margins[i] < endless else zero
