@@ -110,6 +110,7 @@ struct Row {
   }
 
   __device__ void prefetch_tile(Position first, u32 count) const {
+    if (VECTOR_BYTES % 16) return;  // shorter vectors are not aligned for it
     if (is_whole(first, count)) prefetch(aligned() + first, count * sizeof(Vector));
   }
 

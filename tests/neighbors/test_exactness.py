@@ -171,6 +171,15 @@ def test_the_gpus_kernels_in_the_emulator(launched, scan, count, n, width, kind,
     assert scan in launched
 
 
+def test_a_run_of_excluded_rows_takes_no_second_attempt(launched):
+    queries, base = vectors.make("normal", 2, 12_000, 8)
+    exclude = np.tile(np.arange(3000, 4500), (2, 1))
+    barred = np.tile(np.isin(np.arange(12_000), exclude), (2, 1))
+    found = dtopk.knn(queries, base, 4, exclude=exclude)
+    oracle.assert_same(found, vectors.nearest(queries, base, 4, "l2", barred))
+    assert launched.count("shortlist") == 1
+
+
 @pytest.mark.parametrize(
     ("kind", "n", "k"), [("normal", 900, 700), ("ties", 900, 700), ("copies", 5400, 5300)]
 )

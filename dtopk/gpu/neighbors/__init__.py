@@ -31,7 +31,7 @@ RAW_COSINE = len(METRICS)
 ENTRY_BYTES = 12  # of a candidate
 MOST_HELD = 5  # candidates that a thread ranks in shared memory
 RANK_BYTES = 12 << 10  # of shared memory that ranking takes beside them
-TEAMS = 16  # vectors that a block places, or candidates that it scores, at a time
+TEAMS = 16  # of a block. Each places one vector at a time, or scores two candidates
 TEAM_THREADS = 8 * TEAMS
 SHARE = 128  # of a long list, for a block to score
 
@@ -179,7 +179,7 @@ def _decide(search: Search, chosen: Plan, params: Params) -> tuple[Array, Array,
     card.launch(kernel("shortlist", threads), count, params)
 
     # Few queries need many blocks each, in case their lists are long.
-    shares = min(max(8192 // count, k // SHARE, 2), ceil_div(chosen.capacity, TEAMS))
+    shares = min(max(8192 // count, k // SHARE, 2), ceil_div(chosen.capacity, 2 * TEAMS))
     rescales = 8 in (queries.itemsize, base.itemsize)
     params.set(shares=shares)
     scorer = kernel(
