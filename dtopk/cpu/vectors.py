@@ -35,6 +35,12 @@ class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
         super().__init__(manager, vector, ir.VectorType(lane, LANES))
 
 
+def processor_has(feature: str) -> bool:
+    """Whether the code that Numba makes may use a feature, by LLVM's name for it."""
+    _, _, features = cpu_target.target_context.codegen().magic_tuple()
+    return f"+{feature}" in features.split(",")
+
+
 def operation(result: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
     """Makes an intrinsic of `emit(builder, *values)`. `result` maps argument types to its type."""
 
@@ -60,7 +66,7 @@ def like(builder: Any, value: Any, model: Any) -> Any:
     if not isinstance(model, ir.VectorType):
         return builder.trunc(value, model)
     first = builder.insert_element(model(None), like(builder, value, model.element), _INT32(0))
-    return builder.shuffle_vector(first, first, ir.VectorType(_INT32, LANES)(None))
+    return builder.shuffle_vector(first, first, ir.VectorType(_INT32, model.count)(None))
 
 
 def _call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:

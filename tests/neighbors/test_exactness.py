@@ -81,7 +81,7 @@ def test_any_search_finds_what_scoring_every_pair_does(device, data, kind, dtype
 
 
 @pytest.mark.parametrize("metric", METRICS)
-@pytest.mark.parametrize("width", [64, 3000])
+@pytest.mark.parametrize("width", [64, 3000, 4200])
 def test_the_bound_holds_where_every_rounding_errs_the_same_way(device, metric, width):
     queries, base = vectors.make("rounding", 12, 1200, width)
     expected = vectors.nearest(queries, base, 5, metric)

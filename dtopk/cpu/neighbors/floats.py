@@ -6,11 +6,10 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
 from dtopk.arrays import Array
-from dtopk.cpu.vectors import LANES, Vector, like, operation
+from dtopk.cpu.vectors import LANES, Vector, like, operation, processor_has
 from dtopk.scoring import element_of
 
 # Numba has no floats of 16 bits, so these two integer types stand for them.
@@ -65,8 +64,7 @@ def _load_up_to(builder: Any, pointer: Any, index: Any, stop: Any) -> Any:
 
 
 def _from_halves(builder: Any, bits: Any) -> Any:
-    triple, _, features = cpu_target.target_context.codegen().magic_tuple()
-    if "+f16c" in features or triple.startswith(("aarch64", "arm64")):
+    if processor_has("f16c") or builder.module.triple.startswith(("aarch64", "arm64")):
         return builder.fpext(builder.bitcast(bits, ir.VectorType(ir.HalfType(), LANES)), _SINGLES)
     # Elsewhere LLVM would call a function that Numba does not link.
     signed = builder.shl(builder.sext(bits, _INTS), _INTS(13))

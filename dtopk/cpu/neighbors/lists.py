@@ -43,7 +43,7 @@ class Lists:
         self, queries: Array, base: Array, search: Search, proposer: Proposer, room: int
     ) -> None:
         self.queries, self.base, self.search, self.proposer = queries, base, search, proposer
-        self.directions, *self.query_terms = proposer.frame.directions(queries, proposer.bound)
+        self.directions, *self.query_terms = proposer.directions(queries)
         self.crowd, self.room, count = 2 * search.k + SPARE, room, len(queries)
         shape = count, min(self.crowd + proposer.tile_rows, len(base))
         self.rows, self.uppers = np.empty(shape, np.int32), np.empty(shape, np.float32)

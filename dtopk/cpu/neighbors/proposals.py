@@ -1,25 +1,40 @@
-"""The three ways to multiply directions and points, one tile of rows at a time."""
+"""The four ways to multiply directions and points, one tile of rows at a time."""
 
-from typing import Any, NamedTuple, Protocol
+import math
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dtopk.arrays import Array, Pair
 from dtopk.cpu import threads
-from dtopk.cpu.compiling import Pointer, inlined, kernel
+from dtopk.cpu.compiling import Pointer, inlined, kernel, scratch
+from dtopk.cpu.neighbors import panels
 from dtopk.cpu.neighbors.floats import floats, stored, times_plus, total
 from dtopk.cpu.neighbors.frames import AHEAD, RAW_COSINE, Frame, row_terms
-from dtopk.cpu.vectors import LANES, advance, load, pointer_to, prefetch, repeat, row_at
+from dtopk.cpu.vectors import (
+    LANES,
+    advance,
+    load,
+    pointer_to,
+    prefetch,
+    processor_has,
+    repeat,
+    row_at,
+)
 from dtopk.scoring import HALF_LONGEST, HALF_ROUNDING, HALF_TINY, Bound, Prepared, slices
 
 FEW_QUERIES = 8  # up to this many are bound by reading the base
 SLAB = 1024  # columns that BLAS sums at once, since the bound grows with their number
-BLAS_ROWS = 2048
+WIDEST_IN_INTEGERS = 4096  # rounding to them errs more in wider vectors
+PLACED_ROWS = 2016  # whole panels, and no power of two, whose rows would share sets of the cache
+TERMS_PER_BYTE = 16  # so many integers are multiplied in the time that it takes to read one
 READ_ROWS = 1 << 17
 # Unit vectors that a frame magnifies more than this are too alike for their raw cosines.
 MOST_RAW_COSINE_SCALE = 1024
 _ROUNDING = 2.0**-23  # twice that of float32, which also covers the float64 before it
-_TINY = 2.0**-100  # and all the products that underflow are together less than this
+# Covers what underflows: elements, products, and the squares from which a margin is worked out.
+_TINY = 2.0**-70
 _LONGEST = 2.0**50
 _SHORTEST_RAW = 2.0**-30  # a shorter row's square may have lost terms to underflow
 
@@ -30,11 +45,16 @@ class Tile(NamedTuple):
     margins: Array
 
 
-class Proposer(Protocol):
+class Proposer(ABC):
     frame: Frame
     bound: Bound
     tile_rows: int
 
+    def directions(self, queries: Array) -> tuple[Array, Array, Array]:
+        """Those of `Frame.directions`, in the form that `tile` takes."""
+        return self.frame.directions(queries, self.bound)
+
+    @abstractmethod
     def tile(self, directions: Array, rows: slice) -> Tile:
         """It is good until the next."""
 
@@ -45,6 +65,8 @@ def proposer_for(
     if queries <= FEW_QUERIES and prepared:
         return FromCopy(base.shape[1], metric, prepared, room)
     frame = Frame.of(base, metric)
+    if queries > FEW_QUERIES and base.shape[1] <= WIDEST_IN_INTEGERS and processor_has("avx2"):
+        return InIntegers(base, frame, room)
     too_alike = metric == "cosine" and frame.scale > MOST_RAW_COSINE_SCALE
     if queries > FEW_QUERIES or base.itemsize == 8 or too_alike:
         return ThroughBlas(base, frame, room)
@@ -61,7 +83,44 @@ def prepare(base: Array, metric: str, room: int) -> Prepared:
     return halves, *row_terms(squares, bound, metric), frame.centre, np.array([frame.scale])
 
 
-class ThroughBlas:
+class InIntegers(Proposer):
+    """Places a tile of rows, and rounds it to 16 bits for a matrix product with many queries."""
+
+    def __init__(self, base: Array, frame: Frame, room: int) -> None:
+        width = base.shape[1]
+        # Each element of either vector moves by up to half of 1 / UNIT of the vector's length.
+        rounding = math.sqrt(width) / panels.UNIT + 4 * _ROUNDING
+        self.frame, self.bound = frame, Bound.of(width, rounding, _TINY, 32 * _ROUNDING, _LONGEST)
+        self._base, self._points = base, _buffer_for(base, frame, room * 2 // 3)
+        self.tile_rows = len(self._points)
+        self._pitch = self.tile_rows + -self.tile_rows % panels.ROWS
+        self._panels = scratch(self._pitch * -(-width // 2), np.int32)
+        self._steps = np.zeros_like(scratch(self._pitch, np.float32))
+        self._products = np.empty((0, self._pitch), np.float32)
+
+    def directions(self, queries: Array) -> tuple[Array, Array, Array]:
+        directions, weights, slacks = super().directions(queries)
+        return panels.pairs_of(directions), weights, slacks
+
+    def tile(self, directions: Array, rows: slice) -> Tile:
+        if len(directions) > len(self._products):
+            self._products = np.empty((len(directions), self._pitch), np.float32)
+        vectors, squares = self._base[rows], np.empty(rows.stop - rows.start)
+
+        def work(part: slice) -> None:
+            points, width = self._points[part], vectors.shape[1]
+            squares[part] = self.frame.points(vectors[part], self.bound.longest, points)
+            space = self._panels, self._steps, self._products, part.start
+            panels.multiply(points[None], squares[part], width, directions, *space)
+
+        count = threads.count_for(vectors.size * len(directions) // TERMS_PER_BYTE)
+        share = panels.ROWS * -(-len(vectors) // (panels.ROWS * count))
+        threads.for_each(work, list(slices(len(vectors), share)), count)
+        products = self._products[:, : len(vectors)]
+        return Tile(products, *row_terms(squares, self.bound, self.frame.metric))
+
+
+class ThroughBlas(Proposer):
     """Places a tile of rows in float32, for a matrix product with many queries."""
 
     def __init__(self, base: Array, frame: Frame, room: int) -> None:
@@ -84,7 +143,7 @@ class ThroughBlas:
         return Tile(products, *row_terms(squares, self.bound, self.frame.metric))
 
 
-class AsStored:
+class AsStored(Proposer):
     """Places each row in registers, on its way to a few queries."""
 
     def __init__(self, base: Array, frame: Frame, room: int) -> None:
@@ -101,7 +160,7 @@ class AsStored:
         return Tile(products, half_squares, margins)
 
 
-class FromCopy:
+class FromCopy(Proposer):
     """Reads the points in half precision that `prepare` has made, for a few queries."""
 
     def __init__(self, width: int, metric: str, prepared: Prepared, room: int) -> None:
@@ -124,7 +183,7 @@ def _summing_in_lanes(width: int) -> float:
 
 
 def _buffer_for(base: Array, frame: Frame, room: int) -> Array:
-    rows = min(max(room * 3 // 8 // (4 * len(frame.centre)), 1), BLAS_ROWS, len(base))
+    rows = min(max(room * 3 // 8 // (4 * len(frame.centre)), 1), PLACED_ROWS, len(base))
     return np.empty((rows, len(frame.centre)), np.float32)
 
 
