@@ -20,6 +20,8 @@ LANES = 16
 CACHE_LINE = 64
 _INT32 = ir.IntType(32)
 _ARRAY = default_manager.lookup(types.int8[:])  # every array has the same fields
+# Asking takes a lock of LLVM's, which only an import or a compilation may hold: see `loading.py`.
+_FEATURES = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
 
 
 class Vector(types.Type):  # type: ignore[misc]
@@ -37,8 +39,7 @@ class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
 
 def processor_has(feature: str) -> bool:
     """Whether the code that Numba makes may use a feature, by LLVM's name for it."""
-    _, _, features = cpu_target.target_context.codegen().magic_tuple()
-    return f"+{feature}" in features.split(",")
+    return f"+{feature}" in _FEATURES
 
 
 def operation(result: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:

@@ -1,13 +1,17 @@
 """No hang or crash from the surroundings: the kernel cache, a fork, late threads and Ctrl-C."""
 
+import gc
 import os
 import platform
 import subprocess
 import sys
 import threading
 
+import numpy as np
 import pytest
+from llvmlite.binding import ffi
 
+import dtopk
 from dtopk.cpu import threads
 from tests.commands import ROOT
 
@@ -86,6 +90,30 @@ if os.fork() == 0:
 assert os.wait()[1] == 0
 """
     assert run(LARGE_CALL + fork).count(ANSWER.strip()) == 2
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: dtopk.topk(x, 3),
+        lambda x: dtopk.topk(x, 3, lengths=np.arange(len(x)), where=x > 0.5),
+        lambda x: dtopk.approx_topk(x, 3),
+        lambda x: dtopk.knn(x[:2], x, 3),
+        lambda x: dtopk.knn(x[:20], x, 3),
+        lambda x: dtopk.Index(x).search(x[:2], 3),
+    ],
+)
+def test_a_warm_call_takes_no_lock_of_llvm_that_a_fork_could_inherit(call):
+    x, events = np.random.default_rng(0).random((500, 1000), np.float32), []
+    call(x)
+    callbacks = lambda: events.append("taken"), lambda: events.append("released")
+    gc.collect()  # what a compilation leaves behind is freed under that lock
+    ffi.register_lock_callback(*callbacks)
+    try:
+        call(x)
+    finally:
+        ffi.unregister_lock_callback(*callbacks)
+    assert events == []
 
 
 def test_a_call_from_a_thread_that_outlives_the_main_one():
