@@ -91,6 +91,20 @@ def test_the_bound_holds_where_every_rounding_errs_the_same_way(device, metric, 
     oracle.assert_same(few, [x[:4] for x in expected])
 
 
+@pytest.mark.parametrize("metric", ["l2", "ip"])
+@pytest.mark.parametrize("exponent", [9, 10, 11, 44, 45, 46])
+def test_a_row_just_too_long_to_be_multiplied_is_still_scored(device, metric, exponent):
+    """The frame takes it near a limit, which float32 cannot tell its length from."""
+    base = np.zeros((5000, 16), np.float32)
+    base[:, 0] = np.resize([0, 1, -1], len(base))
+    base[1, 0], base[2, :2] = 2.0 ** (exponent - 1), (2.0**exponent, 2.0 ** (exponent - 15))
+    base = device.put(base)
+    for queries in base[[2]], base[[2] * 12]:
+        plain = dtopk.knn(queries, base, 1, metric=metric)
+        for _, rows in plain, dtopk.Index(base, metric).search(queries, 1):
+            assert (oracle.to_host(rows) == 2).all()
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("metric", METRICS)
 @pytest.mark.parametrize("kind", KINDS)

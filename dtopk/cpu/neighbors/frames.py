@@ -93,11 +93,12 @@ def _find_terms(squares: Array, numbers: Array, half_squares: Array, margins: Ar
     half, relative, absolute, longest = numbers[0], numbers[1], numbers[2], numbers[3]
     endless = np.float32(np.inf)
     for i in range(len(squares)):
-        square = np.float32(pointer_to(squares)[i])
-        norm = np.sqrt(square)
-        half_squares[i] = square * half if norm <= longest else np.float32(0)
-        wild_margin = endless if norm > longest else -endless
-        margins[i] = norm * relative + absolute if norm <= longest else wild_margin
+        square = pointer_to(squares)[i]
+        # The very test by which `_place` keeps a point, so before any rounding.
+        is_kept, rounded = square <= longest * longest, np.float32(square)
+        half_squares[i] = rounded * half if is_kept else np.float32(0)
+        wild_margin = -endless if np.isnan(square) else endless
+        margins[i] = np.sqrt(rounded) * relative + absolute if is_kept else wild_margin
 
 
 def _median(values: Array) -> Array:
