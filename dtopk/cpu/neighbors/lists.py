@@ -26,13 +26,14 @@ def nearest(
 ) -> tuple[Array, Array]:
     proposer, count = proposer_for(len(queries), base, search.metric, prepared, room), len(queries)
     scores, found = np.empty((count, search.k)), np.empty((count, search.k), np.int64)
-    query_bytes = 4 * (3 * proposer.tile_rows + 5 * search.k + 2 * SPARE + base.shape[1])
+    query_bytes = 4 * (3 * proposer.tile_rows + 5 * search.k + 2 * SPARE) + 6 * base.shape[1]
     blocks = -(-count // max(room // 2 // query_bytes, 1))
     for block in slices(count, -(-count // blocks)):
         lists = Lists(queries[block], base, search.of_queries(block), proposer, room // 8)
         for rows in slices(len(base), proposer.tile_rows):
             lists.scan(rows)
         lists.finish(scores[block], found[block])
+        del lists  # or two blocks' would be alive at once
     return scores, found
 
 
