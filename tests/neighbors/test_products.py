@@ -1,4 +1,4 @@
-"""The CPU's two products for many queries. Both run here, whichever the processor would get."""
+"""The CPU's two products for many queries: through BLAS, and on x86 in integers."""
 
 import dask
 import numpy as np
@@ -10,12 +10,15 @@ import dtopk
 from dtopk.cpu import neighbors, threads
 from dtopk.cpu.neighbors import panels, proposals
 from dtopk.cpu.neighbors.frames import Frame
+from dtopk.cpu.vectors import processor_has
 from tests import oracle, strategies
 from tests.neighbors import vectors
 from tests.neighbors.test_exactness import dtypes, kinds, metrics
 
+needs_avx2 = pytest.mark.skipif(not processor_has("avx2"), reason="needs AVX2")
 
-@pytest.mark.parametrize("in_integers", [False, True])
+
+@pytest.mark.parametrize("in_integers", [False, pytest.param(True, marks=needs_avx2)])
 @given(st.data(), kinds, dtypes, metrics, strategies.seeds)
 def test_any_tiles_on_any_threads(in_integers, data, kind, dtype, metric, seed):
     count, n, width = (data.draw(st.integers(*ends)) for ends in ((9, 60), (5, 300), (1, 70)))
@@ -32,6 +35,7 @@ def test_any_tiles_on_any_threads(in_integers, data, kind, dtype, metric, seed):
     oracle.assert_same(found, vectors.nearest(queries, base, 5, metric))
 
 
+@needs_avx2
 @pytest.mark.parametrize("width", [401, proposals.WIDEST_IN_INTEGERS])
 @pytest.mark.parametrize("length", [2.0**-120, 2.0**-90, 2.0**-76, 2.0**-60, 1, 2.0**45])
 def test_integers_come_near_their_bound_and_stay_within_it(width, length):

@@ -102,8 +102,14 @@ def _multiply_panel(
 
 
 def _products_of_pairs(builder: Any, left: Any, right: Any) -> Any:
-    """LLVM knows this as one instruction: `pmaddwd`, or with the addition after it, `vpdpwssd`."""
-    shorts, wide = ir.VectorType(ir.IntType(16), 2 * ROWS), ir.VectorType(_INT32, 2 * ROWS)
-    terms = builder.mul(*(builder.sext(builder.bitcast(x, shorts), wide) for x in (left, right)))
-    picks = (_SUMS(list(range(odd, 2 * ROWS, 2))) for odd in (0, 1))
-    return builder.add(*(builder.shuffle_vector(terms, terms, pick) for pick in picks))
+    """`pmaddwd` on each register. It is named, as older LLVMs do not find it in portable code."""
+    half = ROWS // 2
+    shorts, sums = ir.VectorType(ir.IntType(16), ROWS), ir.VectorType(_INT32, half)
+    name = "llvm.x86.avx512.pmaddw.d.512" if half == 16 else "llvm.x86.avx2.pmadd.wd"
+    kind = ir.FunctionType(sums, [shorts, shorts])
+    pmaddwd, halves = cgutils.get_or_insert_function(builder.module, kind, name), []
+    for first in 0, half:
+        pick = sums(list(range(first, first + half)))
+        registers = (builder.shuffle_vector(x, x, pick) for x in (left, right))
+        halves.append(builder.call(pmaddwd, [builder.bitcast(x, shorts) for x in registers]))
+    return builder.shuffle_vector(*halves, _SUMS(list(range(ROWS))))
