@@ -52,6 +52,16 @@ def test_integers_come_near_their_bound_and_stay_within_it(width, length):
     assert length < 1 or (errors > 0.95 * margins).any()
 
 
+@needs_avx2
+@pytest.mark.parametrize(
+    ("count", "kind"), [(1, proposals.InIntegers), (16, proposals.ThroughBlas)]
+)
+def test_many_threads_are_left_to_blas(count, kind):
+    _, base = vectors.make("normal", 0, 2000, 64)
+    with dask.config.set({"dtopk.threads": count}):
+        assert type(proposals.proposer_for(10**5, base, "l2", None, 1 << 20)) is kind
+
+
 def test_near_copies_whose_squares_underflow():
     """They win by inner product, since the long rows point away and keep the centre at zero."""
     rng = np.random.default_rng(0)

@@ -27,6 +27,7 @@ from dtopk.scoring import HALF_LONGEST, HALF_ROUNDING, HALF_TINY, Bound, Prepare
 FEW_QUERIES = 8  # up to this many are bound by reading the base
 SLAB = 1024  # columns that BLAS sums at once, since the bound grows with their number
 WIDEST_IN_INTEGERS = 4096  # rounding to them errs more in wider vectors
+MOST_THREADS_IN_INTEGERS = 4  # ours start anew for each tile, so with 16, BLAS's pool is faster
 PLACED_ROWS = 2016  # whole panels, and no power of two, whose rows would share sets of the cache
 TERMS_PER_BYTE = 16  # so many integers are multiplied in the time that it takes to read one
 READ_ROWS = 1 << 17
@@ -65,12 +66,20 @@ def proposer_for(
     if queries <= FEW_QUERIES and prepared:
         return FromCopy(base.shape[1], metric, prepared, room)
     frame = Frame.of(base, metric)
-    if queries > FEW_QUERIES and base.shape[1] <= WIDEST_IN_INTEGERS and processor_has("avx2"):
+    if queries > FEW_QUERIES and _gains_from_integers(queries, base):
         return InIntegers(base, frame, room)
     too_alike = metric == "cosine" and frame.scale > MOST_RAW_COSINE_SCALE
     if queries > FEW_QUERIES or base.itemsize == 8 or too_alike:
         return ThroughBlas(base, frame, room)
     return AsStored(base, Frame.of(base, RAW_COSINE) if metric == "cosine" else frame, room)
+
+
+def _gains_from_integers(queries: int, base: Array) -> bool:
+    return (
+        processor_has("avx2")
+        and base.shape[1] <= WIDEST_IN_INTEGERS
+        and threads.count_for(base.size * queries // TERMS_PER_BYTE) <= MOST_THREADS_IN_INTEGERS
+    )
 
 
 def prepare(base: Array, metric: str, room: int) -> Prepared:
