@@ -15,11 +15,11 @@ import torch
 
 from benchmarks.gpu_timing import microseconds
 from benchmarks.gpu_workloads import check, make
+from dtopk.core.order import order_for
 from dtopk.gpu import strategy
 from dtopk.gpu.program import Program, describe
 from dtopk.gpu.recipe import Problem
 from dtopk.gpu.tuning import TUNING
-from dtopk.order import order_for
 
 CHOICES = {
     "vector_bytes": [8, 16],

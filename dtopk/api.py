@@ -3,16 +3,17 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from dtopk import checks, native, prepared
+from dtopk import call_cache, native
 from dtopk.arrays import TopK
+from dtopk.call_cache import Exact, Request
+from dtopk.core import checks
+from dtopk.core.containers import lazily, settled
+from dtopk.core.query import Within
 from dtopk.frameworks import is_tensor, jax_for, torch_for, untraced
 from dtopk.frameworks.bridges import bridge_for
 from dtopk.native import approximation as approximation
 from dtopk.native import check_one_device as check_one_device
 from dtopk.native import select as select
-from dtopk.prepared import Exact, Request
-from dtopk.query import Within
-from dtopk.wrapped import lazily, settled
 
 
 def topk(
@@ -64,7 +65,7 @@ def topk(
     within = None
     if lengths is not None or starts is not None or where is not None:
         within = Within(starts, lengths, where)
-    return _select(x, axis, prepared.exact(k, largest, sorted, nan), split_every, within)
+    return _select(x, axis, call_cache.exact(k, largest, sorted, nan), split_every, within)
 
 
 def approx_topk(
@@ -105,7 +106,7 @@ def approx_topk(
         [99999, 99998, 99997]
     """
     options = recall_target, aggregate_to_topk, reduction_input_size_override, seed
-    return _select(x, axis, prepared.approximate(k, largest, nan, *options), split_every, None)
+    return _select(x, axis, call_cache.approximate(k, largest, nan, *options), split_every, None)
 
 
 def merge(
@@ -146,7 +147,7 @@ def merge(
     inputs = [x for part in parts for x in part]
     tensors = [x for x in inputs if is_tensor(x)]
     if tensors and (framework := torch_for(tensors[0], *inputs)):
-        k, largest, _, nan = prepared.exact(k, largest, True, nan)
+        k, largest, _, nan = call_cache.exact(k, largest, True, nan)
         result: TopK = framework.merge(parts, offsets, axis, k, largest, nan)
         return result
     return _merge_borrowed(parts, k, axis, offsets=offsets, largest=largest, nan=nan)
@@ -168,7 +169,7 @@ def _select(
 def _select_natively(
     x: Any, axis: checks.Axis, request: Request, split_every: int | None, within: Within | None
 ) -> TopK:
-    if within is None and (call := prepared.call_for(x, axis, request)):
+    if within is None and (call := call_cache.call_for(x, axis, request)):
         result: TopK = call(x)
         return result
     options = request.keywords() | {"axis": axis, "split_every": split_every}

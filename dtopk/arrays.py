@@ -7,8 +7,6 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from dtopk import wrapped
-
 # NumPy, CuPy and Dask arrays share their methods, but no type that a checker could follow.
 Array: TypeAlias = Any
 Pair: TypeAlias = tuple[Array, Array]
@@ -68,9 +66,9 @@ def on_device_of(x: Array) -> AbstractContextManager[Any]:
     return x.device if is_cupy(x) else nullcontext()
 
 
-def as_array(x: Any) -> Array:
-    """Leaves CuPy, Dask, masked and sparse arrays as they are, and unwraps the rest."""
-    return x if x.__class__ is np.ndarray or _kind_of(x.__class__) else wrapped.in_memory(x)
+def is_array(x: Any) -> bool:
+    """Whether `x` is a NumPy, CuPy, Dask, masked or sparse array, and so needs no unwrapping."""
+    return x.__class__ is np.ndarray or _kind_of(x.__class__) is not None
 
 
 def refuse_query_planning() -> None:

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from dtopk import native, prepared
+from dtopk import call_cache, native
 from dtopk.arrays import TopK
+from dtopk.core.containers import lazily, settled
 from dtopk.frameworks import torch_for, untraced
 from dtopk.frameworks.bridges import bridge_for
-from dtopk.wrapped import lazily, settled
 
 
 def group_topk(
@@ -50,7 +50,7 @@ def group_topk(
         >>> dtopk.group_topk([3, 9, 4, 1], 2, groups=[0, 1, 0, 0]).indices.tolist()
         [[2, 0], [1, -1]]
     """
-    request = prepared.exact(k, largest, sorted, nan)
+    request = call_cache.exact(k, largest, sorted, nan)
     if framework := torch_for(x, groups, offsets):
         result: TopK = framework.group_topk(x, groups, offsets, num_groups, axis, request)
         return result

@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from dtopk import checks
 from dtopk.arrays import Array, TopK, is_dask, is_sparse
+from dtopk.core import checks
+from dtopk.core.containers import lazily, settled
+from dtopk.core.order import is_supported
+from dtopk.core.scoring import METRICS, Search
 from dtopk.cpu.loading import load
-from dtopk.eager import neighbors as eager
 from dtopk.frameworks import untraced
 from dtopk.frameworks.bridges import bridge_for, is_foreign
+from dtopk.local import neighbors as eager
 from dtopk.native import operands
-from dtopk.order import is_supported
-from dtopk.scoring import METRICS, Search
-from dtopk.wrapped import lazily, settled
 
 __all__ = ["METRICS", "Index", "knn"]
 

@@ -5,10 +5,11 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
-from dtopk import api, checks
+from dtopk import api
 from dtopk.arrays import Array, TopK, refuse_query_planning
-from dtopk.order import is_supported, order_for
-from dtopk.query import Query
+from dtopk.core import checks
+from dtopk.core.order import is_supported, order_for
+from dtopk.core.query import Query
 
 
 def patch_dask() -> AbstractContextManager[object]:

@@ -8,15 +8,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dtopk import checks, prepared
+from dtopk import call_cache
 from dtopk.arrays import Array, TopK
+from dtopk.core import checks
+from dtopk.core.order import order_for
+from dtopk.core.query import Query, Within
 from dtopk.frameworks import buffers_for, untraced
 from dtopk.frameworks.buffers import Buffer
 from dtopk.gpu import strategy
 from dtopk.gpu.program import current_device, describe
 from dtopk.gpu.recipe import ALIGNMENT
-from dtopk.order import order_for
-from dtopk.query import Query, Within
 
 FORMAT = "dtopk.SelectK"
 FORMAT_VERSION = 1
@@ -89,7 +90,7 @@ class SelectK:
         self._calls: dict[tuple[int, ...], Any] = {}  # by the widths of starts and lengths
         self._workspace_bytes = self._call_for(0, 0).workspace_bytes
         if self._ordinal is not None and batch * k > 0:
-            ragged = prepared.problem_of(self._layout(8, 8), self._query, index_dtype)
+            ragged = call_cache.problem_of(self._layout(8, 8), self._query, index_dtype)
             needed = strategy.choose(ragged, describe(self._ordinal)).workspace_bytes
             self._workspace_bytes = max(self._workspace_bytes, needed)
 
@@ -208,17 +209,17 @@ class SelectK:
         }
         return f"SelectK({', '.join(f'{name}={value!r}' for name, value in fields.items())})"
 
-    def _layout(self, starts_bytes: int, lengths_bytes: int) -> prepared.Layout:
-        strides = prepared.c_strides(self._input_shape, self._dtype.itemsize)
-        return prepared.Layout(self._input_shape, strides, starts_bytes, lengths_bytes)
+    def _layout(self, starts_bytes: int, lengths_bytes: int) -> call_cache.Layout:
+        strides = call_cache.c_strides(self._input_shape, self._dtype.itemsize)
+        return call_cache.Layout(self._input_shape, strides, starts_bytes, lengths_bytes)
 
     def _call_for(self, *widths: int) -> Any:
         if widths not in self._calls:
             problem = self._layout(*widths), self._query._replace(padded=any(widths))
             if self._ordinal is None:
-                self._calls[widths] = prepared.OnCpu(*problem, self._index_dtype)
+                self._calls[widths] = call_cache.OnCpu(*problem, self._index_dtype)
             else:
-                self._calls[widths] = prepared.OnGpu(self._ordinal, *problem, self._index_dtype)
+                self._calls[widths] = call_cache.OnGpu(self._ordinal, *problem, self._index_dtype)
         return self._calls[widths]
 
     def _operands(self, x: Array, out: Any, starts: Any, lengths: Any) -> tuple[Any, TopK, Within]:

@@ -2,11 +2,12 @@
 
 from typing import Any
 
-from dtopk import checks, native
+from dtopk import native
 from dtopk.arrays import Array
+from dtopk.core import checks
+from dtopk.core.containers import lazily, settled
 from dtopk.frameworks import torch_for, untraced
 from dtopk.frameworks.bridges import bridge_for, is_foreign
-from dtopk.wrapped import lazily, settled
 
 
 def take_along_axis(

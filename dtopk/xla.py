@@ -6,16 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from dtopk import api, checks
+from dtopk import api
 from dtopk.arrays import Array, TopK, is_cupy, is_dask, namespace, on_device_of
-from dtopk.eager.comparator import Comparator, ComparatorQuery, best_entries, concatenate
+from dtopk.core import checks
+from dtopk.core.containers import lazily, settled
+from dtopk.core.order import order_for
+from dtopk.core.query import Query
+from dtopk.core.windows import Windows, output_size
 from dtopk.frameworks import is_tensor
 from dtopk.frameworks.bridges import bridge_for, is_foreign
-from dtopk.order import order_for
-from dtopk.query import Query
+from dtopk.local.comparator import Comparator, ComparatorQuery, best_entries, concatenate
 from dtopk.take import take_along_axis
-from dtopk.windows import Windows, output_size
-from dtopk.wrapped import lazily, settled
 
 __all__ = [
     "approx_max_k",

@@ -1,4 +1,4 @@
-// Keys and entries. `dtopk/order.py` defines the map from bits to keys; the greater ranks first.
+// Keys and entries. `dtopk/core/order.py` defines the map from bits to keys; the greater ranks first.
 //
 // An entry is a key followed by the complement of its slot in the row. So the entries of a row are
 // all distinct, ties go to the lower slot, and selection never has to think about them again.

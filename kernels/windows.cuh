@@ -1,4 +1,4 @@
-// How approximate top-k deals a row into windows, as `dtopk/windows.py` describes.
+// How approximate top-k deals a row into windows, as `dtopk/core/windows.py` describes.
 // Laps are counted from the one in which the row starts.
 #pragma once
 #include "warp.cuh"

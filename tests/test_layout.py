@@ -17,16 +17,13 @@ LAYERS = [
     {"neighbors", "groups"},
     {"api", "plan", "take"},
     {"frameworks"},
-    {"prepared"},
+    {"call_cache"},
     {"native"},
     {"graph"},
-    {"eager"},
+    {"local"},
     {"cpu", "gpu"},
-    {"scoring"},
-    {"query"},
-    {"order", "windows"},
-    {"arrays", "checks", "config"},
-    {"wrapped"},
+    {"core"},
+    {"arrays"},
 ]
 DEPTH = {part: depth for depth, layer in enumerate(LAYERS) for part in layer}
 MODULES = sorted(path.relative_to(ROOT / "dtopk") for path in (ROOT / "dtopk").rglob("*.py"))

@@ -11,11 +11,11 @@ from typing import NoReturn
 import click
 
 import dtopk
-from dtopk import config
 from dtopk.cli.cluster import cluster
 from dtopk.cli.common import printable, say
 from dtopk.cli.info import info
 from dtopk.cli.selecting import knn, run
+from dtopk.core import config
 from dtopk.io.errors import InputWarning
 
 

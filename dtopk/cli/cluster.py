@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from dtopk import config
 from dtopk.cli.common import device_option, print_table, say
+from dtopk.core import config
 from dtopk.launch import devices
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import click
 
-from dtopk import config
+from dtopk.core import config
 from dtopk.launch.devices import DEVICES
 
 if TYPE_CHECKING:

@@ -8,8 +8,8 @@ import click
 from click.core import ParameterSource
 
 from dtopk.cli.common import device_option
+from dtopk.core.order import NAN_RULES
 from dtopk.io.formats import FORMATS
-from dtopk.order import NAN_RULES
 
 if TYPE_CHECKING:
     from dtopk.jobs.contents import Contents

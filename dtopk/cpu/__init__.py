@@ -1,4 +1,4 @@
-"""The CPU back end. `dtopk.eager.backends.Backend` describes its interface."""
+"""The CPU back end. `dtopk.local.backends.Backend` describes its interface."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -6,10 +6,10 @@ from contextlib import contextmanager
 from typing import Any
 
 from dtopk.arrays import Array, Pair
+from dtopk.core.order import Order
+from dtopk.core.windows import Windows
 from dtopk.cpu import small
 from dtopk.cpu.loading import load
-from dtopk.order import Order
-from dtopk.windows import Windows
 
 __all__ = ["avoids_compiler", "briefly", "kernel_for", "select", "select_windows"]
 

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from dtopk.arrays import Array, Pair
+from dtopk.core.windows import Windows
 from dtopk.cpu import ranking, threads, tiles
 from dtopk.cpu.compiling import Pointer, inlined, kernel, scratch
 from dtopk.cpu.keys import Constants, bits_behind, clamp
@@ -27,7 +28,6 @@ from dtopk.cpu.vectors import (
     store,
     to_keys,
 )
-from dtopk.windows import Windows
 
 
 def deal(rows: Array, order: Constants, windows: Windows, start: int, out: Pair) -> None:

@@ -3,12 +3,12 @@
 import numpy as np
 
 from dtopk.arrays import Array, Pair
+from dtopk.core.order import Order
+from dtopk.core.windows import Windows
 from dtopk.cpu import approximate, columns, short_rows, threads, tiles
 from dtopk.cpu import rows as contiguous
 from dtopk.cpu.keys import constants_of
 from dtopk.cpu.vectors import LANES
-from dtopk.order import Order
-from dtopk.windows import Windows
 
 TINY_ROW = 48  # rows up to this long are turned into columns, so that each takes one lane
 WINDOWS_PER_WINNER = 3  # with fewer, so many winners share one that dealing the row is quicker

@@ -10,13 +10,13 @@ from typing import NamedTuple
 import numpy as np
 
 from dtopk.arrays import Array, Candidates
+from dtopk.core.order import Order
 from dtopk.cpu import threads, tiles
 from dtopk.cpu.compiling import Key, Pointer, inlined, kernel, routine
 from dtopk.cpu.integers import Integers, integer_at
 from dtopk.cpu.keys import Constants, bits_behind, clamp, constants_of
 from dtopk.cpu.ranges import Block, best_of_parts, blocks_of
 from dtopk.cpu.vectors import LANES, advance, pointer_to, prefetch, row_at, to_keys
-from dtopk.order import Order
 
 BATCH = 256
 MOST_PACKED_BYTES = 16 << 20  # longer rows are read where they lie, whatever their stride

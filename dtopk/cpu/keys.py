@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dtopk.core.order import Order
 from dtopk.cpu.compiling import Key, Pointer, inlined
 from dtopk.cpu.vectors import maximum, minimum, to_bits
-from dtopk.order import Order
 
 
 class Constants(NamedTuple):

@@ -7,9 +7,9 @@ import numpy as np
 
 from dtopk import cpu
 from dtopk.arrays import Array, Candidates
+from dtopk.core.order import Order
+from dtopk.core.query import clipped
 from dtopk.cpu.loading import load
-from dtopk.order import Order
-from dtopk.query import clipped
 
 
 def select_within(

@@ -10,6 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from dtopk.arrays import Array, Candidates
+from dtopk.core.order import Order
+from dtopk.core.query import clipped
 from dtopk.cpu import ranking, short_rows, threads, tiles
 from dtopk.cpu.compiling import Pointer, inlined, kernel
 from dtopk.cpu.integers import Integers, integer_at
@@ -17,8 +19,6 @@ from dtopk.cpu.keys import Constants, bits_behind, constants_of
 from dtopk.cpu.ranking import Space
 from dtopk.cpu.rows import AHEAD, Flags, allocate_up_to, plan_in_kernel, select_in_row
 from dtopk.cpu.vectors import LANES, advance, pointer_at, pointer_to, prefetch, row_at
-from dtopk.order import Order
-from dtopk.query import clipped
 
 TILES_PER_THREAD = 8  # rows differ in length, so threads need several to finish together
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from dtopk.arrays import Array, Candidates
+from dtopk.core.order import Order
 from dtopk.cpu import ranking
 from dtopk.cpu.compiling import Key, Pointer, inlined, kernel, routine, unchecked
 from dtopk.cpu.keys import Constants, bits_behind, clamp, constants_of
@@ -36,7 +37,6 @@ from dtopk.cpu.vectors import (
     store,
     to_keys,
 )
-from dtopk.order import Order
 
 WORD = 64  # elements that are compared at a time, one for each bit of a mask
 AHEAD = 512  # how many elements ahead of a scan its memory is asked for

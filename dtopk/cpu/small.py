@@ -3,8 +3,8 @@
 import numpy as np
 
 from dtopk.arrays import Array, Pair
-from dtopk.order import Order
-from dtopk.windows import Windows
+from dtopk.core.order import Order
+from dtopk.core.windows import Windows
 
 TILE = 1 << 17  # elements whose keys stay in cache
 

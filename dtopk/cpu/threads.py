@@ -7,7 +7,7 @@ from contextlib import suppress
 from types import FrameType
 from typing import TypeVar
 
-from dtopk import checks, config
+from dtopk.core import checks, config
 from dtopk.cpu.loading import load
 
 Item = TypeVar("Item")

@@ -252,7 +252,7 @@ def count_bits(builder: Any, mask: Any) -> Any:
     return builder.ctpop(mask)
 
 
-# The map of `dtopk.order`, for vectors and scalars alike. `order` is a `keys.Constants`.
+# The map of `dtopk.core.order`, for vectors and scalars alike. `order` is a `keys.Constants`.
 
 
 def _flips(builder: Any, signs: Any, flip: Any, negative_flip: Any) -> Any:

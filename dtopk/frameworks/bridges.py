@@ -10,7 +10,8 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any, Self
 
-from dtopk.arrays import Array, as_array, is_dask
+from dtopk.arrays import Array, is_dask
+from dtopk.core.containers import as_array
 from dtopk.frameworks import is_jax, is_tensor
 
 

@@ -1,13 +1,13 @@
-"""The GPU back end. `dtopk.eager.backends.Backend` describes its interface.
+"""The GPU back end. `dtopk.local.backends.Backend` describes its interface.
 
 CuPy is imported only once a CuPy array has come, so all of this loads without it.
 """
 
 from dtopk.arrays import Array, Candidates
+from dtopk.core.order import Order
+from dtopk.core.windows import Windows
+from dtopk.gpu.execute import solve
 from dtopk.gpu.recipe import Problem
-from dtopk.gpu.solving import solve
-from dtopk.order import Order
-from dtopk.windows import Windows
 
 
 def select(rows: Array, k: int, order: Order, sorted: bool) -> Candidates:

@@ -1,9 +1,9 @@
-"""Rows that are not full, on the GPU. `dtopk.eager.backends.RaggedBackend` is the interface."""
+"""Rows that are not full, on the GPU. `dtopk.local.backends.RaggedBackend` is the interface."""
 
 from dtopk.arrays import Array, Candidates
+from dtopk.core.order import Order
+from dtopk.gpu.execute import solve
 from dtopk.gpu.recipe import Limits, Problem, Segments
-from dtopk.gpu.solving import solve
-from dtopk.order import Order
 
 
 def select_within(

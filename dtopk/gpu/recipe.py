@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
+from dtopk.core.order import Order
+from dtopk.core.windows import Windows
 from dtopk.gpu.params import KernelParams
 from dtopk.gpu.tuning import Device, Tuning
-from dtopk.order import Order
-from dtopk.windows import Windows
 
 ALIGNMENT = 16  # that the workspace needs
 WARP = 32

@@ -9,8 +9,9 @@ import dask.array as da
 from dask.task_spec import List, TaskRef
 
 from dtopk.arrays import Array, is_dask, is_sparse
+from dtopk.core.boxes import Block
 from dtopk.graph import tasks
-from dtopk.graph.blocks import Block, without_spare_chunks
+from dtopk.graph.blocks import without_spare_chunks
 from dtopk.graph.reduction import Reduction
 
 

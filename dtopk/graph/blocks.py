@@ -5,28 +5,9 @@ Dask is imported only where a graph is built, since a small job builds none.
 
 import uuid
 from collections.abc import Callable, Sequence
-from itertools import product
-from typing import Any, TypeAlias
 
 from dtopk.arrays import Array
-
-Block: TypeAlias = tuple[int, ...]  # a chunk's number along each axis
-Box: TypeAlias = tuple[slice, ...]
-Chunks: TypeAlias = tuple[tuple[int, ...], ...]
-
-
-def blocks_of(chunks: Sequence[Sequence[int]]) -> list[Block]:
-    return list(product(*(range(len(sizes)) for sizes in chunks)))
-
-
-def are_contiguous(row_chunks: Sequence[Sequence[float]]) -> bool:
-    """Whether each chunk is contiguous in the flattened row."""
-    split = [number for number, sizes in enumerate(row_chunks) if len(sizes) > 1]
-    return all(size <= 1 for sizes in row_chunks[: max(split, default=0)] for size in sizes)
-
-
-def inserted(items: tuple[Any, ...], position: int, item: Any) -> tuple[Any, ...]:
-    return (*items[:position], item, *items[position:])
+from dtopk.core.boxes import Chunks, blocks_of
 
 
 def without_spare_chunks(x: Array) -> Array:

@@ -10,10 +10,11 @@ import numpy as np
 from dask.task_spec import List, TaskRef
 
 from dtopk.arrays import Array, is_cupy, namespace
-from dtopk.eager.comparator import ComparatorQuery, Entries, best_entries, merge_entries
-from dtopk.graph.blocks import inserted, without_spare_chunks
+from dtopk.core.boxes import inserted
+from dtopk.graph.blocks import without_spare_chunks
 from dtopk.graph.reduction import Reduction
 from dtopk.graph.transport import received, sendable
+from dtopk.local.comparator import ComparatorQuery, Entries, best_entries, merge_entries
 
 
 def chunked_alike(arrays: Sequence[Array]) -> list[Array]:

@@ -15,14 +15,14 @@ import numpy as np
 from dask.task_spec import List, TaskRef
 from dask.utils import parse_bytes
 
-from dtopk import eager
+from dtopk import local
 from dtopk.arrays import Array, TopK, is_cupy, is_dask, namespace, on_device_of
-from dtopk.eager.rows import widened
+from dtopk.core.boxes import inserted
+from dtopk.core.query import Grouping, Query
 from dtopk.graph import tasks
 from dtopk.graph.alignment import Companion, as_lazy, chunk_at, edges_along
-from dtopk.graph.blocks import inserted
 from dtopk.graph.tree import Tree
-from dtopk.query import Grouping, Query
+from dtopk.local.rows import widened
 
 # Candidates of shape `(*batch, groups, k)`, and the number of the first of those groups.
 Span: TypeAlias = tuple[Array, Array, int]
@@ -115,20 +115,20 @@ def select_in_chunk(
     """`members` is all the offsets, or the groups of this chunk."""
     members, n = widened(members), chunk.shape[axis]
     if by_offsets:
-        eager.check_offsets(members, math.nan)
+        local.check_offsets(members, math.nan)
         span = _overlap(_span_of_offsets(members, origin, origin + n), run)
         offsets = members[span.start : span.stop + 1].astype(np.int64).clip(origin, origin + n)
         grouping = Grouping(len(span), offsets=offsets - origin)
     else:
         if len(members) != n:
             raise ValueError(f"a chunk of x is {n} long, but its chunk of groups {len(members)}")
-        eager.check_groups(members, num_groups)
+        local.check_groups(members, num_groups)
         span = _overlap(_span_of_groups(members), run)
         grouping = Grouping(
             len(span), members.clip(-1, None) - span.start if span.start else members
         )
-    bits, indices = eager.select_in_groups(chunk, axis, query, grouping)
-    return bits, eager.shift(indices, origin), span.start
+    bits, indices = local.select_in_groups(chunk, axis, query, grouping)
+    return bits, local.shift(indices, origin), span.start
 
 
 def merge_spans(spans: Sequence[Span], query: Query, run: range | None = None) -> Span:
@@ -139,7 +139,7 @@ def merge_spans(spans: Sequence[Span], query: Query, run: range | None = None) -
         run = range(first, max((span.stop for span, *_ in held), default=0))
     model = spans[0][0]
     with on_device_of(model):
-        merged = eager.padding(model, (*model.shape[:-2], len(run), query.length), query.order)
+        merged = local.padding(model, (*model.shape[:-2], len(run), query.length), query.order)
         # Between two of these cuts, every group has candidates from the same spans.
         cuts = sorted({end for span, *_ in held for end in (span.start, span.stop)})
         for low, high in pairwise(cuts):
@@ -149,7 +149,7 @@ def merge_spans(spans: Sequence[Span], query: Query, run: range | None = None) -
                 if low in span
             ]
             if parts:
-                best = eager.merge(parts, query, in_order=True) if parts[1:] else parts[0]
+                best = local.merge(parts, query, in_order=True) if parts[1:] else parts[0]
                 for target, found in zip(merged, best, strict=True):
                     _some(target, run, low, high)[...] = found
     return *merged, run.start
@@ -165,5 +165,5 @@ def fill_run(spans: Sequence[Span], query: Query, run: range) -> tasks.Partial:
 
 def check_offsets(partial: tasks.Partial, offsets: Array, n: int) -> tasks.Partial:
     """Does at the root what the call could not, as it lacked the offsets or the row's length."""
-    eager.check_offsets(offsets, n)
+    local.check_offsets(offsets, n)
     return partial

@@ -8,12 +8,12 @@ import numpy as np
 from dask.task_spec import List
 
 from dtopk.arrays import Array, is_cupy, is_dask
-from dtopk.eager.positions import ravel
-from dtopk.eager.rows import widened
+from dtopk.core.boxes import Block
+from dtopk.core.query import Within, clipped
 from dtopk.graph.alignment import Companion, as_lazy, edges_along, place_among
-from dtopk.graph.blocks import Block
 from dtopk.graph.reduction import Reduction
-from dtopk.query import Within, clipped
+from dtopk.local.positions import ravel
+from dtopk.local.rows import widened
 
 
 class Limits:

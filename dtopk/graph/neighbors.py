@@ -12,13 +12,13 @@ from dask.base import persist
 from dask.task_spec import DataNode, TaskRef
 
 from dtopk.arrays import Array, TopK, is_cupy, is_dask, is_masked
-from dtopk.eager import neighbors as eager
+from dtopk.core.scoring import Exclusions, Search
 from dtopk.graph import tasks
 from dtopk.graph.alignment import chunked_like
 from dtopk.graph.positions import RowSpace
 from dtopk.graph.transport import received, sendable
 from dtopk.graph.tree import Tree
-from dtopk.scoring import Exclusions, Search
+from dtopk.local import neighbors as eager
 
 
 def nearest(

@@ -11,11 +11,11 @@ from typing import TypeAlias
 
 import numpy as np
 
-from dtopk import eager
+from dtopk import local
 from dtopk.arrays import Array, is_masked, is_sparse, namespace
+from dtopk.core.query import Query
 from dtopk.graph.positions import RowSpace
 from dtopk.graph.tasks import ChunkLimits, Partial, merge_partials, select_in_chunk
-from dtopk.query import Query
 
 Batches: TypeAlias = dict[int, tuple[int, ...]]  # the shape of the rows of each block, in order
 Band: TypeAlias = tuple[Array, Array, Batches]  # the candidates of those blocks, stacked
@@ -102,7 +102,7 @@ def _select_side_by_side(run: Sequence[Placed], axis: int, query: Query, room: A
     shape[axis] = len(in_row)
     joined = room.view(order.unsigned)[: math.prod(shape)].reshape(shape)
     xp.concatenate([order.bits(chunk) for chunk, *_ in run], axis, out=joined)
-    bits, positions = eager.select(order.values(joined), (axis,), query)
+    bits, positions = local.select(order.values(joined), (axis,), query)
     return bits, xp.asarray(in_row)[positions], {}
 
 
@@ -122,7 +122,7 @@ def _stack(found: dict[int, list[Partial]], query: Query) -> Band:
     batches = {block: found[block][0][0].shape[:-1] for block in sorted(found)}
     height = sum(map(math.prod, batches.values()))
     width = max(sum(bits.shape[-1] for bits, *_ in partials) for partials in found.values())
-    band = *eager.padding(found[min(found)][0][0], (height, width), query.order), batches
+    band = *local.padding(found[min(found)][0][0], (height, width), query.order), batches
     for block, (all_bits, all_indices, _) in _unstack(band):
         stop = 0
         for bits, indices, _ in found[block]:

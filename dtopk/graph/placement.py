@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from dtopk.arrays import Array, is_cupy
-from dtopk.graph.blocks import Block
+from dtopk.core.boxes import Block
 
 # Past these sizes a task's own cost is lost in its work. Larger groups would only leave a worker's
 # other threads idle, and call more spilled chunks back into memory at once.

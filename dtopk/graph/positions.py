@@ -11,8 +11,8 @@ from itertools import accumulate
 from typing import NamedTuple, TypeAlias
 
 from dtopk.arrays import Array, namespace
-from dtopk.eager.candidates import MASKED, shift
-from dtopk.eager.positions import ravel, unravel
+from dtopk.local.candidates import MASKED, shift
+from dtopk.local.positions import ravel, unravel
 
 # The true length of each chunk seen so far, by (dimension of the row, chunk number).
 Lengths: TypeAlias = dict[tuple[int, int], int]

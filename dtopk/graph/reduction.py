@@ -8,9 +8,9 @@ from dask.base import tokenize
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import List, Task, TaskRef
 
-from dtopk import checks, config
 from dtopk.arrays import Array, is_on_gpu
-from dtopk.graph.blocks import Block, blocks_of, inserted
+from dtopk.core import checks, config
+from dtopk.core.boxes import Block, blocks_of, inserted
 
 
 class Reduction:

@@ -16,10 +16,10 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import List, Task, TaskRef
 
 from dtopk.arrays import Array, is_cupy, is_dask, is_masked
-from dtopk.eager.take import assemble, take, take_piece
 from dtopk.graph.alignment import chunk_at, chunked_like
 from dtopk.graph.blocks import without_spare_chunks
 from dtopk.graph.transport import received, sendable
+from dtopk.local.take import assemble, take, take_piece
 
 # Where a chunk begins, and the shape of the whole row.
 Place: TypeAlias = tuple[tuple[int, ...], tuple[int, ...]]

@@ -4,14 +4,15 @@ import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from dtopk import checks, eager
+from dtopk import local
 from dtopk.arrays import Array, is_on_gpu, is_sparse, namespace, with_fill_value
-from dtopk.eager.candidates import MASKED
-from dtopk.eager.rows import beside, widened
+from dtopk.core import checks
+from dtopk.core.order import Order
+from dtopk.core.query import Query, Within, clipped
 from dtopk.graph.positions import Lengths, RowSpace, count_before
 from dtopk.graph.transport import sendable
-from dtopk.order import Order
-from dtopk.query import Query, Within, clipped
+from dtopk.local.candidates import MASKED
+from dtopk.local.rows import beside, widened
 
 # Candidates and the chunk lengths behind them. A plain tuple with an array first is what lets
 # Dask and dask-cuda see its size and its device, and send it without pickling.
@@ -31,9 +32,9 @@ def select_in_chunk(
 ) -> Partial:
     box, start = [chunk.shape[axis] for axis in axes], space.flat(origin)
     if query.windows:  # the chunk is contiguous in a known row
-        return *eager.select_in_stretch(chunk, axes, query, start), {}
+        return *local.select_in_stretch(chunk, axes, query, start), {}
     within = _within_chunk(chunk, box, *limits) if limits and 0 not in box else None
-    bits, indices = eager.select(chunk, axes, query, start, within)
+    bits, indices = local.select(chunk, axes, query, start, within)
     return bits, space.place(indices, origin, box), space.lengths(origin, box)
 
 
@@ -65,7 +66,7 @@ def edge_after(edge: int, chunk: Array, axis: int) -> int:
 
 
 def select_in_part(values: Array, indices: Array, axis: int, offset: int, query: Query) -> Partial:
-    return *eager.merge([eager.from_part(values, indices, axis, offset, query.order)], query), {}
+    return *local.merge([local.from_part(values, indices, axis, offset, query.order)], query), {}
 
 
 def merge_partials(partials: Sequence[Partial], query: Query, in_order: bool) -> Partial:
@@ -74,7 +75,7 @@ def merge_partials(partials: Sequence[Partial], query: Query, in_order: bool) ->
         # Padding here would only be carried up the tree, and stand out of order in it.
         query = query._replace(k=min(query.length, sum(bits.shape[-1] for bits, _ in parts)))
     lengths = {chunk: length for *_, seen in partials for chunk, length in seen.items()}
-    return *eager.merge(parts, query, in_order=in_order), lengths
+    return *local.merge(parts, query, in_order=in_order), lengths
 
 
 def pass_on(partial: Partial) -> Partial:
@@ -83,7 +84,7 @@ def pass_on(partial: Partial) -> Partial:
 
 def pad(partial: Partial, query: Query) -> Partial:
     bits, indices, lengths = partial
-    return *eager.pad((bits, indices), query.length, query.order), lengths
+    return *local.pad((bits, indices), query.length, query.order), lengths
 
 
 def settle_lengths(partial: Partial, space: RowSpace, k: int) -> Partial:
@@ -98,11 +99,11 @@ def unpack_values(
 ) -> Array:
     """`fill_value` is None unless the input declares masked chunks."""
     candidates = partial[:2]
-    masked = fill_value is not None or eager.has_masked(candidates)
-    values = eager.to_values(candidates, axis, order, masked)
+    masked = fill_value is not None or local.has_masked(candidates)
+    values = local.to_values(candidates, axis, order, masked)
     return sendable(with_fill_value(values, fill_value), on_host)
 
 
 def unpack_indices(partial: Partial, axis: int, on_host: bool) -> Array:
     candidates = partial[:2]
-    return sendable(eager.to_indices(candidates, axis, eager.has_masked(candidates)), on_host)
+    return sendable(local.to_indices(candidates, axis, local.has_masked(candidates)), on_host)

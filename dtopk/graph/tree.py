@@ -12,12 +12,13 @@ from dask.array.utils import meta_from_array
 from dask.task_spec import List, TaskRef
 
 from dtopk.arrays import Array, TopK, is_cupy, is_masked, is_on_gpu, is_sparse
+from dtopk.core.boxes import Block, are_contiguous, blocks_of, inserted
+from dtopk.core.query import Query, Within
 from dtopk.graph import persisted, placement, tasks
-from dtopk.graph.blocks import Block, are_contiguous, blocks_of, inserted, without_spare_chunks
+from dtopk.graph.blocks import without_spare_chunks
 from dtopk.graph.limits import Limits
 from dtopk.graph.positions import RowSpace
 from dtopk.graph.reduction import Reduction
-from dtopk.query import Query, Within
 
 
 def select(

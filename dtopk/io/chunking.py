@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Iterable, Sequence
 from itertools import accumulate, pairwise, product
 
-from dtopk.graph.blocks import Box, Chunks
+from dtopk.core.boxes import Box, Chunks
 
 
 def box_shape(
@@ -47,14 +47,6 @@ def boxes(chunks: Chunks) -> list[Box]:
     """The box of each chunk, in C order."""
     edges = (pairwise(accumulate(sizes, initial=0)) for sizes in chunks)
     return list(product(*([slice(*edge) for edge in along] for along in edges)))
-
-
-def whole(shape: Sequence[int]) -> Box:
-    return tuple(slice(0, length) for length in shape)
-
-
-def extent(box: Box) -> tuple[int, ...]:
-    return tuple(part.stop - part.start for part in box)
 
 
 def within(outer: Box, inner: Box) -> Box:

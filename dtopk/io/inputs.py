@@ -11,18 +11,20 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from dtopk import checks, config
 from dtopk.arrays import Array
-from dtopk.graph.blocks import Box, Chunks, read_blocks
-from dtopk.io import labels, listing, stamps
+from dtopk.core import checks, config
+from dtopk.core.boxes import Box, Chunks
+from dtopk.graph.blocks import read_blocks
+from dtopk.io import labels
 from dtopk.io.catalog import Shard
 from dtopk.io.chunking import box_shape, boxes, pack
+from dtopk.io.concatenated import Joined
 from dtopk.io.formats import FORMATS, open_shard
 from dtopk.io.formats.sparse import Sparse
-from dtopk.io.joined import Joined
-from dtopk.io.joining import join
 from dtopk.io.labels import Labels
-from dtopk.io.places import each, is_url
+from dtopk.io.shards import join
+from dtopk.io.storage import fingerprints, listing
+from dtopk.io.storage.paths import each, is_url
 from dtopk.io.upload import read_to_gpu
 
 if TYPE_CHECKING:
@@ -196,16 +198,16 @@ class Input:
 
     def describe(self) -> list[dict[str, Any]]:
         """For the record of a result store, as its files are now."""
-        return each(stamps.describe, self.shards, self.is_remote)
+        return each(fingerprints.describe, self.shards, self.is_remote)
 
     def matches(self, recorded: Sequence[dict[str, Any]]) -> bool:
         """Whether what `describe` gave earlier, in this or an earlier release, still holds."""
         return len(recorded) == len(self.shards) and all(
-            map(stamps.agree, recorded, self.describe())
+            map(fingerprints.agree, recorded, self.describe())
         )
 
     def local_paths(self) -> list[Path]:
-        return [path for source in self.shards for path in stamps.local_paths(source)]
+        return [path for source in self.shards for path in fingerprints.local_paths(source)]
 
     def labels(self) -> Labels:
         """Has coordinates only if it was opened with `dims`."""

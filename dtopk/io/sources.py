@@ -12,12 +12,12 @@ from typing import Any, Self, TypeVar
 import numpy as np
 
 from dtopk.arrays import Array
-from dtopk.graph.blocks import Box
+from dtopk.core.boxes import Box, extent
 from dtopk.io.buffers import Buffers, shared_buffers
-from dtopk.io.chunking import extent, steps
+from dtopk.io.chunking import steps
 from dtopk.io.decoding import Decoding
 from dtopk.io.errors import blaming
-from dtopk.io.places import Place
+from dtopk.io.storage.paths import Place
 
 Item = TypeVar("Item")
 

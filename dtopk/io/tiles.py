@@ -14,11 +14,11 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from dtopk.arrays import Array
-from dtopk.graph.blocks import Block, Box
-from dtopk.io.chunking import extent, overlap
+from dtopk.core.boxes import Block, Box, extent
+from dtopk.io.chunking import overlap
 from dtopk.io.errors import as_damage
-from dtopk.io.places import Place, each
 from dtopk.io.sources import Source
+from dtopk.io.storage.paths import Place, each
 
 Codec: TypeAlias = dict[str, Any]  # as numcodecs describes one
 _MOST_BYTES_AT_ONCE = 8 << 20  # of neighbouring tiles in one read

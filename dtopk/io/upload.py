@@ -12,13 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from dtopk import checks, config
 from dtopk.arrays import Array
-from dtopk.graph.blocks import Box
+from dtopk.core import checks, config
+from dtopk.core.boxes import Box, extent
 from dtopk.graph.transport import sendable
-from dtopk.io.chunking import box_shape, boxes, cut, extent, within
+from dtopk.io.chunking import box_shape, boxes, cut, within
+from dtopk.io.concatenated import Joined
 from dtopk.io.formats.sparse import Sparse
-from dtopk.io.joined import Joined
 
 PIECE_BYTES = 16 << 20
 # Decoding takes far longer than a copy's start, and a piece of one tile is decoded in place.

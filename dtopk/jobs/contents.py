@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from dtopk.arrays import Array, TopK
-from dtopk.graph.blocks import Box
-from dtopk.jobs.question import Question
+from dtopk.core.boxes import Box
+from dtopk.jobs.spec import Question
 from dtopk.jobs.tables import Column
 
 if TYPE_CHECKING:

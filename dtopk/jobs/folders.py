@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from dtopk.io.places import Place, retrying
+from dtopk.io.storage.paths import Place, retrying
 from dtopk.jobs.outputs import flush
 from dtopk.jobs.replacing import draft_of, put_in_place, stray_in
 

@@ -13,16 +13,16 @@ import numpy as np
 from dask.utils import format_bytes
 
 from dtopk.arrays import Array, TopK, with_fill_value
-from dtopk.graph.blocks import Block, Box
-from dtopk.io.chunking import extent, whole
-from dtopk.io.places import Place
-from dtopk.jobs import boxes, outputs, planning, tables
-from dtopk.jobs.choosing import Choice
-from dtopk.jobs.claiming import claimed
+from dtopk.core import boxes
+from dtopk.core.boxes import Block, Box, extent, whole
+from dtopk.io.storage.paths import Place
+from dtopk.jobs import outputs, planning, tables
 from dtopk.jobs.contents import Contents, in_output_order
+from dtopk.jobs.device import Choice
 from dtopk.jobs.folders import Folder, LocalFolder, RemoteFolder
-from dtopk.jobs.question import Question
+from dtopk.jobs.lock import claimed
 from dtopk.jobs.running import Machine
+from dtopk.jobs.spec import Question
 
 if TYPE_CHECKING:
     from dtopk.jobs.store import Progress, Store

@@ -14,11 +14,11 @@ import numpy as np
 import xarray as xr
 
 from dtopk.arrays import Array, TopK
-from dtopk.graph.blocks import Box
+from dtopk.core.boxes import Box
 from dtopk.io.decoding import exceeds_float64
 from dtopk.io.labels import Labels
 from dtopk.jobs.contents import Contents, Field, as_json, in_output_order
-from dtopk.jobs.question import Question
+from dtopk.jobs.spec import Question
 from dtopk.jobs.tables import Column
 from dtopk.labelled import dates
 from dtopk.labelled.selection import Selection

@@ -9,7 +9,7 @@ import numpy as np
 import xarray as xr
 
 from dtopk.arrays import TopK
-from dtopk.io.chunking import whole
+from dtopk.core.boxes import whole
 from dtopk.jobs.contents import Contents, as_json
 from dtopk.jobs.tables import widened
 from dtopk.labelled.dates import savable

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from dtopk.io.inputs import Input
-from dtopk.io.places import is_url
+from dtopk.io.storage.paths import is_url
 from dtopk.jobs.replacing import check_replaceable, draft_of, put_in_place
 
 ENDINGS = (".zarr", ".npz", ".nc", ".parquet", ".csv")

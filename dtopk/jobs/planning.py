@@ -10,13 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from dtopk import checks, config
 from dtopk.arrays import Array, TopK, is_cupy, is_masked
-from dtopk.graph.blocks import Box
+from dtopk.core import boxes, checks, config
+from dtopk.core.boxes import Box, extent
 from dtopk.graph.plain import Graph, Step
-from dtopk.io.chunking import extent
-from dtopk.jobs import boxes
-from dtopk.jobs.question import Candidates, Question
+from dtopk.jobs.spec import Candidates, Question
 
 LEAST_PART_BYTES = 8 << 20  # less is ranked in the time that a task takes to be scheduled
 

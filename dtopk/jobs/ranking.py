@@ -7,17 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from dtopk import checks, eager
+from dtopk import local
 from dtopk.arrays import Array, TopK
-from dtopk.graph.blocks import Box, are_contiguous
+from dtopk.core import boxes, checks
+from dtopk.core.boxes import Box, are_contiguous, extent, whole
+from dtopk.core.order import Order, order_for
+from dtopk.core.query import Grouping, Query
 from dtopk.graph.positions import RowSpace
-from dtopk.io.chunking import extent, whole
 from dtopk.io.inputs import Input
-from dtopk.jobs import boxes
-from dtopk.jobs.question import Candidates, Division, Question
+from dtopk.jobs.spec import Candidates, Division, Question
 from dtopk.native import approximation
-from dtopk.order import Order, order_for
-from dtopk.query import Grouping, Query
 
 # What a core could compute in the time that one entry takes to join the winners, or to leave them.
 _OPERATIONS_PER_CANDIDATE = 500
@@ -117,22 +116,22 @@ def _select(
 ) -> Candidates:
     space, origin = RowSpace(row, (None,) * len(row)), [side.start for side in part]
     if query.windows:
-        return eager.select_in_stretch(read(), axes, query, space.flat(origin))
-    bits, indices = eager.select(read(), axes, query)
+        return local.select_in_stretch(read(), axes, query, space.flat(origin))
+    bits, indices = local.select(read(), axes, query)
     return bits, space.place(indices, origin, extent(part))
 
 
 def _merge(query: Query, in_order: bool, parts: Sequence[Any]) -> Candidates:
     if not query.windows:  # padding would only be carried up the tree
         query = query._replace(k=min(query.length, sum(bits.shape[-1] for bits, _ in parts)))
-    return eager.merge(parts, query, in_order=in_order)
+    return local.merge(parts, query, in_order=in_order)
 
 
 def _finish(query: Query, band: Box, candidates: Any) -> TopK:
-    candidates = eager.pad(candidates, query.length, query.order)
-    masked = eager.has_masked(candidates)
-    values = eager.to_values(candidates, -1, query.order, masked)
-    return TopK(values, eager.to_indices(candidates, -1, masked))
+    candidates = local.pad(candidates, query.length, query.order)
+    masked = local.has_masked(candidates)
+    values = local.to_values(candidates, -1, query.order, masked)
+    return TopK(values, local.to_indices(candidates, -1, masked))
 
 
 def _select_in_groups(
@@ -140,8 +139,8 @@ def _select_in_groups(
 ) -> Candidates:
     held = np.unique(groups[groups >= 0])
     grouping = Grouping(len(held), np.where(groups < 0, -1, np.searchsorted(held, groups)))
-    bits, indices = eager.select_in_groups(read(), axis, query, grouping)
-    return bits, eager.shift(indices, start), held
+    bits, indices = local.select_in_groups(read(), axis, query, grouping)
+    return bits, local.shift(indices, start), held
 
 
 def _merge_groups(query: Query, parts: Sequence[Candidates]) -> Candidates:
@@ -150,7 +149,7 @@ def _merge_groups(query: Query, parts: Sequence[Candidates]) -> Candidates:
     merged = _spread(parts, held, query.order)
     if len(shared := held[counts > 1]):
         rivals = [_spread([part], shared, query.order) for part in parts]
-        for array, best in zip(merged, eager.merge(rivals, query, in_order=True), strict=True):
+        for array, best in zip(merged, local.merge(rivals, query, in_order=True), strict=True):
             array[..., np.flatnonzero(counts > 1), :] = best
     return *merged, held
 
@@ -162,7 +161,7 @@ def _finish_groups(query: Query, count: int, band: Box, candidates: Candidates) 
 def _spread(parts: Sequence[Candidates], wanted: Array, order: Order) -> tuple[Array, Array]:
     """Candidates for each of the `wanted` groups: those of a part that holds it, or padding."""
     *batch, _, k = parts[0][0].shape
-    spread = eager.padding(parts[0][0], (*batch, len(wanted), k), order)
+    spread = local.padding(parts[0][0], (*batch, len(wanted), k), order)
     for *candidates, held in parts:
         _, to, source = np.intersect1d(wanted, held, assume_unique=True, return_indices=True)
         for array, part in zip(spread, candidates, strict=True):

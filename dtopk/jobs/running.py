@@ -12,10 +12,11 @@ import dask.threaded
 from dask.callbacks import Callback
 from dask.system import CPU_COUNT
 
-from dtopk import checks, config, cpu
+from dtopk import cpu
+from dtopk.core import checks, config
 from dtopk.graph.plain import Graph, Step
-from dtopk.jobs.choosing import Choice, choose
-from dtopk.jobs.question import Question
+from dtopk.jobs.device import Choice, choose
+from dtopk.jobs.spec import Question
 
 if TYPE_CHECKING:
     from dtopk.launch.runners import Runner

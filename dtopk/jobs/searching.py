@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from dtopk.arrays import Array, TopK
-from dtopk.eager import neighbors
-from dtopk.graph.blocks import Box
+from dtopk.core import boxes
+from dtopk.core.boxes import Box
+from dtopk.core.scoring import Search
 from dtopk.io.inputs import Input
-from dtopk.jobs import boxes
-from dtopk.jobs.question import Candidates, Division, Question
-from dtopk.scoring import Search
+from dtopk.jobs.spec import Candidates, Division, Question
+from dtopk.local import neighbors
 
 # About two seconds of a core. Less, and a task would spend much of its time reading the base.
 _OPERATIONS_PER_CPU_TASK = 1 << 37

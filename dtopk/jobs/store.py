@@ -17,7 +17,7 @@ import numpy as np
 import zarr
 
 from dtopk.arrays import Array
-from dtopk.graph.blocks import Block
+from dtopk.core.boxes import Block
 from dtopk.jobs.contents import Contents, as_json
 from dtopk.jobs.folders import Folder
 

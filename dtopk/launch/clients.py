@@ -11,7 +11,7 @@ from pathlib import Path
 from dask.utils import parse_timedelta
 from distributed import Client, Security, rpc
 
-from dtopk import config
+from dtopk.core import config
 from dtopk.launch.record import Record
 
 _ADDRESS = re.compile(r"\w+://.*|[^/]+:\d+")

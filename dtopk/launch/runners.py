@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from dtopk import config
+from dtopk.core import config
 from dtopk.launch import devices
 
 if TYPE_CHECKING:

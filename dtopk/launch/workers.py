@@ -17,7 +17,7 @@ from distributed.deploy.utils import nprocesses_nthreads
 from distributed.utils import get_ip
 from distributed.worker_memory import parse_memory_limit
 
-from dtopk import config
+from dtopk.core import config
 from dtopk.launch import devices
 from dtopk.launch.clients import seconds
 from dtopk.launch.keys import new_keys, security_of

@@ -3,11 +3,12 @@
 import math
 from typing import Any
 
-from dtopk import checks, eager
+from dtopk import local
 from dtopk.arrays import Array, TopK, is_dask, on_device_of
+from dtopk.core import checks
+from dtopk.core.order import order_for
+from dtopk.core.query import Grouping, Query
 from dtopk.native import operands
-from dtopk.order import order_for
-from dtopk.query import Grouping, Query
 
 
 def group_topk(
@@ -41,8 +42,8 @@ def group_topk(
         from dtopk.graph.groups import lazy_groups  # `dask.array` loads slower than most calls run
 
         return lazy_groups(x, axis, query, grouping, split_every)
-    candidates = eager.select_in_groups(x, axis, query, grouping)
-    return TopK(*(eager.move_groups(a, axis) for a in eager.to_result(candidates, -1, order, x)))
+    candidates = local.select_in_groups(x, axis, query, grouping)
+    return TopK(*(local.move_groups(a, axis) for a in local.to_result(candidates, -1, order, x)))
 
 
 def _by_groups(x: Array, axis: int, groups: Any, num_groups: int | None) -> Grouping:
@@ -62,7 +63,7 @@ def _by_groups(x: Array, axis: int, groups: Any, num_groups: int | None) -> Grou
         with on_device_of(groups):
             num_groups = max(int(groups.max()) + 1, 0) if groups.size else 0
     else:
-        eager.check_groups(groups, num_groups)
+        local.check_groups(groups, num_groups)
     return Grouping(num_groups, groups)
 
 
@@ -82,5 +83,5 @@ def _by_offsets(x: Array, axis: int, offsets: Any, num_groups: int | None) -> Gr
             f"num_groups={num_groups} needs {num_groups + 1} offsets, but there are {offsets.size}"
         )
     if not is_dask(offsets):
-        eager.check_offsets(offsets, x.shape[axis])
+        local.check_offsets(offsets, x.shape[axis])
     return Grouping(num_groups, offsets=offsets)

@@ -4,11 +4,12 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
-from dtopk import checks, eager
+from dtopk import local
 from dtopk.arrays import Array, TopK, is_dask, is_masked, on_device_of
+from dtopk.core import checks
+from dtopk.core.order import order_for
+from dtopk.core.query import Query
 from dtopk.native.operands import check_dense, check_one_device
-from dtopk.order import order_for
-from dtopk.query import Query
 
 Part: TypeAlias = tuple[Array, Array]  # values and indices
 
@@ -33,11 +34,11 @@ def merge(
         return tree.merge(parts, axis, starts, query)
     with on_device_of(parts[0][0]):
         candidates = [
-            eager.from_part(values, indices, axis, start, query.order)
+            local.from_part(values, indices, axis, start, query.order)
             for (values, indices), start in zip(parts, starts, strict=True)
         ]
         model = max((values for values, _ in parts), key=is_masked)
-        return eager.to_result(eager.merge(candidates, query), axis, query.order, model)
+        return local.to_result(local.merge(candidates, query), axis, query.order, model)
 
 
 def as_parts(parts: Iterable[Any]) -> list[Part]:

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from dtopk.arrays import Array, as_array, is_dask, is_masked, is_on_gpu, is_sparse
+from dtopk.arrays import Array, is_dask, is_masked, is_on_gpu, is_sparse
+from dtopk.core.containers import as_array
 
 
 def check_one_device(name: str, arrays: Sequence[Array]) -> None:

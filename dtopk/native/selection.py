@@ -3,12 +3,13 @@
 import math
 from typing import Any
 
-from dtopk import checks, eager
+from dtopk import local
 from dtopk.arrays import Array, TopK, is_dask, is_sparse
+from dtopk.core import checks
+from dtopk.core.order import order_for
+from dtopk.core.query import Query, Within
+from dtopk.core.windows import Windows, windows_for
 from dtopk.native import operands
-from dtopk.order import order_for
-from dtopk.query import Query, Within
-from dtopk.windows import Windows, windows_for
 
 
 def topk(
@@ -95,10 +96,10 @@ def select(
         from dtopk.graph import tree  # loading `dask.array` takes longer than most direct calls
 
         return tree.select(x, axes, result_axis, query, split_every, within)
-    candidates = eager.select(x, axes, query, 0, within)
+    candidates = local.select(x, axes, query, 0, within)
     if query.padded:
-        candidates = eager.pad(candidates, query.length, query.order)
-    return eager.to_result(candidates, result_axis, query.order, x)
+        candidates = local.pad(candidates, query.length, query.order)
+    return local.to_result(candidates, result_axis, query.order, x)
 
 
 def check_within(x: Array, axes: tuple[int, ...], starts: Any, lengths: Any, where: Any) -> Within:

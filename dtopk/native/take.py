@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from dtopk import checks
 from dtopk.arrays import Array, is_cupy, is_dask, is_on_gpu, on_device_of
-from dtopk.eager.take import take
+from dtopk.core import checks
+from dtopk.local.take import take
 from dtopk.native.operands import check_dense
 
 

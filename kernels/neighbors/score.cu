@@ -1,4 +1,4 @@
-// Gives each candidate its score, in the order of operations of dtopk/scoring.py.
+// Gives each candidate its score, in the order of operations of dtopk/core/scoring.py.
 //
 // A team of eight threads has two candidates, which share its loads of the query, and each thread
 // has four of the 32 lanes. `shares` blocks have a query. Lists are roughly in the order of the

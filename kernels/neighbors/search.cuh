@@ -1,4 +1,4 @@
-// The one argument of every kernel of a neighbour search. dtopk/scoring.py explains the terms.
+// The one argument of every kernel of a neighbour search. dtopk/core/scoring.py explains the terms.
 #pragma once
 #include "instructions.cuh"
 

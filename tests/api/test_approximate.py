@@ -10,7 +10,7 @@ import pytest
 
 import dtopk
 from benchmarks import recall
-from dtopk.windows import Windows
+from dtopk.core.windows import Windows
 from tests import oracle, strategies
 
 # By seed: the hash of laps 0, 1, 2, 3 and 2^33, and the windows, out of 384, of five positions.

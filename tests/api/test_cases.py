@@ -9,7 +9,7 @@ import scipy.sparse
 from numpy import inf, nan
 
 import dtopk
-from dtopk import eager
+from dtopk import local
 from tests.api.drawing import with_unknown_sizes
 from tests.oracle import to_host
 
@@ -62,13 +62,13 @@ def test_case(device, case, pieces):
 
 
 def test_only_k_candidates_leave_a_chunk(device, monkeypatch):
-    seen, merge = [], eager.merge
+    seen, merge = [], local.merge
 
     def counting_merge(parts, *arguments, **options):
         seen.append(sum(bits.shape[-1] for bits, _ in parts))
         return merge(parts, *arguments, **options)
 
-    monkeypatch.setattr(eager, "merge", counting_merge)
+    monkeypatch.setattr(local, "merge", counting_merge)
     x = da.from_array(device.put(np.arange(1000)), 10, asarray=False)
     indices = dtopk.topk(x, 25, split_every=2).indices.compute(scheduler="sync")
     assert indices.tolist() == list(range(999, 974, -1))

@@ -78,8 +78,8 @@ def test_unknown_lengths(k):
 
 @pytest.mark.usefixtures("patched")
 def test_values_and_indices_share_one_pass(monkeypatch):
-    passes, select = [], dtopk.eager.select
-    monkeypatch.setattr(dtopk.eager, "select", lambda *a: passes.append(a) or select(*a))
+    passes, select = [], dtopk.local.select
+    monkeypatch.setattr(dtopk.local, "select", lambda *a: passes.append(a) or select(*a))
     x = da.arange(100, chunks=25)
     values, indices = dask.compute(x.topk(2), x.argtopk(2), scheduler="sync")
     assert (values.tolist(), indices.tolist(), len(passes)) == ([99, 98], [99, 98], 4)

@@ -132,7 +132,7 @@ def test_version_and_help():
 
 
 def test_a_fault_of_ours_is_not_blamed_on_the_input(monkeypatch):
-    monkeypatch.setattr(dtopk.eager, "select", lambda *_: {}["oops"])
+    monkeypatch.setattr(dtopk.local, "select", lambda *_: {}["oops"])
     assert "KeyError('oops'), which is a fault of dtopk" in fail(*RUN)
 
 

@@ -138,7 +138,7 @@ def test_several_gpus_get_one_cluster_for_the_job(scores, tmp_path, monkeypatch)
 
     started = mock.Mock(wraps=dask_cuda.LocalCUDACluster)
     monkeypatch.setattr(dask_cuda, "LocalCUDACluster", started)
-    monkeypatch.setattr("dtopk.jobs.choosing._usable_gpus", lambda: 2)
+    monkeypatch.setattr("dtopk.jobs.device._usable_gpus", lambda: 2)
     path, x = scores
     succeed("run", path, "-k", 50, "--device", "gpu", "-o", tmp_path / "o.zarr")
     oracle.assert_same(sampled(read_store(tmp_path / "o.zarr")), oracle.topk(x[SAMPLE], 50))

@@ -18,9 +18,9 @@ from distributed import Client
 
 import dtopk
 from dtopk import cpu
+from dtopk.core.order import NAN_RULES, order_for
+from dtopk.core.windows import Windows
 from dtopk.cpu import columns, compiled, rows, short_rows, threads, tiles
-from dtopk.order import NAN_RULES, order_for
-from dtopk.windows import Windows
 from tests import oracle
 from tests.strategies import CPU_DTYPES, PATTERNS, make
 

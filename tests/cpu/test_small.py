@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
+from dtopk.core.order import order_for
 from dtopk.cpu import small
-from dtopk.order import order_for
 from tests import oracle
 from tests.strategies import PATTERNS, make
 

@@ -8,12 +8,12 @@ from itertools import cycle, islice, product
 import numpy as np
 import pytest
 
+from dtopk.core.order import NAN_RULES, order_for
+from dtopk.core.windows import Windows
 from dtopk.gpu import strategy
 from dtopk.gpu.program import describe
 from dtopk.gpu.recipe import Problem
 from dtopk.gpu.tuning import TUNING, Device
-from dtopk.order import NAN_RULES, order_for
-from dtopk.windows import Windows
 from tests import oracle
 from tests.strategies import GPU_DTYPES, PATTERNS, make
 

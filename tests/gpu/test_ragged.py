@@ -5,10 +5,10 @@ from itertools import cycle, islice
 import numpy as np
 import pytest
 
+from dtopk.core.order import order_for
 from dtopk.gpu import strategy
 from dtopk.gpu.recipe import Limits, Problem, Segments
 from dtopk.gpu.tuning import TUNING
-from dtopk.order import order_for
 from tests import oracle
 from tests.gpu.test_kernels import CASES, SMALL_DEVICE, UNSAMPLED, kernels_of, variety
 

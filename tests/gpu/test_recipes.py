@@ -8,15 +8,15 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from dtopk import scoring
+from dtopk.core import scoring
+from dtopk.core.order import order_for
+from dtopk.core.windows import Windows
 from dtopk.gpu import neighbors, nvrtc, recipe, sampling, strategy
 from dtopk.gpu.neighbors.params import FIELDS as SEARCH_FIELDS
 from dtopk.gpu.params import KernelParams
 from dtopk.gpu.recipe import Limits, Problem, Segments
 from dtopk.gpu.strategy import approximate, pruning, radix, segments, sieving
 from dtopk.gpu.tuning import Device
-from dtopk.order import order_for
-from dtopk.windows import Windows
 
 CARDS = {
     "sm_75": Device(40, 1024, 64 * 1024, 75),

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from dtopk.jobs.choosing import choose
+from dtopk.jobs.device import choose
 from dtopk.launch import devices
 
 GIB = 1 << 30

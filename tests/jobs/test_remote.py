@@ -12,7 +12,7 @@ import pytest
 import xarray as xr
 import zarr
 
-from dtopk.io.places import Place
+from dtopk.io.storage.paths import Place
 from tests import oracle
 from tests.commands import (
     DTOPK,

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import zarr
 
-import dtopk.eager
+import dtopk.local
 from tests import oracle
 from tests.commands import ROOT, RUN, X, contents, fail, read_store, succeed
 
@@ -94,14 +94,14 @@ def meanwhile(monkeypatch):
     """Has something happen once, when a job has read its first part."""
 
     def arrange(event):
-        select, events = dtopk.eager.select, [event]
+        select, events = dtopk.local.select, [event]
 
         def select_after(*arguments):
             if events:
                 events.pop()()
             return select(*arguments)
 
-        monkeypatch.setattr(dtopk.eager, "select", select_after)
+        monkeypatch.setattr(dtopk.local, "select", select_after)
 
     with dask.config.set({"dtopk.threads": 1}):
         yield arrange

@@ -10,10 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dtopk
-from dtopk.eager import neighbors as eager
 from dtopk.gpu import neighbors as gpu
 from dtopk.gpu.neighbors import card
 from dtopk.gpu.tuning import Device
+from dtopk.local import neighbors as eager
 from tests import oracle, strategies
 from tests.neighbors import vectors
 from tests.neighbors.vectors import DTYPES, KINDS, METRICS

@@ -1,12 +1,12 @@
-"""Neighbours on the CPU. `dtopk.eager.neighbors.backends.Backend` describes the interface."""
+"""Neighbours on the CPU. `dtopk.local.neighbors.backends.Backend` describes the interface."""
 
 import numpy as np
 
 from dtopk import cpu
 from dtopk.arrays import Array
+from dtopk.core.scoring import LANES, Prepared, Search
 from dtopk.cpu.loading import load
 from dtopk.cpu.neighbors import small
-from dtopk.scoring import LANES, Prepared, Search
 
 TILE_BYTES = 64 << 20
 # NumPy adds up this many terms sooner than Numba's code is called, or in a brief process, loaded.

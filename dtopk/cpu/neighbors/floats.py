@@ -9,8 +9,8 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from dtopk.arrays import Array
+from dtopk.core.scoring import element_of
 from dtopk.cpu.vectors import LANES, Vector, like, operation, processor_has
-from dtopk.scoring import element_of
 
 # Numba has no floats of 16 bits, so these two integer types stand for them.
 _STAND_INS = {"float16": np.uint16, "bfloat16": np.int16}

@@ -1,4 +1,4 @@
-"""Takes rows and queries into the frame that `dtopk.scoring` describes."""
+"""Takes rows and queries into the frame that `dtopk.core.scoring` describes."""
 
 import math
 from typing import NamedTuple, Self
@@ -6,6 +6,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from dtopk.arrays import Array
+from dtopk.core.scoring import FRAME_SAMPLE, SHORTEST_QUERY, TAME, TYPICAL_NORM, Bound
 from dtopk.cpu.compiling import Pointer, kernel, routine
 from dtopk.cpu.neighbors.floats import (
     floats,
@@ -18,7 +19,6 @@ from dtopk.cpu.neighbors.floats import (
     widen,
 )
 from dtopk.cpu.vectors import LANES, advance, load, pointer_to, prefetch, repeat, row_at, store
-from dtopk.scoring import FRAME_SAMPLE, SHORTEST_QUERY, TAME, TYPICAL_NORM, Bound
 
 RAW_COSINE = "raw cosine"  # of rows that are multiplied before their lengths are known
 AHEAD = 4096  # bytes by which a prefetch runs ahead of the reading

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dtopk.arrays import Array, Pair
+from dtopk.core.scoring import HALF_LONGEST, HALF_ROUNDING, HALF_TINY, Bound, Prepared, slices
 from dtopk.cpu import threads
 from dtopk.cpu.compiling import Pointer, inlined, kernel, scratch
 from dtopk.cpu.neighbors import panels
@@ -22,7 +23,6 @@ from dtopk.cpu.vectors import (
     repeat,
     row_at,
 )
-from dtopk.scoring import HALF_LONGEST, HALF_ROUNDING, HALF_TINY, Bound, Prepared, slices
 
 FEW_QUERIES = 8  # up to this many are bound by reading the base
 SLAB = 1024  # columns that BLAS sums at once, since the bound grows with their number

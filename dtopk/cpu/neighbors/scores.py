@@ -1,4 +1,4 @@
-"""The score of `dtopk.scoring`, compiled. `small.score` does the same operations in NumPy."""
+"""The score of `dtopk.core.scoring`, compiled. `small.score` does the same operations in NumPy."""
 
 import math
 from typing import Any
@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from dtopk.arrays import Array
+from dtopk.core.scoring import METRICS, RESCALE, RESCALINGS
 from dtopk.cpu.compiling import Pointer, inlined, kernel, routine
 from dtopk.cpu.neighbors.floats import floats, minus, plus, times, total_in_pairs, widen
 from dtopk.cpu.vectors import LANES, advance, pointer_to, repeat, row_at
-from dtopk.scoring import METRICS, RESCALE, RESCALINGS
 
 L2, INNER_PRODUCT, COSINE = range(len(METRICS))
 

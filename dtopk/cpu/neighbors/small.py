@@ -3,7 +3,7 @@
 import numpy as np
 
 from dtopk.arrays import Array
-from dtopk.scoring import LANES, RESCALE, RESCALINGS, Search, slices
+from dtopk.core.scoring import LANES, RESCALE, RESCALINGS, Search, slices
 
 _BYTES_PER_TERM = 32  # a few arrays of float64
 

@@ -8,11 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dtopk import checks, native
-from dtopk.arrays import Array, TopK, as_array
+from dtopk import native
+from dtopk.arrays import Array, TopK
+from dtopk.call_cache import Request
+from dtopk.core import checks
+from dtopk.core.containers import as_array
+from dtopk.core.query import Query, Within
 from dtopk.frameworks import is_jax
-from dtopk.prepared import Request
-from dtopk.query import Query, Within
 
 
 def takes(x: Array, *limits: Any) -> bool:

@@ -12,11 +12,11 @@ from jax.experimental.buffer_callback import buffer_callback
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from dtopk import prepared
+from dtopk import call_cache
 from dtopk.arrays import Array, TopK
+from dtopk.call_cache import Layout, c_strides
+from dtopk.core.query import Query, Within
 from dtopk.frameworks.bridges import load_cupy
-from dtopk.prepared import Layout, c_strides
-from dtopk.query import Query, Within
 
 # A primitive, because only its lowering knows the platform, and with that the workspace.
 _SELECT = Primitive("dtopk_select")
@@ -47,7 +47,7 @@ def _result_types(model: Any, x: Any, *limits: Any, query: Query, **_: Any) -> l
 
 def _on_the_cpu(model: Array, x: Array, *limits: Array, names: Any, **options: Any) -> Any:
     within = names.unflatten(limits)
-    call = prepared.OnCpu(_layout_of(x, within), **options)
+    call = call_cache.OnCpu(_layout_of(x, within), **options)
 
     def run(context: Any, out: Any, x: Any, within: Within) -> None:
         arrays = jax.tree.map(np.asarray, within) if limits else None
@@ -60,7 +60,7 @@ def _on_the_cpu(model: Array, x: Array, *limits: Array, names: Any, **options: A
 
 def _on_a_gpu(model: Array, x: Array, *limits: Array, names: Any, **options: Any) -> Any:
     within, current_gpu = names.unflatten(limits), load_cupy().cuda.runtime.getDevice
-    call_on = cache(partial(prepared.OnGpu, layout=_layout_of(x, within), **options))
+    call_on = cache(partial(call_cache.OnGpu, layout=_layout_of(x, within), **options))
     call = call_on(jax.local_devices(backend="cuda")[0].local_hardware_id)
 
     def run(context: Any, out: Any, x: Any, within: Within) -> None:

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from dtopk.arrays import Array, TopK
+from dtopk.core.query import Query, Within
 from dtopk.frameworks.jax import primitive
-from dtopk.query import Query, Within
 
 
 def index_dtype() -> np.dtype[Any]:

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
 from dtopk.arrays import Array, TopK
-from dtopk.eager.positions import ravel, unravel
+from dtopk.core.query import Query, Within
 from dtopk.frameworks.jax import rows
-from dtopk.query import Query, Within
+from dtopk.local.positions import ravel, unravel
 
 
 def sharding_of(x: Array) -> Any:

@@ -9,14 +9,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from dtopk import checks, native
+from dtopk import native
 from dtopk.arrays import TopK
+from dtopk.call_cache import Exact, Request
+from dtopk.core import checks
+from dtopk.core.query import Within
 from dtopk.frameworks import is_jax
 from dtopk.frameworks.torch import gradients, kernels
 from dtopk.frameworks.torch.bridge import SIGNED, TorchBridge, numpy_dtype
 from dtopk.frameworks.torch.gradients import Tensor
-from dtopk.prepared import Exact, Request
-from dtopk.query import Within
 
 _PLAIN = torch.Tensor, torch.nn.Parameter
 

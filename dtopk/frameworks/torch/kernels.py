@@ -6,8 +6,10 @@ from typing import Any
 
 import torch
 
-from dtopk import native, prepared
+from dtopk import call_cache, native
 from dtopk.arrays import TopK
+from dtopk.call_cache import Exact, Layout, Request, Sizes
+from dtopk.core.query import Within
 from dtopk.frameworks.bridges import load_cupy
 from dtopk.frameworks.torch.bridge import (
     TorchBridge,
@@ -17,8 +19,6 @@ from dtopk.frameworks.torch.bridge import (
     ordinal_of,
 )
 from dtopk.frameworks.torch.gradients import Tensor
-from dtopk.prepared import Exact, Layout, Request, Sizes
-from dtopk.query import Within
 
 BOUNDS = torch.int32, torch.int64  # the dtypes of starts and lengths that a GPU reads
 
@@ -91,7 +91,11 @@ def positions(indices: Tensor, n: int, fills: bool) -> Tensor:
     return indices.where(indices >= -int(fills), indices + n)
 
 
-def launch(call: prepared.OnGpu, x: Tensor, values: Tensor, indices: Tensor, *limits: int) -> None:
+def launch(
+    call: call_cache.OnGpu, x: Tensor, values: Tensor, indices: Tensor, *limits: int
+) -> None:
+    call: call_cache.OnGpu, x: Tensor, values: Tensor, indices: Tensor, *limits: int
+) -> None:
     """Queues `call` on PyTorch's current stream, with a workspace from PyTorch's allocator."""
     ordinal = x.get_device()
     if ordinal != torch._C._cuda_getDevice():
@@ -106,7 +110,7 @@ def launch(call: prepared.OnGpu, x: Tensor, values: Tensor, indices: Tensor, *li
     return None
 
 
-@lru_cache(maxsize=prepared.KEPT)
+@lru_cache(maxsize=call_cache.KEPT)
 def _prepare(
     device: Any, shape: Sizes, steps: Sizes, dtype: Any, request: Request, *limits: Any
 ) -> Any:
@@ -114,7 +118,7 @@ def _prepare(
         load_cupy()
     shape, strides = tuple(shape), tuple([step * dtype.itemsize for step in steps])
     query = request.query(shape, numpy_dtype(dtype), bool(limits))
-    return prepared.prepare(ordinal, Layout(shape, strides, *limits), query)
+    return call_cache.prepare(ordinal, Layout(shape, strides, *limits), query)
 
 
 def _as_a_gpu_reads(x: Tensor, within: Within) -> Within | None:

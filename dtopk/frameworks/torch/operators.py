@@ -12,11 +12,11 @@ import torch
 from torch._C._dynamo import eval_frame
 
 from dtopk.arrays import TopK
+from dtopk.call_cache import Approximate, Exact
+from dtopk.core.query import Within
 from dtopk.frameworks.torch import gradients, kernels
 from dtopk.frameworks.torch.bridge import numpy_dtype
 from dtopk.frameworks.torch.gradients import Tensor
-from dtopk.prepared import Approximate, Exact
-from dtopk.query import Within
 
 Dim: TypeAlias = int | None  # along which `vmap` maps an argument
 

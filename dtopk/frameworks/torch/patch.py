@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
+from dtopk.call_cache import Exact
 from dtopk.cpu import threads
 from dtopk.frameworks.torch import kernels
 from dtopk.frameworks.torch.bridge import SIGNED
 from dtopk.frameworks.torch.gradients import Tensor
 from dtopk.frameworks.torch.operators import hide_from_dynamo
 from dtopk.gpu.program import current_device
-from dtopk.prepared import Exact
 
 DTYPES = {torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.uint8}
 DTYPES.update(SIGNED.values())

@@ -1,4 +1,4 @@
-"""Neighbours on a GPU. `dtopk.eager.neighbors.backends.Backend` describes the interface.
+"""Neighbours on a GPU. `dtopk.local.neighbors.backends.Backend` describes the interface.
 
 Half precision proposes, each query's list is cut down to the rows that may be among its best, and
 those are scored and ranked. The host waits once an attempt, to learn which queries need another.
@@ -7,11 +7,7 @@ those are scored and ranked. The host waits once an attempt, to learn which quer
 import numpy as np
 
 from dtopk.arrays import Array, namespace
-from dtopk.gpu.neighbors import card, plan, scans
-from dtopk.gpu.neighbors.params import Params, address_of
-from dtopk.gpu.neighbors.plan import DEPTH, Plan, kernel
-from dtopk.gpu.recipe import ceil_div, clamp, power_below, round_up
-from dtopk.scoring import (
+from dtopk.core.scoring import (
     HALF_LONGEST,
     HALF_ROUNDING,
     HALF_TINY,
@@ -22,6 +18,10 @@ from dtopk.scoring import (
     element_of,
     slices,
 )
+from dtopk.gpu.neighbors import card, plan, scans
+from dtopk.gpu.neighbors.params import Params, address_of
+from dtopk.gpu.neighbors.plan import DEPTH, Plan, kernel
+from dtopk.gpu.recipe import ceil_div, clamp, power_below, round_up
 
 LEAST_TILE_BYTES = 64 << 20
 MOST_TILE_BYTES = 2 << 30

@@ -5,8 +5,8 @@ from itertools import accumulate
 import numpy as np
 
 from dtopk.arrays import Array, is_cupy, namespace
+from dtopk.core.scoring import Bound
 from dtopk.gpu.recipe import round_up
-from dtopk.scoring import Bound
 
 # Each takes eight bytes.
 FIELDS = (

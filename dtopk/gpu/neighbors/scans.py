@@ -3,11 +3,11 @@
 import numpy as np
 
 from dtopk.arrays import Array, namespace
+from dtopk.core.scoring import element_of, slices
 from dtopk.gpu.neighbors import card
 from dtopk.gpu.neighbors.params import Params
 from dtopk.gpu.neighbors.plan import RAW_SPAN, Plan, Sample, kernel
 from dtopk.gpu.recipe import ceil_div, power_above
-from dtopk.scoring import element_of, slices
 
 RAW_THREADS = 128
 RAW_BLOCKS = 4

@@ -2,10 +2,10 @@
 
 import math
 
+from dtopk.core.windows import Windows
 from dtopk.gpu.recipe import WARP, RecipeBuilder, ceil_div, clamp
 from dtopk.gpu.strategy.radix import radix_select, reserve_for_radix_select
 from dtopk.gpu.strategy.sieving import try_sieve
-from dtopk.windows import Windows
 
 OWNED_WINDOWS = 4  # as in `kernels/deal.cu`
 MOST_THINNED_WINDOWS = 1 << 23  # that the links of `kernels/thin.cuh` tell apart, in any list

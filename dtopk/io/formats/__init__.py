@@ -9,11 +9,11 @@ from importlib import import_module
 from pathlib import PurePosixPath
 from typing import Any
 
+from dtopk.core.order import is_supported
 from dtopk.io.catalog import Request, Shard
 from dtopk.io.errors import blaming
 from dtopk.io.formats import vectors
-from dtopk.io.places import Place
-from dtopk.order import is_supported
+from dtopk.io.storage.paths import Place
 
 ENDINGS = {
     "npy": (".npy",),

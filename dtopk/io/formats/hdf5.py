@@ -14,13 +14,13 @@ import h5py
 import numpy as np
 
 from dtopk.arrays import Array
+from dtopk.core.boxes import whole
 from dtopk.io.catalog import Coordinate, Entry, Request, Shard, base_name, choose, coordinates_of
-from dtopk.io.chunking import whole
 from dtopk.io.decoding import Decoding, plain, text
 from dtopk.io.formats import anndata, format_by_ending
 from dtopk.io.formats.hdf5_storage import opened, source_of
 from dtopk.io.formats.sparse import Compressed
-from dtopk.io.places import Place
+from dtopk.io.storage.paths import Place
 
 _NETCDF_MARKS = {"_NCProperties", "_nc3_strict", "_Netcdf4Dimid", "_Netcdf4Coordinates"}
 _BOOKKEEPING = {"CLASS", "DIMENSION_LABELS", "DIMENSION_LIST", "NAME", "REFERENCE_LIST"}

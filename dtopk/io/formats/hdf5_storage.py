@@ -15,12 +15,11 @@ import h5py
 import numpy as np
 
 from dtopk.arrays import Array
-from dtopk.graph.blocks import Block, Box
-from dtopk.io.chunking import extent
+from dtopk.core.boxes import Block, Box, extent
 from dtopk.io.errors import check_length, needing
-from dtopk.io.places import Place
-from dtopk.io.plain import Plain
+from dtopk.io.raw import Plain
 from dtopk.io.sources import Source
+from dtopk.io.storage.paths import Place
 from dtopk.io.tiles import Codec, Stored, Tiled
 
 SMALLEST_TILE = 32 << 10  # bytes; h5py's loop over smaller ones is faster than Python's

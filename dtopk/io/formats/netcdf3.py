@@ -12,12 +12,12 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from dtopk.arrays import Array
+from dtopk.core.boxes import whole
 from dtopk.io.catalog import Entry, Request, Shard, choose, coordinates_of
-from dtopk.io.chunking import whole
 from dtopk.io.decoding import Decoding, plain
 from dtopk.io.errors import as_damage, check_length
-from dtopk.io.places import Place
-from dtopk.io.plain import Plain
+from dtopk.io.raw import Plain
+from dtopk.io.storage.paths import Place
 
 _TYPES = ("i1", "S1", ">i2", ">i4", ">f4", ">f8", "u1", ">u2", ">u4", ">i8", ">u8")
 _DTYPES = {number: np.dtype(name) for number, name in enumerate(_TYPES, 1)}

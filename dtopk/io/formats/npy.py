@@ -9,8 +9,8 @@ from numpy.lib import format as npy
 
 from dtopk.io.catalog import Request, Shard, refuse_key
 from dtopk.io.errors import as_damage, check_length
-from dtopk.io.places import Place
-from dtopk.io.plain import Plain
+from dtopk.io.raw import Plain
+from dtopk.io.storage.paths import Place
 
 _LONGEST_HEADER = 1 << 16
 

@@ -11,16 +11,15 @@ from typing import Any
 import numpy as np
 
 from dtopk.arrays import Array
-from dtopk.graph.blocks import Box
-from dtopk.io import tapes
+from dtopk.core.boxes import Box, extent
 from dtopk.io.catalog import Entry, Request, Shard, choose
-from dtopk.io.chunking import extent
 from dtopk.io.errors import as_damage, needing
 from dtopk.io.formats import npy
 from dtopk.io.formats.sparse import Compressed, Sparse
-from dtopk.io.places import Place
-from dtopk.io.plain import Plain
+from dtopk.io.raw import Plain
 from dtopk.io.sources import Source
+from dtopk.io.storage import spool
+from dtopk.io.storage.paths import Place
 
 _LOCAL_HEADER = struct.Struct("<26xHH")  # ends in the lengths of the two fields that follow it
 _PIECE_BYTES = 4 << 20
@@ -55,7 +54,7 @@ class Deflated(Source):
     def fetch(self, box: Box) -> Array:
         rows = self.buffers.empty((*extent(box[:1]), *self.stored_shape[1:]), self.stored)
         row_bytes = math.prod(self.stored_shape[1:]) * self.stored.itemsize
-        tapes.read_into(
+        spool.read_into(
             self.token,
             lambda: _pieces(self, self.header_bytes),
             self.stored_shape[0] * row_bytes,

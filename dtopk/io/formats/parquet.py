@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 
 from dtopk.arrays import Array
-from dtopk.graph.blocks import Box
-from dtopk.io import tapes
+from dtopk.core.boxes import Box, extent
 from dtopk.io.catalog import Entry, Request, Shard, choose
-from dtopk.io.chunking import extent, overlap, steps
+from dtopk.io.chunking import overlap, steps
 from dtopk.io.errors import as_damage, needing
-from dtopk.io.places import Place
 from dtopk.io.sources import Source
+from dtopk.io.storage import spool
+from dtopk.io.storage.paths import Place
 
 with needing("parquet", "Parquet"):
     import pyarrow as pa
@@ -62,7 +62,7 @@ class Parquet(Source):
                 break
             target, wanted = overlap(box[0], starts[group], starts[group + 1])
             if target.stop > target.start:
-                tapes.read_into(
+                spool.read_into(
                     (self.token, group),
                     partial(self._decode, group, max(1, _BATCH_BYTES // row_bytes)),
                     self.groups[group] * row_bytes,

@@ -9,8 +9,8 @@ import numpy as np
 
 from dtopk.io.catalog import Entry, Request, Shard, choose
 from dtopk.io.errors import as_damage, check_length
-from dtopk.io.places import Place
-from dtopk.io.plain import Plain
+from dtopk.io.raw import Plain
+from dtopk.io.storage.paths import Place
 
 _DTYPES = {"BOOL": "?", "BF16": "V2"} | {
     f"{kind}{8 * size}": f"<{kind.lower()}{size}"

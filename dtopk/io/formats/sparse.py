@@ -7,11 +7,10 @@ from typing import ClassVar
 import numpy as np
 
 from dtopk.arrays import Array
-from dtopk.graph.blocks import Box
-from dtopk.io.chunking import extent
+from dtopk.core.boxes import Box, extent
 from dtopk.io.errors import as_damage, blaming, needing
-from dtopk.io.places import Place
 from dtopk.io.sources import Source
+from dtopk.io.storage.paths import Place
 
 _INDEX_BYTES = 4
 _BOUNDS_AT_ONCE = 1 << 22

@@ -10,12 +10,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from dtopk.arrays import Array
-from dtopk.graph.blocks import Box
+from dtopk.core.boxes import Box
 from dtopk.io.catalog import Request, Shard, refuse_key
 from dtopk.io.errors import check_length
-from dtopk.io.places import Place
-from dtopk.io.plain import Plain
+from dtopk.io.raw import Plain
 from dtopk.io.sources import Source
+from dtopk.io.storage.paths import Place
 
 DTYPES = {
     "fvecs": "<f4",

@@ -28,7 +28,7 @@ from dtopk.io.errors import as_damage
 from dtopk.io.formats import anndata
 from dtopk.io.formats.sparse import Compressed
 from dtopk.io.formats.zarr_storage import source_of, store_of
-from dtopk.io.places import Place, retrying
+from dtopk.io.storage.paths import Place, retrying
 
 _DAMAGE = json.JSONDecodeError, KeyError, TypeError, AttributeError
 

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from dtopk.arrays import Array
-from dtopk.graph.blocks import Block, Box
+from dtopk.core.boxes import Block, Box
 from dtopk.io.errors import as_damage, check_length
-from dtopk.io.places import Place, each, retrying
 from dtopk.io.sources import Source
+from dtopk.io.storage.paths import Place, each, retrying
 from dtopk.io.tiles import Codec, Stored, Tiled, undo
 
 _COMPRESSORS = {"blosc", "bz2", "crc32c", "gzip", "lz4", "zlib", "zstd"}

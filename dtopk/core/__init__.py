@@ -1,0 +1,1 @@
+"""What every layer shares: checks, defaults, the order of values, and boxes."""

@@ -1,0 +1,111 @@
+"""What a result store records of an input, by which it tells when that has changed."""
+
+import hashlib
+import os
+import stat
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from dtopk.io.errors import blaming
+from dtopk.io.formats import zarr_metadata
+from dtopk.io.sources import Source
+from dtopk.io.storage.paths import Place
+
+# Each kind of server has its own name for a version, or for a time. The first found counts.
+_VERSIONS = ("ETag", "etag", "generation", "sha", "blob_id", "md5Hash", "Content-MD5", "Digest")
+_TIMES = ("LastModified", "last_modified", "Last-Modified", "updated", "mtime", "created")
+
+
+def describe(source: Source) -> dict[str, Any]:
+    """`stamp` is as in stores of version 1, and `linked` covers the files that it leaves out."""
+    about = {
+        "path": source.path,
+        "key": source.key,
+        "shape": list(source.shape),
+        "dtype": str(source.dtype),
+    }
+    if not (holders := source.local_holders()):
+        with blaming(source.path):
+            marks = (mark for place in source.holders() for mark in _remote_marks(place))
+            return about | {"stamp": _digest(marks)}
+    files, links = _walk([*holders, *map(Path, source.linked)])
+    others, _ = _walk([*_targets(links), *map(Path, source.indirect)])
+    about["stamp"] = _digest(_marks(files))
+    return about | {"linked": _digest(_marks(others))} if others else about
+
+
+def agree(recorded: dict[str, Any], now: dict[str, Any]) -> bool:
+    """An older record may lack `linked`, and the stamp of a remote input."""
+    unknown = {"linked"} - recorded.keys() | ({"stamp"} if recorded.get("stamp") is None else set())
+    return all(recorded.get(name) == now.get(name) for name in (now | recorded).keys() - unknown)
+
+
+def local_paths(source: Source) -> list[Path]:
+    """All on this file system that holds some of its data, past any links."""
+    holders = source.local_holders()
+    paths = [source.place.on_disk(), *holders, *map(Path, (*source.linked, *source.indirect))]
+    return [*filter(None, paths), *_targets(_walk(holders)[1], files_too=True)]
+
+
+def _walk(paths: Iterable[Path]) -> tuple[list[str], list[Path]]:
+    """The files at or under `paths`, in the order of sorted paths, and the links among them."""
+    files, links = [], []
+
+    def visit(path: str) -> None:
+        try:
+            entries = sorted(os.scandir(path), key=lambda entry: entry.name)
+        except OSError:  # it is a file, or gone
+            return files.append(path)
+        for entry in entries:
+            if entry.is_symlink():
+                links.append(Path(entry.path))
+            (visit if entry.is_dir(follow_symlinks=False) else files.append)(entry.path)
+        return None
+
+    for path in paths:
+        visit(str(path))
+    return files, links
+
+
+def _targets(links: list[Path], files_too: bool = False) -> list[Path]:
+    """Where `links` lead, and where the links in those folders do."""
+    found: dict[Path, None] = {}
+    while links:
+        targets = {Path(os.path.realpath(link)): None for link in links}
+        new = [path for path in targets if path not in found and (files_too or path.is_dir())]
+        found |= dict.fromkeys(new)
+        _, links = _walk(new)
+    return list(found)
+
+
+def _marks(files: list[str]) -> Iterator[str]:
+    for file in files:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            if stat.S_ISREG((status := os.stat(file)).st_mode):  # noqa: PTH116
+                yield f"{status.st_size} {status.st_mtime_ns}"
+
+
+def _remote_marks(place: Place) -> Iterator[str]:
+    if "::" in place.root:  # the archive changes with any of its members
+        url = place.root.rpartition("::")[2]
+        place = Place(url, place.options.get(url.partition("://")[0], {}))
+    for name, info in sorted(_listing(place).items()):
+        version = next((info[field] for field in _VERSIONS + _TIMES if info.get(field)), "")
+        yield f"{name} {info.get('size')} {version}"
+
+
+def _listing(place: Place) -> dict[str, Any]:
+    with suppress(FileNotFoundError):
+        if place.root.startswith(("http://", "https://")):  # which lists nothing that one can trust
+            place = zarr_metadata(place) or place
+        if (info := place.ask("info"))["type"] != "directory":
+            return {"": info}
+        root = place.located()[1].rstrip("/")
+        return {name.removeprefix(root): i for name, i in place.ask("find", detail=True).items()}
+    return {}
+
+
+def _digest(marks: Iterable[str]) -> str:
+    return hashlib.sha256("".join(f"{mark};" for mark in marks).encode()).hexdigest()[:16]

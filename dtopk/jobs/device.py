@@ -1,0 +1,67 @@
+"""Which device finishes a job first, from its bytes, its arithmetic and the hardware.
+
+The rates are round figures for a server's cores and a recent card. They need only be right to
+within a factor of two or so, as near the crossing either choice is good.
+"""
+
+from typing import NamedTuple
+
+from dtopk.jobs.spec import Question
+from dtopk.launch import devices
+
+CORE_BYTES_PER_SECOND = 2e9  # while all cores share the memory
+CORE_OPERATIONS_PER_SECOND = 6e10
+GPU_BYTES_PER_SECOND = 1.6e10  # over its link; one core feeds it no faster than it would rank
+GPU_OPERATIONS_PER_SECOND = 1e14
+GPU_START_SECONDS = 1.5
+CLUSTER_START_SECONDS = 6
+
+
+class Choice(NamedTuple):
+    device: str
+    gpus: int = 0  # of this machine
+    reason: str | None = None  # where `auto` chose
+
+
+def choose(question: Question, share: float, device: str, cores: int, on_cluster: bool) -> Choice:
+    """On a cluster `auto` stays open, as the workers' devices have started already."""
+    for data in question.operands:
+        if device == "gpu" and data.dtype.kind in "mM":
+            raise TypeError(f"{data.path} has dtype {data.dtype}, which only the CPU takes")
+    reason = next(filter(None, (data.host_only for data in question.operands)), None)
+    if reason and device != "cpu":
+        return Choice("cpu", reason=f"the input stays on the host: {reason}")
+    if on_cluster or device == "cpu":
+        return Choice(device, reason="the cluster's workers have it" if device == "auto" else None)
+    if device == "gpu":
+        if problem := devices.why_no_gpu():
+            raise RuntimeError(f"--device gpu needs a usable GPU, but {problem}")
+        return Choice(device, _usable_gpus())
+    return _fastest(share * question.input_bytes, share * question.operations, cores)
+
+
+def _fastest(size: float, operations: float, cores: int) -> Choice:
+    """Decoding and fetching take the same cores the same time for either, and so are left out."""
+    reading = size / (cores * CORE_BYTES_PER_SECOND)
+    on_cpu = reading + operations / (cores * CORE_OPERATIONS_PER_SECOND)
+
+    def on_gpus(count: int) -> float:
+        start = GPU_START_SECONDS if count == 1 else CLUSTER_START_SECONDS
+        moving = max(reading, size / (count * GPU_BYTES_PER_SECOND))
+        return start + moving + operations / (count * GPU_OPERATIONS_PER_SECOND)
+
+    # Even looking for a GPU takes a second.
+    if on_cpu <= GPU_START_SECONDS:
+        return Choice("cpu", reason="it is done before a GPU would have started")
+    if on_cpu <= reading + GPU_START_SECONDS:
+        return Choice("cpu", reason="it ranks as fast as a GPU could be fed")
+    if devices.why_no_gpu():
+        return Choice("cpu", reason="no GPU is usable")
+    gpus = min(1, _usable_gpus(), key=on_gpus)
+    if on_cpu <= on_gpus(gpus):
+        return Choice("cpu", reason=f"a GPU would take about {on_gpus(gpus):.0f} s")
+    return Choice("gpu", gpus, f"the CPU would take about {on_cpu:.0f} s")
+
+
+def _usable_gpus() -> int:
+    return max(1, len(devices.gpus_for_workers()))

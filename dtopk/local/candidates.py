@@ -1,0 +1,100 @@
+"""Candidates: how they mark masked entries and padding, and how they become a result."""
+
+import numpy as np
+
+from dtopk.arrays import (
+    Array,
+    Candidates,
+    TopK,
+    is_cupy,
+    is_masked,
+    namespace,
+    on_device_of,
+    with_fill_value,
+)
+from dtopk.core.order import Order
+
+# Added to the index of a masked entry. Read as unsigned, indices then run real entries, masked
+# entries, padding (-1), which is the order in which those three rank.
+MASKED = 1 << 62
+
+
+def padding(like: Array, shape: tuple[int, ...], order: Order) -> Candidates:
+    xp = namespace(like)
+    bits = xp.full(shape, order.unsigned.type(order.padding), order.unsigned)
+    return bits, xp.full(shape, -1, np.int64)
+
+
+def pad(candidates: Candidates, length: int, order: Order) -> Candidates:
+    """`candidates`, followed by as much padding as makes `length` of them."""
+    bits, indices = candidates
+    if bits.shape[-1] >= length:
+        return candidates
+    with on_device_of(bits):
+        padded = padding(bits, (*bits.shape[:-1], length), order)
+        padded[0][..., : bits.shape[-1]], padded[1][..., : bits.shape[-1]] = bits, indices
+    return padded
+
+
+def shift(indices: Array, offset: int) -> Array:
+    """Moves indices along the row, and leaves padding at -1."""
+    return namespace(indices).where(indices < 0, -1, indices + offset) if offset else indices
+
+
+def from_part(values: Array, indices: Array, axis: int, offset: int, order: Order) -> Candidates:
+    """Candidates from a result that a user hands back."""
+    xp = namespace(values)
+    indices = xp.asarray(indices)
+    if indices.size and not is_cupy(indices):  # asking a GPU would mean waiting
+        for index in int(indices.min()), int(indices.max()):
+            if not -1 <= index < MASKED - offset:
+                raise ValueError(
+                    f"parts hold the index {index}, which is neither -1 nor a position"
+                )
+    indices = shift(indices.astype(np.int64, copy=False), offset)
+    if is_masked(values):
+        indices = np.where(np.ma.getmaskarray(values), indices | MASKED, indices)
+        values = values.data
+    bits = xp.where(indices < 0, order.unsigned.type(order.padding), order.bits(values))
+    return xp.moveaxis(bits, axis, -1), xp.moveaxis(indices, axis, -1)
+
+
+def to_result(candidates: Candidates, axis: int, order: Order, model: Array) -> TopK:
+    """Values and indices, with the candidates' axis moved to `axis`, and masked if `model` is."""
+    masked = is_masked(model)
+    values = to_values(candidates, axis, order, masked)
+    if masked:
+        values = with_fill_value(values, model.fill_value)
+    return TopK(values, to_indices(candidates, axis, masked))
+
+
+def to_values(candidates: Candidates, axis: int, order: Order, masked: bool) -> Array:
+    """The values of a result, with the candidates' axis moved to `axis`."""
+    bits, indices = candidates
+    values = order.values(bits)
+    if masked:
+        values = np.ma.masked_array(values, indices >= MASKED)
+    return _move_last(values, axis)
+
+
+def to_indices(candidates: Candidates, axis: int, masked: bool) -> Array:
+    """The indices of a result, with the candidates' axis moved to `axis`."""
+    _, indices = candidates
+    if masked:
+        indices = np.where(indices >= MASKED, indices - MASKED, indices)
+    return _move_last(indices, axis)
+
+
+def may_have_padding(candidates: Candidates) -> bool:
+    """Asking a GPU would mean waiting."""
+    _, indices = candidates
+    return is_cupy(indices) or bool(indices.min(initial=0) < 0)
+
+
+def has_masked(candidates: Candidates) -> bool:
+    _, indices = candidates
+    return not is_cupy(indices) and bool(indices.max(initial=0) >= MASKED)
+
+
+def _move_last(x: Array, axis: int) -> Array:
+    return x if axis in (-1, x.ndim - 1) else namespace(x).moveaxis(x, -1, axis)

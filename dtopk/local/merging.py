@@ -1,0 +1,94 @@
+"""Merges candidates from disjoint parts of the same rows."""
+
+import math
+from collections.abc import Sequence
+from functools import reduce
+
+import numpy as np
+
+from dtopk.arrays import Array, Candidates, namespace
+from dtopk.core.order import Order, order_for
+from dtopk.core.query import Query, Within
+from dtopk.core.windows import Windows
+from dtopk.local import dense
+from dtopk.local.candidates import MASKED, has_masked, may_have_padding, padding
+
+
+def merge(parts: Sequence[Candidates], query: Query, *, in_order: bool = False) -> Candidates:
+    """The best candidates of `parts`, sorted, and padded to `query.length`.
+
+    `in_order` promises that each part is sorted and lies before the next in the row. Equal values
+    then already stand in the order of their indices, which saves a sort.
+    """
+    order, xp = query.order, namespace(parts[0][0])
+    if query.k is None:
+        return reduce(lambda left, right: _better_of(left, right, order), parts)
+
+    *batch, _ = parts[0][0].shape
+    if (missing := query.k - sum(bits.shape[-1] for bits, _ in parts)) > 0:
+        parts = [*parts, padding(parts[0][0], (*batch, missing), order)]
+    bits, indices = (xp.concatenate(arrays, axis=-1) for arrays in zip(*parts, strict=True))
+    total = bits.shape[-1]
+    masked = has_masked((bits, indices))
+    if masked or not in_order:
+        bits, indices = _take((bits, indices), _best(~indices.view(np.uint64), total))
+    candidates = bits, indices
+    if query.windows:
+        candidates = _take(candidates, _best(_keys(candidates, order), total))
+        return _first_of_each_window(candidates, query.k, order, query.windows)
+    if masked:
+        return _take(candidates, _best(_keys(candidates, order), query.k))
+    axes, exact = (bits.ndim - 1,), Query(order, query.k)
+    if not may_have_padding(candidates):
+        bits, places = dense.select(bits, axes, exact)
+        return bits, indices.take(_flatten(places, total))
+    # Padding in the middle would beat a later entry of the worst value, so it does not compete.
+    bits, places = dense.select_within(bits, axes, exact, Within(where=indices >= 0))
+    return bits, xp.where(places < 0, -1, indices.take(_flatten(places, total)))
+
+
+def _better_of(left: Candidates, right: Candidates, order: Order) -> Candidates:
+    left_keys, right_keys = _keys(left, order), _keys(right, order)
+    left_is_earlier = left[1].view(np.uint64) < right[1].view(np.uint64)
+    left_wins = (left_keys > right_keys) | ((left_keys == right_keys) & left_is_earlier)
+    where = namespace(left_wins).where
+    return where(left_wins, left[0], right[0]), where(left_wins, left[1], right[1])
+
+
+def _first_of_each_window(ranked: Candidates, k: int, order: Order, windows: Windows) -> Candidates:
+    """The first `k` of sorted candidates, counting only the first of each window."""
+    indices, xp = ranked[1], namespace(ranked[1])
+    window = xp.where(indices < 0, -1, windows.of(indices & (MASKED - 1)))
+    grouping = _best(window, window.shape[-1])
+    grouped = xp.take_along_axis(window, grouping, -1)
+    leads = xp.ones(window.shape, bool)
+    leads[..., 1:] = grouped[..., 1:] != grouped[..., :-1]
+    is_first = xp.empty_like(leads)
+    xp.put_along_axis(is_first, grouping, leads, -1)
+    bits = xp.where(is_first, ranked[0], order.unsigned.type(order.padding))
+    return _take((bits, xp.where(is_first, indices, -1)), _best(is_first, k))
+
+
+def _keys(candidates: Candidates, order: Order) -> Array:
+    """Keys in which masked entries and padding tie for last, so that their indices decide."""
+    bits, indices = candidates
+    is_real = indices.view(np.uint64) < np.uint64(MASKED)
+    return order.keys(bits) * is_real
+
+
+def _best(keys: Array, k: int) -> Array:
+    """The positions of the `k` greatest keys of each row, as a stable sort would put them."""
+    order = order_for(keys.dtype)
+    return dense.select(order.bits(keys), (keys.ndim - 1,), Query(order, k))[1]
+
+
+def _take(candidates: Candidates, places: Array) -> Candidates:
+    bits, indices = candidates
+    flat = _flatten(places, bits.shape[-1])
+    return bits.take(flat), indices.take(flat)
+
+
+def _flatten(places: Array, length: int) -> Array:
+    """Places in rows of `length`, for `take`, which is several times as fast as along an axis."""
+    batch = places.shape[:-1]
+    return places + length * namespace(places).arange(math.prod(batch)).reshape(*batch, 1)
