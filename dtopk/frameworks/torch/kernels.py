@@ -94,8 +94,6 @@ def positions(indices: Tensor, n: int, fills: bool) -> Tensor:
 def launch(
     call: call_cache.OnGpu, x: Tensor, values: Tensor, indices: Tensor, *limits: int
 ) -> None:
-    call: call_cache.OnGpu, x: Tensor, values: Tensor, indices: Tensor, *limits: int
-) -> None:
     """Queues `call` on PyTorch's current stream, with a workspace from PyTorch's allocator."""
     ordinal = x.get_device()
     if ordinal != torch._C._cuda_getDevice():
