@@ -16,16 +16,17 @@ from dtopk.arrays import Array, TopK, with_fill_value
 from dtopk.core import boxes
 from dtopk.core.boxes import Block, Box, extent, whole
 from dtopk.io.storage.paths import Place
-from dtopk.jobs import outputs, planning, tables
+from dtopk.jobs import planning, tables
 from dtopk.jobs.contents import Contents, in_output_order
 from dtopk.jobs.device import Choice
-from dtopk.jobs.folders import Folder, LocalFolder, RemoteFolder
-from dtopk.jobs.lock import claimed
 from dtopk.jobs.running import Machine
 from dtopk.jobs.spec import Question
+from dtopk.jobs.stores import destinations
+from dtopk.jobs.stores.folders import Folder, LocalFolder, RemoteFolder
+from dtopk.jobs.stores.lock import claimed
 
 if TYPE_CHECKING:
-    from dtopk.jobs.store import Progress, Store
+    from dtopk.jobs.stores.store import Progress, Store
 
 # Gathering holds a result's blocks, their concatenation and the copy that is sent or written.
 _COPIES_WHILE_GATHERING = 3
@@ -72,11 +73,11 @@ class Job:
         return [list(columns), *lines], Work(machine.choice, share)
 
     def write(self, name: str, overwrite: bool) -> Work:
-        ending, place = outputs.ending_of(name), Place.of(name.rstrip("/"))
+        ending, place = destinations.ending_of(name), Place.of(name.rstrip("/"))
         if (path := place.on_disk()) is None:
-            outputs.check_url(name, self.question.inputs)
+            destinations.check_url(name, self.question.inputs)
             return self._write_store(RemoteFolder(place), overwrite)
-        outputs.check_path(path, name, self.question.inputs)
+        destinations.check_path(path, name, self.question.inputs)
         with claimed(path, name):
             if ending == ".zarr":
                 return self._write_store(LocalFolder(path), overwrite)
@@ -85,7 +86,7 @@ class Job:
             with self.machine_for(1) as machine, self._watching(self._describe_inputs()):
                 self._check_memory(machine, name)
                 result = self._gather(machine, whole(self.question.batch))
-            with outputs.atomically(path) as draft:
+            with destinations.atomically(path) as draft:
                 self._write_file(draft, ending, result)
         return Work(machine.choice, 1)
 
@@ -104,7 +105,7 @@ class Job:
             write(path, self.contents.columns(result, rows, is_csv), result.indices)
 
     def _write_store(self, folder: Folder, overwrite: bool) -> Work:
-        from dtopk.jobs.store import Store  # Zarr loads slower than a small job runs
+        from dtopk.jobs.stores.store import Store  # Zarr loads slower than a small job runs
 
         question, described = self.question, self._describe_inputs()
         job = question.options | {"inputs": [shard for data in described for shard in data]}

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from dtopk.cli.common import ProgressBar
-from dtopk.jobs.store import Progress
+from dtopk.jobs.stores.store import Progress
 from tests.commands import X, fail
 
 

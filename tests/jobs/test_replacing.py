@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import zarr
 
-from dtopk.jobs.lock import claimed
+from dtopk.jobs.stores.lock import claimed
 from tests.commands import RUN, X, contents, fail, invoke, output_of, succeed
 
 pytestmark = pytest.mark.usefixtures("small_job")

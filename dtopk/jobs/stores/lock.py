@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
-from dtopk.jobs.replacing import drafts_of, remove
+from dtopk.jobs.stores.replacing import drafts_of, remove
 
 
 @contextmanager

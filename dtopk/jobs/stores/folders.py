@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from dtopk.io.storage.paths import Place, retrying
-from dtopk.jobs.outputs import flush
-from dtopk.jobs.replacing import draft_of, put_in_place, stray_in
+from dtopk.jobs.stores.destinations import flush
+from dtopk.jobs.stores.replacing import draft_of, put_in_place, stray_in
 
 Result = TypeVar("Result")
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from dtopk.io.inputs import Input
 from dtopk.io.storage.paths import is_url
-from dtopk.jobs.replacing import check_replaceable, draft_of, put_in_place
+from dtopk.jobs.stores.replacing import check_replaceable, draft_of, put_in_place
 
 ENDINGS = (".zarr", ".npz", ".nc", ".parquet", ".csv")
 

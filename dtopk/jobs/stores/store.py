@@ -19,7 +19,7 @@ import zarr
 from dtopk.arrays import Array
 from dtopk.core.boxes import Block
 from dtopk.jobs.contents import Contents, as_json
-from dtopk.jobs.folders import Folder
+from dtopk.jobs.stores.folders import Folder
 
 FORMAT_VERSIONS = (1, 2)
 # A job with any other field has version 2, which an older dtopk refuses by its number.
