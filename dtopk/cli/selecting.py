@@ -9,7 +9,7 @@ from click.core import ParameterSource
 
 from dtopk.cli.common import device_option
 from dtopk.core.order import NAN_RULES
-from dtopk.io.formats import FORMATS
+from dtopk.io.storage.endings import FORMATS
 
 if TYPE_CHECKING:
     from dtopk.jobs.contents import Contents

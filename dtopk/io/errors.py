@@ -36,7 +36,7 @@ def as_damage(what: str, *errors: type[Exception]) -> Iterator[None]:
 
 @contextmanager
 def needing(extra: str, what: str) -> Iterator[None]:
-    """For the import of a library that the plain install lacks."""
+    """For the import of a library that the basic install lacks."""
     try:
         yield
     except ModuleNotFoundError as error:

@@ -13,17 +13,18 @@ import numpy as np
 
 from dtopk.arrays import Array
 from dtopk.core import checks, config
-from dtopk.core.boxes import Box, Chunks
+from dtopk.core.boxes import Box, Chunks, cut, grid_of, whole
 from dtopk.graph.blocks import read_blocks
-from dtopk.io import labels
-from dtopk.io.catalog import Shard
-from dtopk.io.chunking import box_shape, boxes, pack
-from dtopk.io.concatenated import Joined
-from dtopk.io.formats import FORMATS, open_shard
-from dtopk.io.formats.sparse import Sparse
-from dtopk.io.labels import Labels
-from dtopk.io.shards import join
+from dtopk.io.formats.catalog import Shard
+from dtopk.io.formats.opening import open_shard
+from dtopk.io.shards import labels
+from dtopk.io.shards.concatenated import Concatenated
+from dtopk.io.shards.joining import join
+from dtopk.io.shards.labels import Labels
+from dtopk.io.sources.chunking import box_shape, pack
+from dtopk.io.sources.sparse import SparseSource
 from dtopk.io.storage import fingerprints, listing
+from dtopk.io.storage.endings import FORMATS
 from dtopk.io.storage.paths import each, is_url
 from dtopk.io.upload import read_to_gpu
 
@@ -122,7 +123,7 @@ class Input:
         self._shards, self.axis = shards, axis
         self.shards = sources = [shard.source for shard in shards]
         edges = list(accumulate((source.shape[axis] for source in sources), initial=0))
-        self._joined, first = Joined(sources, axis, edges), sources[0]
+        self._joined, first = Concatenated(sources, axis, edges), sources[0]
         self.path, self.dtype, self.dims = first.path, first.dtype, labels.dims_of(shards)
         self.shape = (*first.shape[:axis], edges[-1], *first.shape[axis + 1 :])
         self.ndim = len(self.shape)
@@ -131,7 +132,7 @@ class Input:
         self.stored_bytes = sum(source.stored_bytes for source in sources)
         self.is_compressed = any(source.compressed_bytes for source in sources)
         self.is_remote = any(source.place.is_remote for source in sources)
-        self.is_sparse = isinstance(first, Sparse)
+        self.is_sparse = isinstance(first, SparseSource)
 
     @property
     def host_only(self) -> str | None:
@@ -169,7 +170,7 @@ class Input:
                 f"and the limit is {MOST_CHUNKS}; dtopk.chunk-size sets their size"
             )
         chunks = [model.cut(axis, step) for axis, step in enumerate(box)]
-        if not isinstance(model, Sparse):
+        if not isinstance(model, SparseSource):
             chunks = [pack(sizes, step) for sizes, step in zip(chunks, box, strict=True)]
         if len(self.shards) > 1:
             step = box[self.axis]
@@ -194,7 +195,8 @@ class Input:
         """It declares chunks on the host for either device, so that planning makes no CUDA call."""
         chunks = chunks or self.chunks(self.chunk_bytes(device), axes)
         meta = self.read((slice(0, 0),) * self.ndim)
-        return read_blocks([self.reader(box, device) for box in boxes(chunks)], chunks, meta)
+        boxes = cut(whole(self.shape), grid_of(chunks))
+        return read_blocks([self.reader(box, device) for box in boxes], chunks, meta)
 
     def describe(self) -> list[dict[str, Any]]:
         """For the record of a result store, as its files are now."""

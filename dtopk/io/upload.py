@@ -14,11 +14,11 @@ import numpy as np
 
 from dtopk.arrays import Array
 from dtopk.core import checks, config
-from dtopk.core.boxes import Box, extent
+from dtopk.core.boxes import Box, counted_from, extent
 from dtopk.graph.transport import sendable
-from dtopk.io.chunking import box_shape, boxes, cut, within
-from dtopk.io.concatenated import Joined
-from dtopk.io.formats.sparse import Sparse
+from dtopk.io.shards.concatenated import Concatenated
+from dtopk.io.sources.chunking import box_shape, pieces
+from dtopk.io.sources.sparse import SparseSource
 
 PIECE_BYTES = 16 << 20
 # Decoding takes far longer than a copy's start, and a piece of one tile is decoded in place.
@@ -27,11 +27,11 @@ DECODED_PIECE_BYTES = 2 << 20
 MOST_PINNED_BYTES = 128 << 20
 
 
-def read_to_gpu(joined: Joined, box: Box) -> Array:
+def read_to_gpu(joined: Concatenated, box: Box) -> Array:
     import cupy
 
     first, dtype, shape = joined.sources[0], joined.dtype, extent(box)
-    if isinstance(first, Sparse):
+    if isinstance(first, SparseSource):
         return _sparse(joined, box)
     if first.order:  # a GPU transposes for nothing
         axes = np.argsort(first.order).tolist()
@@ -42,8 +42,8 @@ def read_to_gpu(joined: Joined, box: Box) -> Array:
         # The pool may have handed out memory that work queued on this stream still reads.
         cupy.cuda.get_current_stream().synchronize()
         copies = [
-            _readers().submit(_copy, joined, within(box, piece), bits[piece])
-            for piece in _pieces(joined, shape)
+            _readers().submit(_copy, joined, piece, bits[counted_from(box, piece)])
+            for piece in pieces(box, _piece_shape(joined, shape))
         ]
         wait(copies)  # even after a failure, as the others still write into `bits`
         for copy in copies:
@@ -51,14 +51,13 @@ def read_to_gpu(joined: Joined, box: Box) -> Array:
     return sendable(bits.view(dtype))
 
 
-def _pieces(joined: Joined, shape: tuple[int, ...]) -> list[Box]:
+def _piece_shape(joined: Concatenated, shape: tuple[int, ...]) -> list[int]:
     model = max(joined.sources, key=lambda source: math.prod(source.grain))
     size = min(PIECE_BYTES, DECODED_PIECE_BYTES) if model.compressed_bytes else PIECE_BYTES
-    piece = box_shape(shape, model.grain, size // joined.dtype.itemsize)
-    return boxes(cut(shape, piece))
+    return box_shape(shape, model.grain, size // joined.dtype.itemsize)
 
 
-def _copy(joined: Joined, box: Box, target: Array) -> None:
+def _copy(joined: Concatenated, box: Box, target: Array) -> None:
     import cupy
     import cupyx
 
@@ -78,7 +77,7 @@ def _copy(joined: Joined, box: Box, target: Array) -> None:
         stream.synchronize()
 
 
-def _sparse(joined: Joined, box: Box) -> Array:
+def _sparse(joined: Concatenated, box: Box) -> Array:
     import cupyx.scipy.sparse
 
     if joined.dtype.kind != "f":

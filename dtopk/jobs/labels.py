@@ -15,8 +15,8 @@ import xarray as xr
 
 from dtopk.arrays import Array, TopK
 from dtopk.core.boxes import Box
-from dtopk.io.decoding import exceeds_float64
-from dtopk.io.labels import Labels
+from dtopk.io.shards.labels import Labels
+from dtopk.io.sources.decoding import exceeds_float64
 from dtopk.jobs.contents import Contents, Field, as_json, in_output_order
 from dtopk.jobs.spec import Question
 from dtopk.jobs.tables import Column

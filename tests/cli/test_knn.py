@@ -21,7 +21,7 @@ KNN = ("knn", "queries.npy", "base", "-k", 4)
 @pytest.fixture(autouse=True)
 def vectors(small_job, monkeypatch):
     """The base is a folder of uneven shards, and both are read in several parts."""
-    monkeypatch.setattr("dtopk.io.raw.SHORTEST_READ", 64)
+    monkeypatch.setattr("dtopk.io.sources.raw.SHORTEST_READ", 64)
     np.save("queries.npy", QUERIES)
     Path("base").mkdir()
     for number, shard in enumerate(np.split(BASE, [3, 3, 170]), 8):

@@ -1,7 +1,8 @@
 import dask
 import pytest
 
-from dtopk.io import raw, upload
+from dtopk.io import upload
+from dtopk.io.sources import raw
 
 
 @pytest.fixture(autouse=True)

@@ -17,9 +17,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dtopk
-from dtopk.io.chunking import box_shape, cut
-from dtopk.io.formats import open_shard
+from dtopk.io.formats.opening import open_shard
 from dtopk.io.inputs import open_input
+from dtopk.io.sources.chunking import box_shape, steps
 from tests import commands, oracle
 from tests.io.reading import read
 from tests.strategies import make
@@ -181,7 +181,7 @@ def test_data_in_another_hdf5_file_is_read_and_watched(tmp_path, key):
 def test_chunks_are_whole_grains_within_the_size(data, shape, size):
     grain = [data.draw(st.integers(1, 9)) for _ in shape]
     prefer = data.draw(st.sets(st.integers(0, len(shape) - 1)))
-    chunks = cut(shape, box_shape(shape, grain, size, prefer))
+    chunks = list(map(steps, shape, box_shape(shape, grain, size, prefer)))
     assert [sum(sizes) for sizes in chunks] == shape
     assert all(n % step == 0 for sizes, step in zip(chunks, grain, strict=True) for n in sizes[:-1])
     assert np.prod([max(sizes) for sizes in chunks]) <= max(size, np.prod(grain))

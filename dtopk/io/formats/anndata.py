@@ -3,7 +3,7 @@
 from collections.abc import Container, Mapping
 from typing import Any
 
-from dtopk.io.decoding import text
+from dtopk.io.sources.decoding import text
 
 
 def default_key(root_attrs: Mapping[str, Any], root: Container[str]) -> str | None:

@@ -15,11 +15,20 @@ import numpy as np
 
 from dtopk.arrays import Array
 from dtopk.core.boxes import whole
-from dtopk.io.catalog import Coordinate, Entry, Request, Shard, base_name, choose, coordinates_of
-from dtopk.io.decoding import Decoding, plain, text
-from dtopk.io.formats import anndata, format_by_ending
+from dtopk.io.formats import anndata
+from dtopk.io.formats.catalog import (
+    ArrayInfo,
+    Coordinate,
+    Lookup,
+    Shard,
+    base_name,
+    choose,
+    coordinates_of,
+)
 from dtopk.io.formats.hdf5_storage import opened, source_of
-from dtopk.io.formats.sparse import Compressed
+from dtopk.io.sources.decoding import Decoding, simplified, text
+from dtopk.io.sources.sparse import CsrSource
+from dtopk.io.storage.endings import format_by_ending
 from dtopk.io.storage.paths import Place
 
 _NETCDF_MARKS = {"_NCProperties", "_nc3_strict", "_Netcdf4Dimid", "_Netcdf4Coordinates"}
@@ -28,18 +37,18 @@ _BARE_DIMENSION = b"This is a netCDF dimension but not a netCDF variable"
 _NAMESAKE = "_nc4_non_coord_"  # before a variable that has the name of a dimension, but is none
 
 
-def open_shard(place: Place, request: Request) -> Shard:
+def open_shard(place: Place, lookup: Lookup) -> Shard:
     with opened(place) as root:
-        key = _key(place, root, request.key or anndata.default_key(_attrs(root), root))
+        key = _key(place, root, lookup.key or anndata.default_key(_attrs(root), root))
         node = root[key]
         if layout := anndata.sparse_layout(_attrs(node)):
-            parts = (source_of(place, f"{key}/{name}", node[name]) for name in Compressed.PARTS)
-            shard = Shard(Compressed.of(place, key, *layout, *parts))
+            parts = (source_of(place, f"{key}/{name}", node[name]) for name in CsrSource.PARTS)
+            shard = Shard(CsrSource.of(place, key, *layout, *parts))
         else:
-            shard = _dense(place, key, node, request.labelled)
+            shard = _dense(place, key, node, lookup.labelled)
         if not (frames := anndata.frames(key, _attrs(root))):
             return shard
-        coords = _names(place, root, frames) if request.labelled else {}
+        coords = _names(place, root, frames) if lookup.labelled else {}
         return replace(shard, dims=tuple(frames), coords=coords)
 
 
@@ -52,7 +61,7 @@ def _key(place: Place, root: Any, key: str | None) -> str:
     paths: list[str] = []
     root.visit_links(paths.append)
     found = {path: node for path in paths if _is_array(node := root.get(path))}
-    parts = {f"{path}/{name}" for path in found for name in Compressed.PARTS}
+    parts = {f"{path}/{name}" for path in found for name in CsrSource.PARTS}
     return choose(
         key, {path: _entry(place, node) for path, node in found.items() if path not in parts}
     )
@@ -82,14 +91,14 @@ def _dense(place: Place, key: str, data: Any, labelled: bool) -> Shard:
     return Shard(source, entry.dims, entry.attrs, coords, file_attrs, name)
 
 
-def _entry(place: Place, node: Any) -> Entry:
+def _entry(place: Place, node: Any) -> ArrayInfo:
     if isinstance(node, h5py.Group):
-        return Entry((1, 1), np.dtype(float))
+        return ArrayInfo((1, 1), np.dtype(float))
     dims = tuple(base_name(scale.name) for scale in _scales(node))
     if len(dims) != node.ndim:
         dims = tuple(axis.label for axis in node.dims)
     named = dims if all(dims) else None
-    return Entry(node.shape or (), node.dtype, named, _attrs(node), partial(_load, place, node))
+    return ArrayInfo(node.shape or (), node.dtype, named, _attrs(node), partial(_load, place, node))
 
 
 def _scales(data: Any) -> Iterator[Any]:
@@ -122,7 +131,7 @@ def _attrs(node: Any) -> dict[str, Any]:
             with suppress(OSError, TypeError):  # it has a type that NumPy lacks
                 value = node.attrs[name]
                 attrs[name] = "" if isinstance(value, h5py.Empty) else value
-    return plain(attrs)
+    return simplified(attrs)
 
 
 def _load(place: Place, data: Any) -> Array:

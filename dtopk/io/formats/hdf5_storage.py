@@ -17,10 +17,10 @@ import numpy as np
 from dtopk.arrays import Array
 from dtopk.core.boxes import Block, Box, extent
 from dtopk.io.errors import check_length, needing
-from dtopk.io.raw import Plain
-from dtopk.io.sources import Source
+from dtopk.io.sources.raw import RawSource
+from dtopk.io.sources.source import Source
+from dtopk.io.sources.tiles import Codec, Location, TiledSource
 from dtopk.io.storage.paths import Place
-from dtopk.io.tiles import Codec, Stored, Tiled
 
 SMALLEST_TILE = 32 << 10  # bytes; h5py's loop over smaller ones is faster than Python's
 _CODECS = {1: "zlib", 2: "shuffle", 3: "fletcher32", 307: "bz2", 32001: "blosc", 32015: "zstd"}
@@ -42,7 +42,7 @@ def opened(place: Place) -> Iterator[Any]:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Dataset(Source):
+class ByH5py(Source):
     """Read by h5py. In netCDF it may be shorter than its dimension, and end in fill values."""
 
     tile: tuple[int, ...]
@@ -65,12 +65,12 @@ class Dataset(Source):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Chunks(Tiled):
+class Hdf5Chunks(TiledSource):
     """Found by h5py, once in each process, and read without it."""
 
     filters: tuple[Codec, ...]  # in the order in which they were applied
 
-    def locate(self, tiles: Sequence[Block]) -> list[Stored | None]:
+    def locate(self, tiles: Sequence[Block]) -> list[Location | None]:
         with _indexing:
             index = _indexes.pop(self.token) if self.token in _indexes else self._index()
             _indexes[self.token] = index  # last, as the most recent
@@ -78,9 +78,9 @@ class Chunks(Tiled):
                 del _indexes[next(iter(_indexes))]
         return [self._stored(*index[tile].tolist()) for tile in tiles]
 
-    def _stored(self, start: int, size: int, skipped: int) -> Stored | None:
+    def _stored(self, start: int, size: int, skipped: int) -> Location | None:
         applied = [codec for bit, codec in enumerate(self.filters) if not skipped >> bit & 1]
-        return Stored(self.place, start, size, applied[::-1]) if size else None
+        return Location(self.place, start, size, applied[::-1]) if size else None
 
     def _index(self) -> Array:
         grid = [-(-length // n) for length, n in zip(self.stored_shape, self.tile, strict=True)]
@@ -104,11 +104,11 @@ def source_of(place: Place, key: str, data: Any, shape: tuple[int, ...] | None =
     own = data.shape or ()
     common = {"key": key.strip("/"), "stored_shape": shape or own, "stored": data.dtype}
     is_whole = shape in (None, own)
-    is_plain = data.dtype.kind in "iuf" and data.id.get_type() == h5py.h5t.py_create(data.dtype)
+    is_standard = data.dtype.kind in "iuf" and data.id.get_type() == h5py.h5t.py_create(data.dtype)
     holder = place if place.is_remote else Place.of(data.file.filename)
-    if is_plain and is_whole and data.id.get_storage_size() and (offset := data.id.get_offset()):
+    if is_standard and is_whole and data.id.get_storage_size() and (offset := data.id.get_offset()):
         via = () if holder == place else (str(place),)
-        return Plain(place=holder, offset=offset, indirect=via, **common)
+        return RawSource(place=holder, offset=offset, indirect=via, **common)
 
     settings = data.id.get_create_plist()
     filters = [settings.get_filter(number)[0] for number in range(settings.get_nfilters())]
@@ -120,7 +120,7 @@ def source_of(place: Place, key: str, data: Any, shape: tuple[int, ...] | None =
     common |= {"linked": tuple(sorted(linked)), "indirect": tuple(sorted(indirect))}
     is_large = math.prod(common["tile"]) * data.dtype.itemsize >= SMALLEST_TILE
     if (
-        is_plain
+        is_standard
         and data.chunks
         and (is_large or needs_plugin)
         and _CODECS.keys() >= set(filters)
@@ -131,10 +131,10 @@ def source_of(place: Place, key: str, data: Any, shape: tuple[int, ...] | None =
             {"id": _CODECS[code]} | ({"elementsize": data.dtype.itemsize} if code == 2 else {})
             for code in filters
         ]
-        return Chunks(fill=data.fillvalue, filters=tuple(codecs), **common)
+        return Hdf5Chunks(fill=data.fillvalue, filters=tuple(codecs), **common)
     if needs_plugin := needs_plugin or any(plugin for *_, plugin in parts):
         _load_plugins(filters)
-    return Dataset(needs_plugin=needs_plugin, **common)
+    return ByH5py(needs_plugin=needs_plugin, **common)
 
 
 def _load_plugins(filters: Sequence[int] = ()) -> None:

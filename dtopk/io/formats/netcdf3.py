@@ -1,4 +1,4 @@
-"""netCDF-3, in its classic, 64-bit offset and 64-bit data forms: a header, and then plain numbers.
+"""netCDF-3, in its classic, 64-bit offset and 64-bit data forms: a header, and then raw numbers.
 
 The netCDF library does not say where a variable lies. It reads on one thread, takes no object
 store, and gives zeros for what a truncated file lacks.
@@ -13,10 +13,10 @@ import numpy as np
 
 from dtopk.arrays import Array
 from dtopk.core.boxes import whole
-from dtopk.io.catalog import Entry, Request, Shard, choose, coordinates_of
-from dtopk.io.decoding import Decoding, plain
 from dtopk.io.errors import as_damage, check_length
-from dtopk.io.raw import Plain
+from dtopk.io.formats.catalog import ArrayInfo, Lookup, Shard, choose, coordinates_of
+from dtopk.io.sources.decoding import Decoding, simplified
+from dtopk.io.sources.raw import RawSource
 from dtopk.io.storage.paths import Place
 
 _TYPES = ("i1", "S1", ">i2", ">i4", ">f4", ">f8", "u1", ">u2", ">u4", ">i8", ">u8")
@@ -77,7 +77,7 @@ class _Header:
             data = self._bytes(self._count() * dtype.itemsize)
             numbers = np.frombuffer(data, dtype).astype(dtype.newbyteorder("="))
             attrs[name] = data.replace(b"\0", b"") if dtype.kind == "S" else numbers
-        return plain(attrs)
+        return simplified(attrs)
 
     def _variable(self) -> _Variable:
         name, dims = self._name(), [self._dims[self._count()] for _ in range(self._count())]
@@ -86,20 +86,20 @@ class _Header:
         return _Variable(name, dims, attrs, dtype, self._number(self._offset_bytes))
 
 
-def open_shard(place: Place, request: Request) -> Shard:
+def open_shard(place: Place, lookup: Lookup) -> Shard:
     with place.open() as stream, as_damage("its header", ValueError, LookupError):
-        header = _Header(stream, request.size)
+        header = _Header(stream, lookup.size)
     # The variables along the unlimited dimension take turns, each padded unless it is alone.
     growing = [variable for variable in header.variables if variable.has_records]
     sizes = [variable.record_bytes for variable in growing]
     pitch = sizes[0] if len(sizes) == 1 else sum(size + -size % 4 for size in sizes)
     records = header.records
     if header.is_streamed and pitch:
-        records = (request.size - growing[0].offset) // pitch
+        records = (lookup.size - growing[0].offset) // pitch
 
     sources, entries = {}, {}
     for variable in header.variables:
-        sources[variable.name] = source = Plain(
+        sources[variable.name] = source = RawSource(
             place=place,
             key=variable.name,
             stored_shape=tuple(length or records for _, length in variable.dims),
@@ -107,16 +107,16 @@ def open_shard(place: Place, request: Request) -> Shard:
             offset=variable.offset,
             pitch=pitch if variable.has_records else None,
         )
-        check_length(request.size, source.end if source.stored_bytes else 0)
+        check_length(lookup.size, source.end if source.stored_bytes else 0)
         dims = tuple(name for name, _ in variable.dims)
         load = partial(_load, source)
-        entries[variable.name] = Entry(source.shape, source.stored, dims, variable.attrs, load)
-    key = choose(request.key, entries)
+        entries[variable.name] = ArrayInfo(source.shape, source.stored, dims, variable.attrs, load)
+    key = choose(lookup.key, entries)
     entry = entries[key]
     source = replace(sources[key], decoding=Decoding.of(entry.attrs, entry.dtype, netcdf=True))
-    coords = coordinates_of(key, entries, header.attrs) if request.labelled else {}
+    coords = coordinates_of(key, entries, header.attrs) if lookup.labelled else {}
     return Shard(source, entry.dims, entry.attrs, coords, header.attrs)
 
 
-def _load(source: Plain) -> Array:
+def _load(source: RawSource) -> Array:
     return np.array(source.read(whole(source.shape)))

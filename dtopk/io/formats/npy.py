@@ -7,20 +7,20 @@ from typing import IO, Any
 
 from numpy.lib import format as npy
 
-from dtopk.io.catalog import Request, Shard, refuse_key
 from dtopk.io.errors import as_damage, check_length
-from dtopk.io.raw import Plain
+from dtopk.io.formats.catalog import Lookup, Shard, refuse_key
+from dtopk.io.sources.raw import RawSource
 from dtopk.io.storage.paths import Place
 
 _LONGEST_HEADER = 1 << 16
 
 
-def open_shard(place: Place, request: Request) -> Shard:
-    refuse_key(request.key)
+def open_shard(place: Place, lookup: Lookup) -> Shard:
+    refuse_key(lookup.key)
     with place.open() as stream:
         fields = layout(stream)
-        source = Plain(place=place, offset=stream.tell(), **fields)
-    check_length(request.size, source.end)
+        source = RawSource(place=place, offset=stream.tell(), **fields)
+    check_length(lookup.size, source.end)
     return Shard(source)
 
 

@@ -12,12 +12,12 @@ import numpy as np
 
 from dtopk.arrays import Array
 from dtopk.core.boxes import Box, extent
-from dtopk.io.catalog import Entry, Request, Shard, choose
 from dtopk.io.errors import as_damage, needing
 from dtopk.io.formats import npy
-from dtopk.io.formats.sparse import Compressed, Sparse
-from dtopk.io.raw import Plain
-from dtopk.io.sources import Source
+from dtopk.io.formats.catalog import ArrayInfo, Lookup, Shard, choose
+from dtopk.io.sources.raw import RawSource
+from dtopk.io.sources.source import Source
+from dtopk.io.sources.sparse import CsrSource, SparseSource
 from dtopk.io.storage import spool
 from dtopk.io.storage.paths import Place
 
@@ -27,7 +27,7 @@ _DAMAGE = zipfile.BadZipFile, zlib.error, EOFError, struct.error
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Uncompressed(Plain):
+class Uncompressed(RawSource):
     """The task that reads the first number also tests the checksum, so that a job does so once."""
 
     def fetch(self, box: Box) -> Array:
@@ -65,7 +65,7 @@ class Deflated(Source):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Unordered(Sparse):
+class Unordered(SparseSource):
     """COO, DIA and BSR, whose rows are found only by reading all of it."""
 
     @property
@@ -92,15 +92,15 @@ def _pieces(source: Source, skipped: int) -> Iterator[bytes]:
             yield piece
 
 
-def open_shard(place: Place, request: Request) -> Shard:
+def open_shard(place: Place, lookup: Lookup) -> Shard:
     with place.open() as file, as_damage("it", *_DAMAGE), zipfile.ZipFile(file) as archive:
         if any(name.endswith(("zarr.json", ".zarray")) for name in archive.namelist()):
             url = place if place.is_remote else f"file://{place}"
             raise ValueError(f"it is a zipped Zarr store; name it as zip::{url}")
         names = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
-        if request.key is None and {"format", "shape", "data"} <= set(names):
-            return Shard(_sparse(place, archive, request.size))
-        key = choose(request.key, dict.fromkeys(names, Entry((1,), np.dtype(float))))
+        if lookup.key is None and {"format", "shape", "data"} <= set(names):
+            return Shard(_sparse(place, archive, lookup.size))
+        key = choose(lookup.key, dict.fromkeys(names, ArrayInfo((1,), np.dtype(float))))
         return Shard(_member(place, archive, key))
 
 
@@ -125,14 +125,14 @@ def _sparse(place: Place, archive: zipfile.ZipFile, size: int) -> Source:
 
     layout, shape = load("format").astype(str).item(), tuple(load("shape").tolist())
     if layout in ("csr", "csc"):
-        parts = (_member(place, archive, name) for name in Compressed.PARTS)
-        return Compressed.of(place, None, layout, shape, *parts)
+        parts = (_member(place, archive, name) for name in CsrSource.PARTS)
+        return CsrSource.of(place, None, layout, shape, *parts)
     with needing("sparse", "a sparse array"):
         import scipy.sparse  # noqa: F401
     data = _member(place, archive, "data")
     return Unordered(
         place=place,
-        stored_shape=Sparse.checked(shape),
+        stored_shape=SparseSource.checked(shape),
         stored=data.stored,
         entries=math.prod(data.shape),
         compressed_bytes=size,

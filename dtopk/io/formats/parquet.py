@@ -13,10 +13,10 @@ import numpy as np
 
 from dtopk.arrays import Array
 from dtopk.core.boxes import Box, extent
-from dtopk.io.catalog import Entry, Request, Shard, choose
-from dtopk.io.chunking import overlap, steps
 from dtopk.io.errors import as_damage, needing
-from dtopk.io.sources import Source
+from dtopk.io.formats.catalog import ArrayInfo, Lookup, Shard, choose
+from dtopk.io.sources.chunking import overlap, steps
+from dtopk.io.sources.source import Source
 from dtopk.io.storage import spool
 from dtopk.io.storage.paths import Place
 
@@ -162,16 +162,16 @@ def _layout(kind: Any) -> tuple[list[int | None], np.dtype[Any]]:
     return [], np.dtype(object)
 
 
-def open_shard(place: Place, request: Request) -> Shard:
+def open_shard(place: Place, lookup: Lookup) -> Shard:
     with _opened(place) as file:
         schema, about = file.schema_arrow, file.metadata
         layouts = {field.name: _layout(field.type) for field in schema}
         index = (schema.pandas_metadata or {}).get("index_columns", [])
         entries = {
-            name: Entry((1,), dtype, (name,) if name in index else None)
+            name: ArrayInfo((1,), dtype, (name,) if name in index else None)
             for name, (_, dtype) in layouts.items()
         }
-        key = choose(request.key, entries)
+        key = choose(lookup.key, entries)
         widths, dtype = layouts[key]
         if dtype.hasobject:
             raise ValueError(f"its column {key!r} is {schema.field(key).type}, not numbers")

@@ -1,4 +1,4 @@
-"""safetensors: a header in JSON, and then plain numbers.
+"""safetensors: a header in JSON, and then raw numbers.
 
 Its library maps only whole local files, and gives NumPy no bfloat16.
 """
@@ -7,9 +7,9 @@ import json
 
 import numpy as np
 
-from dtopk.io.catalog import Entry, Request, Shard, choose
 from dtopk.io.errors import as_damage, check_length
-from dtopk.io.raw import Plain
+from dtopk.io.formats.catalog import ArrayInfo, Lookup, Shard, choose
+from dtopk.io.sources.raw import RawSource
 from dtopk.io.storage.paths import Place
 
 _DTYPES = {"BOOL": "?", "BF16": "V2"} | {
@@ -20,22 +20,22 @@ _DTYPES = {"BOOL": "?", "BF16": "V2"} | {
 }
 
 
-def open_shard(place: Place, request: Request) -> Shard:
+def open_shard(place: Place, lookup: Lookup) -> Shard:
     start = 8 + int.from_bytes(place.read(0, 8), "little")
-    check_length(request.size, start)
+    check_length(lookup.size, start)
     with as_damage("its header", ValueError, KeyError, TypeError):
         header = json.loads(place.read(8, start))
         header.pop("__metadata__", None)
         shapes = {name: tuple(map(int, about["shape"])) for name, about in header.items()}
         spans = {name: tuple(map(int, about["data_offsets"])) for name, about in header.items()}
         kinds = {name: str(about["dtype"]) for name, about in header.items()}
-    check_length(request.size, start + max((span[-1] for span in spans.values()), default=0))
-    key = choose(request.key, {name: Entry(s, np.dtype(float)) for name, s in shapes.items()})
+    check_length(lookup.size, start + max((span[-1] for span in spans.values()), default=0))
+    key = choose(lookup.key, {name: ArrayInfo(s, np.dtype(float)) for name, s in shapes.items()})
     if kinds[key] not in _DTYPES:
         raise ValueError(f"it holds values of dtype {kinds[key]}, which cannot be ranked")
     first, last = spans[key][0], spans[key][-1]
     dtype, shape = np.dtype(_DTYPES[kinds[key]]), shapes[key]
-    source = Plain(place=place, key=key, stored_shape=shape, stored=dtype, offset=start + first)
+    source = RawSource(place=place, key=key, stored_shape=shape, stored=dtype, offset=start + first)
     if min(first, *shape, 0) < 0 or source.end != start + last:
         raise ValueError(f"its header is damaged: the shape of {key!r} does not fit its bytes")
     return Shard(source)

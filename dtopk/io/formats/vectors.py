@@ -11,10 +11,10 @@ import numpy as np
 
 from dtopk.arrays import Array
 from dtopk.core.boxes import Box
-from dtopk.io.catalog import Request, Shard, refuse_key
 from dtopk.io.errors import check_length
-from dtopk.io.raw import Plain
-from dtopk.io.sources import Source
+from dtopk.io.formats.catalog import Lookup, Shard, refuse_key
+from dtopk.io.sources.raw import RawSource
+from dtopk.io.sources.source import Source
 from dtopk.io.storage.paths import Place
 
 DTYPES = {
@@ -31,7 +31,7 @@ DTYPES = {
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Vecs(Source):
-    records: Plain  # with each length as the first columns
+    records: RawSource  # with each length as the first columns
 
     @property
     def stored_grain(self) -> tuple[int, ...]:
@@ -49,12 +49,12 @@ class Vecs(Source):
         return records[:, first:][:, box[1]]
 
 
-def open_shard(place: Place, request: Request, name: str) -> Shard:
-    refuse_key(request.key)
-    if not request.size:
+def open_shard(place: Place, lookup: Lookup, name: str) -> Shard:
+    refuse_key(lookup.key)
+    if not lookup.size:
         raise ValueError("it is empty: it may have been truncated")
     opener = _open_vecs if name.endswith("vecs") else _open_bin
-    return Shard(opener(place, request.size, name))
+    return Shard(opener(place, lookup.size, name))
 
 
 def _open_vecs(place: Place, size: int, name: str) -> Source:
@@ -67,14 +67,14 @@ def _open_vecs(place: Place, size: int, name: str) -> Source:
             f"of length {width}"
         )
     shape = size // record, record // dtype.itemsize
-    records = Plain(place=place, stored_shape=shape, stored=dtype, offset=0)
+    records = RawSource(place=place, stored_shape=shape, stored=dtype, offset=0)
     return Vecs(place=place, stored_shape=(shape[0], width), stored=dtype, records=records)
 
 
 def _open_bin(place: Place, size: int, name: str) -> Source:
     check_length(size, 8)
     shape = struct.unpack("<II", place.read(0, 8))
-    source = Plain(place=place, stored_shape=shape, stored=np.dtype(DTYPES[name]), offset=8)
+    source = RawSource(place=place, stored_shape=shape, stored=np.dtype(DTYPES[name]), offset=8)
     # A file of true neighbours has their distances after their numbers.
     with_distances = replace(source, offset=source.end).end if name == "ibin" else None
     if size not in (source.end, with_distances):

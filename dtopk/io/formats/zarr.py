@@ -13,53 +13,53 @@ import numpy as np
 import zarr
 
 from dtopk.arrays import TopK
-from dtopk.io.catalog import (
+from dtopk.io.errors import as_damage
+from dtopk.io.formats import anndata
+from dtopk.io.formats.catalog import (
+    ArrayInfo,
     Coordinate,
-    Entry,
-    Request,
+    Lookup,
     Shard,
     base_name,
     choose,
     coordinates_of,
     refuse_key,
 )
-from dtopk.io.decoding import Decoding, text
-from dtopk.io.errors import as_damage
-from dtopk.io.formats import anndata
-from dtopk.io.formats.sparse import Compressed
 from dtopk.io.formats.zarr_storage import source_of, store_of
+from dtopk.io.sources.decoding import Decoding, text
+from dtopk.io.sources.sparse import CsrSource
 from dtopk.io.storage.paths import Place, retrying
 
 _DAMAGE = json.JSONDecodeError, KeyError, TypeError, AttributeError
 
 
-def open_shard(place: Place, request: Request) -> Shard:
+def open_shard(place: Place, lookup: Lookup) -> Shard:
     if (root := _node(place)) is None:
         raise FileNotFoundError("there is no Zarr array or group there")
     if isinstance(root, zarr.Array):
-        refuse_key(request.key)
+        refuse_key(lookup.key)
         folder, _, name = place.root.rstrip("/").rpartition("/")
         is_result, group = name in TopK._fields, None
-        if is_result or (request.labelled and _dims(root)):
+        if is_result or (lookup.labelled and _dims(root)):
             with suppress(PermissionError):
                 group = _node(replace(place, root=folder))
         if is_result and group is not None:
             _refuse_unfinished(group)
-        return _dense(place, None, name.removesuffix(".zarr"), root, group, request.labelled)
+        return _dense(place, None, name.removesuffix(".zarr"), root, group, lookup.labelled)
 
     _refuse_unfinished(root)
-    key = _key(root, request.key or anndata.default_key(root.attrs, root))
+    key = _key(root, lookup.key or anndata.default_key(root.attrs, root))
     node, folder = _existing(place, key), key.strip("/").rpartition("/")[0]
     if layout := anndata.sparse_layout(node.attrs):
-        paths = [f"{key.strip('/')}/{name}" for name in Compressed.PARTS]
+        paths = [f"{key.strip('/')}/{name}" for name in CsrSource.PARTS]
         parts = (source_of(place, path, _existing(place, path)) for path in paths)
-        shard = Shard(Compressed.of(place, key, *layout, *parts))
+        shard = Shard(CsrSource.of(place, key, *layout, *parts))
     else:
-        group = root[folder] if folder and request.labelled else root
-        shard = _dense(place, key, base_name(key), node, group, request.labelled)
+        group = root[folder] if folder and lookup.labelled else root
+        shard = _dense(place, key, base_name(key), node, group, lookup.labelled)
     if not (frames := anndata.frames(key, root.attrs)):
         return shard
-    coords = _names(root, frames) if request.labelled else {}
+    coords = _names(root, frames) if lookup.labelled else {}
     return replace(shard, dims=tuple(frames), coords=coords)
 
 
@@ -83,7 +83,7 @@ def _key(root: Any, key: str | None) -> str:
     if key and _is_array(retrying(root.get, key)):
         return key
     found = {name: node for name, node in _members(root, None).items() if _is_array(node)}
-    parts = {f"{path}/{name}" for path in found for name in Compressed.PARTS}
+    parts = {f"{path}/{name}" for path in found for name in CsrSource.PARTS}
     return choose(key, {path: _entry(node) for path, node in found.items() if path not in parts})
 
 
@@ -115,9 +115,9 @@ def _dense(place: Place, key: str | None, name: str, data: Any, group: Any, labe
     return Shard(source, entry.dims, entry.attrs, coords, file_attrs, name)
 
 
-def _entry(node: Any) -> Entry:
+def _entry(node: Any) -> ArrayInfo:
     if isinstance(node, zarr.Group):
-        return Entry((1, 1), np.dtype(float))
+        return ArrayInfo((1, 1), np.dtype(float))
     attrs = dict(node.attrs)
     # xarray keeps `_FillValue` in the metadata of Zarr 2, and in base64 in Zarr 3.
     if attrs.pop("_ARRAY_DIMENSIONS", None) is not None and node.fill_value is not None:
@@ -127,7 +127,7 @@ def _entry(node: Any) -> Entry:
             attrs["_FillValue"] = int(fill) if fill.lstrip("-").isdigit() else float(fill)
         except ValueError:
             (attrs["_FillValue"],) = struct.unpack("<d", base64.b64decode(fill))
-    return Entry(node.shape, node.dtype, _dims(node), attrs, partial(_load, node))
+    return ArrayInfo(node.shape, node.dtype, _dims(node), attrs, partial(_load, node))
 
 
 def _load(data: Any) -> Any:

@@ -11,9 +11,9 @@ import numpy as np
 from dtopk.arrays import Array
 from dtopk.core.boxes import Block, Box
 from dtopk.io.errors import as_damage, check_length
-from dtopk.io.sources import Source
+from dtopk.io.sources.source import Source
+from dtopk.io.sources.tiles import Codec, Location, TiledSource, undo
 from dtopk.io.storage.paths import Place, each, retrying
-from dtopk.io.tiles import Codec, Stored, Tiled, undo
 
 _COMPRESSORS = {"blosc", "bz2", "crc32c", "gzip", "lz4", "zlib", "zstd"}
 _ABSENT = 2**64 - 1  # in the index of a shard
@@ -48,7 +48,7 @@ class InStore(Source):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class ByLibrary(InStore):
+class ByZarr(InStore):
     """For codecs that only Zarr's own pipeline knows."""
 
     tile: tuple[int, ...]
@@ -66,30 +66,32 @@ class ByLibrary(InStore):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Chunks(Tiled, InStore):
+class ZarrChunks(TiledSource, InStore):
     """A file for each tile."""
 
     codecs: tuple[Codec, ...]
     naming: str  # a format that makes the name of a file of its numbers along the stored axes
     metadata: str  # the name of the file that shows the array to be there
 
-    def locate(self, tiles: Sequence[Block]) -> list[Stored | None]:
+    def locate(self, tiles: Sequence[Block]) -> list[Location | None]:
         folder = self.folder
-        return [Stored(folder / self.naming.format(*tile), 0, None, self.codecs) for tile in tiles]
+        return [
+            Location(folder / self.naming.format(*tile), 0, None, self.codecs) for tile in tiles
+        ]
 
     def check_absence(self) -> None:
         (self.folder / self.metadata).size()
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Shards(Chunks):
+class ZarrShards(ZarrChunks):
     """A file for each box of tiles, with an index of them."""
 
     tiles_in_shard: tuple[int, ...]
     index_is_first: bool
     index_has_checksum: bool
 
-    def locate(self, tiles: Sequence[Block]) -> list[Stored | None]:
+    def locate(self, tiles: Sequence[Block]) -> list[Location | None]:
         def shard_and_spot(tile: Block) -> tuple[Block, Block]:
             shard, spot = zip(*map(divmod, tile, self.tiles_in_shard), strict=True)
             return shard, spot
@@ -99,7 +101,7 @@ class Shards(Chunks):
         read = each(self._index, files.values(), self.place.is_remote)
         indexes = dict(zip(files, read, strict=True))
         found = [(files[shard], indexes[shard][spot].tolist()) for shard, spot in spots]
-        return [None if at == _ABSENT else Stored(f, at, n, self.codecs) for f, (at, n) in found]
+        return [None if at == _ABSENT else Location(f, at, n, self.codecs) for f, (at, n) in found]
 
     def _index(self, file: Place) -> Array:
         shape = (*self.tiles_in_shard, 2)
@@ -120,12 +122,16 @@ def source_of(place: Place, key: str | None, data: Any) -> Source:
     common = {"place": place, "key": key, "stored_shape": data.shape, "tile": data.chunks}
     if data.compressors:
         common["compressed_bytes"] = max(1, data.nbytes // _ASSUMED_RATIO)
-    is_plain = data.dtype.kind in "biufmM" and data.ndim and not about.get("storage_transformers")
-    layout = (_version_2 if about["zarr_format"] == 2 else _version_3)(data) if is_plain else None
+    is_standard = (
+        data.dtype.kind in "biufmM" and data.ndim and not about.get("storage_transformers")
+    )
+    layout = (
+        (_version_2 if about["zarr_format"] == 2 else _version_3)(data) if is_standard else None
+    )
     if layout is None:
-        return ByLibrary(stored=data.dtype, **common)
+        return ByZarr(stored=data.dtype, **common)
     fill = np.zeros((), data.dtype) if data.fill_value is None else data.fill_value
-    return (Shards if "tiles_in_shard" in layout else Chunks)(fill=fill, **common | layout)
+    return (ZarrShards if "tiles_in_shard" in layout else ZarrChunks)(fill=fill, **common | layout)
 
 
 def _version_2(data: Any) -> dict[str, Any] | None:

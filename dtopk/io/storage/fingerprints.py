@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from dtopk.io.errors import blaming
-from dtopk.io.formats import zarr_metadata
-from dtopk.io.sources import Source
+from dtopk.io.sources.source import Source
+from dtopk.io.storage.endings import zarr_metadata
 from dtopk.io.storage.paths import Place
 
 # Each kind of server has its own name for a version, or for a time. The first found counts.

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from dtopk.io.errors import InputWarning, blaming
-from dtopk.io.formats import format_by_ending, zarr_metadata
+from dtopk.io.storage.endings import format_by_ending, zarr_metadata
 from dtopk.io.storage.paths import Place, is_url
 
 # What lies beside the shards of a data set, and is none.

@@ -7,10 +7,10 @@ import weakref
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
-_MOST_TAPES = 64  # a process that reads only part of each drops the oldest
+_MOST_SPOOLS = 64  # a process that reads only part of each drops the oldest
 
 
-class _Tape:
+class _Spool:
     """What has been decoded so far, in a temporary file, since tasks come in any order."""
 
     def __init__(self, pieces: Iterator[Any], size: int) -> None:
@@ -54,7 +54,7 @@ class _Tape:
         self._written += count
 
 
-_tapes: dict[Hashable, _Tape] = {}
+_spools: dict[Hashable, _Spool] = {}
 _lock = threading.Lock()
 
 
@@ -72,16 +72,16 @@ def read_into(
             raise ValueError("it is truncated")
         return
     with _lock:
-        tape = _tapes.pop(name) if name in _tapes else _Tape(decode(), size)
-        _tapes[name] = tape  # last, as the most recent
-        tape.unread -= len(view)
-        if tape.unread <= 0:
-            del _tapes[name]
-        if len(_tapes) > _MOST_TAPES:
-            del _tapes[next(iter(_tapes))]
+        spool = _spools.pop(name) if name in _spools else _Spool(decode(), size)
+        _spools[name] = spool  # last, as the most recent
+        spool.unread -= len(view)
+        if spool.unread <= 0:
+            del _spools[name]
+        if len(_spools) > _MOST_SPOOLS:
+            del _spools[next(iter(_spools))]
     try:
-        tape.read_into(start, view)
+        spool.read_into(start, view)
     except Exception:
         with _lock:
-            _tapes.pop(name, None)  # so that a later attempt starts afresh
+            _spools.pop(name, None)  # so that a later attempt starts afresh
         raise

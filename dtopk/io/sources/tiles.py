@@ -15,16 +15,16 @@ import numpy as np
 
 from dtopk.arrays import Array
 from dtopk.core.boxes import Block, Box, extent
-from dtopk.io.chunking import overlap
 from dtopk.io.errors import as_damage
-from dtopk.io.sources import Source
+from dtopk.io.sources.chunking import overlap
+from dtopk.io.sources.source import Source
 from dtopk.io.storage.paths import Place, each
 
 Codec: TypeAlias = dict[str, Any]  # as numcodecs describes one
 _MOST_BYTES_AT_ONCE = 8 << 20  # of neighbouring tiles in one read
 
 
-class Stored(NamedTuple):
+class Location(NamedTuple):
     """Where a tile is."""
 
     place: Place
@@ -34,12 +34,12 @@ class Stored(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Tiled(Source):
+class TiledSource(Source):
     tile: tuple[int, ...]
     fill: Any  # what a tile holds that was never written
 
     @abstractmethod
-    def locate(self, tiles: Sequence[Block]) -> list[Stored | None]:
+    def locate(self, tiles: Sequence[Block]) -> list[Location | None]:
         """Where each of `tiles` is, or None if it was never written."""
 
     def check_absence(self) -> None:
@@ -69,7 +69,7 @@ class Tiled(Source):
             target, wanted = zip(*(a[n] for a, n in zip(along, tile, strict=True)), strict=True)
             return out[target], wanted
 
-        def read(run: list[tuple[Block, Stored]]) -> None:
+        def read(run: list[tuple[Block, Location]]) -> None:
             first = run[0][1]
             try:
                 data = self._bytes_of(first, run[-1][1])
@@ -90,7 +90,7 @@ class Tiled(Source):
         for tile in absent:
             parts(tile)[0][...] = self.fill
 
-    def _bytes_of(self, first: Stored, last: Stored) -> Array:
+    def _bytes_of(self, first: Location, last: Location) -> Array:
         if last.size is not None:
             size = last.start + last.size - first.start
         elif not first.place.is_remote:
@@ -117,9 +117,9 @@ class Tiled(Source):
         target[...] = data.view(self.stored).reshape(self.tile)[wanted]
 
 
-def _runs(tiles: list[tuple[Block, Stored]]) -> Iterator[list[tuple[Block, Stored]]]:
+def _runs(tiles: list[tuple[Block, Location]]) -> Iterator[list[tuple[Block, Location]]]:
     """Groups of tiles that follow each other in a file, which one read can take."""
-    run: list[tuple[Block, Stored]] = []
+    run: list[tuple[Block, Location]] = []
     for tile, stored in sorted(tiles, key=lambda item: (item[1].place.name, item[1].start)):
         if run:
             first, last = run[0][1], run[-1][1]

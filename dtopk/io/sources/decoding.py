@@ -115,7 +115,7 @@ class Decoding:
         return dates.astype("M8[ns]")
 
 
-def plain(attrs: Mapping[str, Any]) -> dict[str, Any]:
+def simplified(attrs: Mapping[str, Any]) -> dict[str, Any]:
     """Attributes with text as `str`, and without the arrays of one that files have for numbers."""
 
     def one(value: Any) -> Any:
@@ -218,7 +218,7 @@ def _ask_netcdf(
             fill = fills.astype(dtype)[0] if fills.size and fills.dtype.kind in "iuf" else None
             variable = file.createVariable("probe", dtype, "points", fill_value=fill)
             variable[:] = points
-            variable.setncatts(plain(attrs))
+            variable.setncatts(simplified(attrs))
             masked = np.ma.getmaskarray(variable[:])
     runs = groupby(range(len(points)), lambda number: masked[number])
     spans = [list(run) for is_masked, run in runs if is_masked]

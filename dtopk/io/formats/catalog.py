@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dtopk.arrays import Array
-from dtopk.io.decoding import text
-from dtopk.io.sources import Source
+from dtopk.io.sources.decoding import text
+from dtopk.io.sources.source import Source
 
 # The attributes by which the CF conventions name the variables that serve another.
 _HELPERS = (
@@ -21,7 +21,7 @@ _HELPERS = (
 )
 
 
-class Entry(NamedTuple):
+class ArrayInfo(NamedTuple):
     """An array in a file, before decoding."""
 
     shape: tuple[int, ...]
@@ -51,13 +51,13 @@ class Shard:
     name: str | None = None  # where the key does not give it
 
 
-class Request(NamedTuple):
+class Lookup(NamedTuple):
     key: str | None
     labelled: bool  # whether to read the coordinates
     size: int  # of the file
 
 
-def choose(key: str | None, entries: Mapping[str, Entry]) -> str:
+def choose(key: str | None, entries: Mapping[str, ArrayInfo]) -> str:
     """`key`, or else the one array that is no scalar, coordinate, helper or text."""
     if not entries:
         raise ValueError("it holds no arrays")
@@ -65,7 +65,7 @@ def choose(key: str | None, entries: Mapping[str, Entry]) -> str:
         return key.strip("/")
     if key is None:
         coordinates, helpers = _named(entries, "coordinates"), _named(entries, *_HELPERS)
-        tests: list[Callable[[str, Entry], bool]] = [
+        tests: list[Callable[[str, ArrayInfo], bool]] = [
             lambda name, entry: bool(entry.shape),
             lambda name, entry: entry.dims != (name,) and name not in coordinates,
             lambda name, entry: entry.dtype.kind not in "OSTU",
@@ -86,7 +86,7 @@ def refuse_key(key: str | None) -> None:
 
 
 def coordinates_of(
-    name: str, entries: Mapping[str, Entry], file_attrs: Mapping[str, Any]
+    name: str, entries: Mapping[str, ArrayInfo], file_attrs: Mapping[str, Any]
 ) -> dict[str, Coordinate]:
     """Those of `entries` that xarray would attach to the variable `name`."""
     named = _named(entries, "coordinates") | set(text(file_attrs, "coordinates").split())
@@ -106,6 +106,6 @@ def base_name(key: str) -> str:
     return key.rstrip("/").rpartition("/")[2]
 
 
-def _named(entries: Mapping[str, Entry], *attributes: str) -> set[str]:
+def _named(entries: Mapping[str, ArrayInfo], *attributes: str) -> set[str]:
     words = (text(entry.attrs, name).split() for entry in entries.values() for name in attributes)
     return {base_name(word.rstrip(":")) for some in words for word in some}

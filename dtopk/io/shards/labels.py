@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dtopk.arrays import Array
-from dtopk.io.catalog import Coordinate, Shard, base_name
-from dtopk.io.decoding import text
 from dtopk.io.errors import InputWarning, blaming
+from dtopk.io.formats.catalog import Coordinate, Shard, base_name
+from dtopk.io.sources.decoding import text
 
 _ROUNDING = 1e-6  # of the largest label, which is a few steps of float32
 _SHARE_OF_SPACING = 0.01  # by which labels may differ at most, however large they are

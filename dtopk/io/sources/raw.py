@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from dtopk.arrays import Array
-from dtopk.core.boxes import Box, extent, whole
-from dtopk.io.chunking import boxes, steps, within
+from dtopk.core.boxes import Box, counted_from, extent, whole
 from dtopk.io.errors import check_length
-from dtopk.io.sources import Source
+from dtopk.io.sources.chunking import pieces
+from dtopk.io.sources.source import Source
 from dtopk.io.storage.paths import each
 
 SHORTEST_READ = 64 << 10  # bytes; storage delivers shorter runs far below its full speed
@@ -19,7 +19,7 @@ LONGEST_REQUEST = 8 << 20  # several of these at once are faster than one for al
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Plain(Source):
+class RawSource(Source):
     offset: int
     pitch: int | None = None  # bytes between rows of the first axis, if more than their own
 
@@ -93,6 +93,6 @@ class Plain(Source):
                 break
 
         def copy(part: Box) -> None:
-            out[part] = self._copy_of(within(box, part))
+            out[counted_from(box, part)] = self._copy_of(part)
 
-        each(copy, boxes(tuple(map(steps, shape, piece))), remote=True)
+        each(copy, pieces(box, piece), remote=True)

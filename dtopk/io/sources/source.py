@@ -13,10 +13,10 @@ import numpy as np
 
 from dtopk.arrays import Array
 from dtopk.core.boxes import Box, extent
-from dtopk.io.buffers import Buffers, shared_buffers
-from dtopk.io.chunking import steps
-from dtopk.io.decoding import Decoding
 from dtopk.io.errors import blaming
+from dtopk.io.sources.buffers import Buffers, shared_buffers
+from dtopk.io.sources.chunking import steps
+from dtopk.io.sources.decoding import Decoding
 from dtopk.io.storage.paths import Place
 
 Item = TypeVar("Item")

@@ -2,9 +2,8 @@
 
 import math
 from collections.abc import Collection, Iterable, Sequence
-from itertools import accumulate, pairwise, product
 
-from dtopk.core.boxes import Box, Chunks
+from dtopk.core.boxes import Box, cut
 
 
 def box_shape(
@@ -25,8 +24,10 @@ def box_shape(
     return box
 
 
-def cut(shape: Sequence[int], box: Sequence[int]) -> Chunks:
-    return tuple(steps(length, step) for step, length in zip(box, shape, strict=True))
+def pieces(box: Box, shape: Sequence[int]) -> list[Box]:
+    """`box` in pieces of at most `shape`, from its corner on."""
+    sides = zip(box, shape, strict=True)
+    return cut(box, tuple(list(range(side.start, side.stop, step)) for side, step in sides))
 
 
 def steps(length: int, step: int) -> tuple[int, ...]:
@@ -41,19 +42,6 @@ def pack(sizes: Iterable[int], limit: int) -> tuple[int, ...]:
             packed.append(0)
         packed[-1] += size
     return tuple(packed)
-
-
-def boxes(chunks: Chunks) -> list[Box]:
-    """The box of each chunk, in C order."""
-    edges = (pairwise(accumulate(sizes, initial=0)) for sizes in chunks)
-    return list(product(*([slice(*edge) for edge in along] for along in edges)))
-
-
-def within(outer: Box, inner: Box) -> Box:
-    """`inner`, which counts from the corner of `outer`, in the whole array."""
-    return tuple(
-        slice(o.start + i.start, o.start + i.stop) for o, i in zip(outer, inner, strict=True)
-    )
 
 
 def overlap(part: slice, start: int, stop: int) -> tuple[slice, slice]:

@@ -9,7 +9,7 @@ import numpy as np
 from dtopk.arrays import Array
 from dtopk.core.boxes import Box, extent
 from dtopk.io.errors import as_damage, blaming, needing
-from dtopk.io.sources import Source
+from dtopk.io.sources.source import Source
 from dtopk.io.storage.paths import Place
 
 _INDEX_BYTES = 4
@@ -17,7 +17,7 @@ _BOUNDS_AT_ONCE = 1 << 22
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Sparse(Source):
+class SparseSource(Source):
     """Its boxes are SciPy's CSR arrays, or CSC arrays if it is transposed."""
 
     entries: int
@@ -47,7 +47,7 @@ class Sparse(Source):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Compressed(Sparse):
+class CsrSource(SparseSource):
     """CSR, and CSC as the CSR of the transpose."""
 
     PARTS: ClassVar = ("data", "indices", "indptr")
@@ -58,7 +58,7 @@ class Compressed(Sparse):
     @classmethod
     def of(
         cls, place: Place, key: str | None, layout: str, shape: tuple[int, ...], *parts: Source
-    ) -> "Compressed":
+    ) -> "CsrSource":
         with needing("sparse", "a sparse array"):
             import scipy.sparse  # noqa: F401
         data, indices, indptr = parts

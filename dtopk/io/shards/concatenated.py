@@ -9,14 +9,14 @@ import numpy as np
 
 from dtopk.arrays import Array
 from dtopk.core.boxes import Box, extent
-from dtopk.io.chunking import overlap, replaced
-from dtopk.io.formats.sparse import Sparse
-from dtopk.io.sources import Source
+from dtopk.io.sources.chunking import overlap, replaced
+from dtopk.io.sources.source import Source
+from dtopk.io.sources.sparse import SparseSource
 from dtopk.io.storage.paths import each
 
 
 @dataclass(frozen=True)
-class Joined:
+class Concatenated:
     sources: Sequence[Source]
     axis: int
     edges: Sequence[int]  # where each source begins along the axis, and where the last ends
@@ -25,22 +25,22 @@ class Joined:
     def dtype(self) -> np.dtype[Any]:
         return self.sources[0].dtype
 
-    def around(self, box: Box) -> "Joined":
+    def around(self, box: Box) -> "Concatenated":
         """With only the sources that `box` touches, so that a task carries no others."""
         along, count = box[self.axis], len(self.sources)
         first = min(bisect_right(self.edges, along.start), count) - 1
         last = max(first + 1, bisect_left(self.edges, along.stop))
-        return Joined(self.sources[first:last], self.axis, self.edges[first : last + 1])
+        return Concatenated(self.sources[first:last], self.axis, self.edges[first : last + 1])
 
-    def transposed(self, axes: Sequence[int]) -> "Joined":
+    def transposed(self, axes: Sequence[int]) -> "Concatenated":
         sources = [source.transposed(axes) for source in self.sources]
-        return Joined(sources, list(axes).index(self.axis), self.edges)
+        return Concatenated(sources, list(axes).index(self.axis), self.edges)
 
     def read(self, box: Box) -> Array:
         parts = list(self._parts(box))
         if len(parts) == 1:
             return parts[0][0].read(parts[0][1])
-        if isinstance(self.sources[0], Sparse):
+        if isinstance(self.sources[0], SparseSource):
             import scipy.sparse
 
             stack = scipy.sparse.hstack if self.axis else scipy.sparse.vstack

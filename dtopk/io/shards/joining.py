@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from dtopk.core import config
-from dtopk.io import labels
-from dtopk.io.catalog import Shard, base_name
-from dtopk.io.chunking import box_shape
-from dtopk.io.decoding import text
 from dtopk.io.errors import InputWarning, blaming
-from dtopk.io.formats.sparse import Sparse
-from dtopk.io.sources import Source
+from dtopk.io.formats.catalog import Shard, base_name
+from dtopk.io.shards import labels
+from dtopk.io.sources.chunking import box_shape
+from dtopk.io.sources.decoding import text
+from dtopk.io.sources.source import Source
+from dtopk.io.sources.sparse import SparseSource
 
 _LOOKS = 16  # into a variable that is too large to be read whole for its dtype
 
@@ -134,7 +134,7 @@ def _check(shards: list[Shard], axis: int, dim: str) -> None:
                 f"shards must have one dtype, but {first.path} has {first.dtype} "
                 f"and {other.path} has {other.dtype}"
             )
-        if isinstance(other, Sparse) != isinstance(first, Sparse):
+        if isinstance(other, SparseSource) != isinstance(first, SparseSource):
             raise ValueError(f"only one of the shards {first.path} and {other.path} is sparse")
     named = {base_name(s.source.key): s.source.path for s in shards if s.dims and s.source.key}
     if len(named) > 1:

@@ -1,0 +1,1 @@
+"""Several files as one array: their checks, their order and their coordinates."""

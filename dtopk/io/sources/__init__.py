@@ -1,0 +1,1 @@
+"""What a worker reads an array from: layouts that formats share, and decoding of their numbers."""
