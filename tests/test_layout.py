@@ -20,6 +20,7 @@ LAYERS = [
     {"call_cache"},
     {"native"},
     {"graph"},
+    {"reductions"},
     {"local"},
     {"cpu", "gpu"},
     {"core"},
