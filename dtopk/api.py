@@ -6,7 +6,8 @@ from typing import Any
 from dtopk import call_cache, native
 from dtopk.arrays import TopK
 from dtopk.call_cache import Exact, Request
-from dtopk.core import checks
+from dtopk.core import checks, names
+from dtopk.core.categories import as_categories, rankable
 from dtopk.core.containers import lazily, settled
 from dtopk.core.query import Within
 from dtopk.frameworks import is_tensor, jax_for, torch_for, untraced
@@ -46,7 +47,8 @@ def topk(
         lengths: Integers that broadcast to the shape of `x` without `axis`. Only positions from
             `starts` up to `starts + lengths` compete, clipped to the row.
         starts: Integers like `lengths`, by default 0.
-        where: Bools that broadcast to `x`. Only its true entries compete.
+        where: Bools that broadcast to `x`. Only its true entries compete, and not missing ones.
+            A row whose length or start is missing has no competitors.
 
     Returns:
         `values`, and their `indices` in `x`. With `lengths`, `starts`, `where` or a sparse `x`,
@@ -175,14 +177,21 @@ def _select_natively(
     options = request.keywords() | {"axis": axis, "split_every": split_every}
     function: Any = native.topk if isinstance(request, Exact) else native.approx_topk
     limits = {name: a for name, a in (within or Within())._asdict().items() if a is not None}
+    for name, limit in limits.items():
+        wanted = names.axes_of(x) if name == "where" else names.batch_axes_of(x, axis)
+        limits[name] = names.matched(name, limit, wanted)
+    x, categories = rankable(x)
     with bridge_for(x) as bridge:
         array = bridge.borrow(lazily(x, sized=bool(limits) or function is native.approx_topk))
         options |= {name: bridge.borrow(lazily(a, sized=True)) for name, a in limits.items()}
-        return TopK(*map(bridge.wrap, settled(function(array, **options), x, *limits.values())))
+        result = TopK(*map(bridge.wrap, settled(function(array, **options), x, *limits.values())))
+    return as_categories(result, categories)
 
 
 @untraced
 def _merge_borrowed(parts: Sequence[Any], k: int, axis: int, **options: Any) -> TopK:
+    wanted = names.batch_axes_of(parts[0][0], axis, answer=True)
+    parts = [[names.matched("a part", x, wanted) for x in part] for part in parts]
     with bridge_for(*[x for part in parts for x in part]) as bridge:
         pairs = [(bridge.borrow(values), bridge.borrow(indices)) for values, indices in parts]
         return TopK(*map(bridge.wrap, native.merge(pairs, k, axis, **options)))

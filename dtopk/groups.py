@@ -4,6 +4,8 @@ from typing import Any
 
 from dtopk import call_cache, native
 from dtopk.arrays import TopK
+from dtopk.core import checks, names
+from dtopk.core.categories import as_categories, rankable
 from dtopk.core.containers import lazily, settled
 from dtopk.frameworks import torch_for, untraced
 from dtopk.frameworks.bridges import bridge_for
@@ -28,7 +30,7 @@ def group_topk(
         x: Any array that `topk` takes.
         k: How many entries to keep of each group.
         groups: The group of each position along `axis`, as 1-D integers in any order. A negative
-            one is in no group.
+            or missing one is in no group.
         axis: One axis.
         offsets: In place of `groups`, the ascending `num_groups + 1` bounds of consecutive groups.
         num_groups: By default the greatest group plus one. It is required where `groups` is a Dask
@@ -43,7 +45,8 @@ def group_topk(
     Raises:
         TypeError: Both or neither of `groups` and `offsets` are given, or they are not integers.
         ValueError: Their shape is wrong, a group is not below `num_groups`, or the offsets fall or
-            leave the row. On a GPU nobody looks: such a group is none, and offsets are clipped.
+            leave the row. On a GPU these are not checked: such a group is ignored, and offsets
+            are clipped.
 
     Example:
         >>> import dtopk
@@ -60,6 +63,10 @@ def group_topk(
 
 @untraced
 def _group_borrowed(x: Any, groups: Any, offsets: Any, **options: Any) -> TopK:
+    if named := names.axes_of(x):
+        (axis,) = checks.axes(checks.integer("axis", options["axis"]), len(named))
+        groups = names.matched("groups", groups, [named[axis]])
+    x, categories = rankable(x)
     with bridge_for(x) as bridge:
         # Counting the groups needs them in memory.
         members = groups if options["num_groups"] is None else lazily(groups, sized=True)
@@ -67,4 +74,5 @@ def _group_borrowed(x: Any, groups: Any, offsets: Any, **options: Any) -> TopK:
             a if a is None else bridge.borrow(a) for a in (lazily(x, sized=True), members, offsets)
         )
         result = native.group_topk(array, groups=members, offsets=bounds, **options)
-        return TopK(*map(bridge.wrap, settled(result, x, groups, offsets)))
+        result = TopK(*map(bridge.wrap, settled(result, x, groups, offsets)))
+    return as_categories(result, categories)

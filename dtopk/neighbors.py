@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from dtopk.arrays import Array, TopK, is_dask, is_sparse
-from dtopk.core import checks
+from dtopk.arrays import Array, TopK, is_dask, is_sparse, on_device_of
+from dtopk.core import checks, names
 from dtopk.core.containers import lazily, settled
+from dtopk.core.missing import filled
 from dtopk.core.order import is_supported
 from dtopk.core.scoring import METRICS, Search
 from dtopk.cpu.loading import load
-from dtopk.frameworks import untraced
+from dtopk.frameworks import is_jax, is_tensor, untraced
 from dtopk.frameworks.bridges import bridge_for, is_foreign
 from dtopk.local import neighbors as eager
 from dtopk.native import operands
@@ -63,19 +64,20 @@ def knn(
     """
     _check_metric(metric)
     exclude_self = checks.flag("exclude_self", exclude_self)
-    return _search(queries, base, None, k, metric, exclude_self, exclude, where)
+    return _search(queries, base, None, None, k, metric, exclude_self, exclude, where)
 
 
 class Index:
     """A base that is prepared once, where it lies, for many searches.
 
-    A base of more than 16 bits gets a copy in half precision, which is all that a few queries then
-    read in full. The base itself still gives the scores, so it must not change afterwards. A Dask
-    array is persisted, and its prepared chunks stay on the workers.
+    A base of more than 16 bits also gets a copy in half precision, which is all that a few queries
+    then read in full. A Dask array is persisted, and its prepared chunks stay on the workers.
 
     Args:
         base: The vectors to search, one a row.
         metric: As in `knn`.
+        copy: True keeps a copy of a base that could change, so that later writes do not reach the
+            index. False saves that memory by borrowing the base, which then must not change.
 
     Raises:
         ValueError: `base` is not 2-D, or an integer has no exact float64.
@@ -88,18 +90,23 @@ class Index:
     """
 
     @untraced
-    def __init__(self, base: Any, metric: str = "l2") -> None:
+    def __init__(self, base: Any, metric: str = "l2", *, copy: bool = True) -> None:
         _check_metric(metric)
-        self._metric = metric
+        self._metric, self._axes = metric, names.axes_of(base)
+        copy = checks.flag("copy", copy) and not is_jax(base)  # JAX's arrays cannot change
         with bridge_for(base) as bridge:
             vectors = bridge.borrow(lazily(base, sized=True))
             self._answers_lazily = is_dask(base)
             _check_vectors("base", vectors)
             if is_dask(vectors):
+                copy = copy and not load("dtopk.graph.placement").holders(vectors)
+                vectors = vectors.map_blocks(_copy, meta=vectors._meta) if copy else vectors
                 self._base, self._prepared = load(_GRAPH).prepare(vectors, metric)
             else:
                 self._base = base if is_foreign(base) else vectors
-                self._prepared = eager.prepare(vectors, metric)
+                self._base = _copy(self._base) if copy else self._base
+                self._prepared = eager.prepare(bridge.borrow(self._base), metric)
+            self._copied_bytes = vectors.nbytes if copy and not is_dask(vectors) else 0
 
     def search(self, queries: Any, k: int, *, exclude: Any = None, where: Any = None) -> TopK:
         """`knn` for this base and metric.
@@ -115,19 +122,29 @@ class Index:
             >>> dtopk.Index([[0], [2], [5]]).search([[1]], 2, where=[True, False, True]).indices
             array([[0, 2]])
         """
-        found = _search(queries, self._base, self._prepared, k, self._metric, False, exclude, where)
+        base = self._base, self._axes, self._prepared
+        found = _search(queries, *base, k, self._metric, False, exclude, where)
         return found if self._answers_lazily else TopK(*settled(found, queries, exclude, where))
 
     @cached_property
     def nbytes(self) -> int:
         """The memory that the index holds beside the base. On Dask this waits for the workers."""
-        return int((load(_GRAPH) if is_dask(self._base) else eager).added_bytes(self._prepared))
+        added = (load(_GRAPH) if is_dask(self._base) else eager).added_bytes(self._prepared)
+        return int(self._copied_bytes + added)
+
+
+def _copy(x: Any) -> Any:
+    if is_tensor(x):
+        return x.clone()  # which passes gradients on
+    with on_device_of(x):
+        return x.copy(order="C")
 
 
 @untraced
 def _search(
     given_queries: Any,
     given_base: Any,
+    base_axes: list[names.NamedAxis] | None,
     prepared: Any,
     k: int,
     metric: str,
@@ -135,6 +152,15 @@ def _search(
     exclude: Any,
     where: Any,
 ) -> TopK:
+    base_axes = base_axes or names.axes_of(given_base)
+    if len(base_axes) == 2:
+        names.matched("queries", given_queries, [names.NamedAxis(), base_axes[1]])
+        where = names.matched("where", where, base_axes[:1])
+    names.matched("exclude", exclude, [*names.axes_of(given_queries)[:1], names.NamedAxis()])
+    if isinstance(exclude, list | tuple) and len(set(map(np.shape, exclude))) > 1:
+        raise ValueError(
+            "the rows of exclude differ in length; pad them with -1, or pass a sparse matrix"
+        )
     given = given_queries, given_base, exclude, where
     with bridge_for(*given) as bridge:
         queries, base = (bridge.borrow(lazily(x, sized=True)) for x in given[:2])
@@ -212,6 +238,7 @@ def _checked_exclusions(exclude: Array, queries: Array, base: Array) -> Array:
             f"exclude must have a row for each of the {shape[0]} queries, but has shape "
             f"{exclude.shape}"
         )
+    exclude = filled("exclude", exclude)
     if exclude.dtype.kind not in "iu":
         if exclude.size:  # NumPy makes floats of an empty list
             raise TypeError(

@@ -4,7 +4,7 @@ from typing import Any
 
 from dtopk import native
 from dtopk.arrays import Array
-from dtopk.core import checks
+from dtopk.core import checks, names
 from dtopk.core.containers import lazily, settled
 from dtopk.frameworks import torch_for, untraced
 from dtopk.frameworks.bridges import bridge_for, is_foreign
@@ -20,7 +20,7 @@ def take_along_axis(
     Args:
         x: An array of any dtype. The result is of its kind, on its device.
         indices: Positions along `axis`; negative ones count from the end. The other axes
-            broadcast against those of `x`.
+            broadcast against those of `x`. A masked index fetches `fill_value`, or is masked.
         axis: One axis, or as in `topk` a tuple or None for several, which the last axis of
             `indices` then counts through in C order.
         fill_value: If given, what index -1 fetches, so that padding stays padding. It must fit
@@ -45,6 +45,7 @@ def take_along_axis(
 
 @untraced
 def _take_borrowed(x: Any, indices: Any, axis: checks.Axis, fill_value: Any) -> Array:
+    indices = names.matched("indices", indices, names.batch_axes_of(x, axis, answer=True))
     with bridge_for(x, indices) as bridge:
         array, positions = bridge.borrow(lazily(x, sized=True)), bridge.borrow(indices)
         values = native.take_along_axis(array, positions, axis, fill_value=fill_value)

@@ -94,7 +94,7 @@ def _sequence(x: Sequence[Any]) -> Any:
 
 
 def _labelled(x: Any) -> Any:
-    return x.data if "cupy.ndarray" in _names(x.data.__class__) else in_memory(x.data)
+    return x.data if "cupy.ndarray" in class_names(x.data.__class__) else in_memory(x.data)
 
 
 def _partitioned(x: Any) -> Any:
@@ -105,11 +105,13 @@ def _pandas_column(x: Any) -> Any:
     categories = getattr(x.dtype, "categories", None)
     if categories is not None and categories.size and categories.dtype.kind in "biu":
         codes = np.asarray(getattr(x, "cat", x).codes)
-        return _masked(in_memory(categories)[codes], codes < 0)
+        return masked(in_memory(categories)[codes], codes < 0)
     dtype = getattr(x.dtype, "numpy_dtype", None)  # which nullable and Arrow dtypes have
+    if dtype is not None and dtype.kind in "mM" and hasattr(x.dtype, "pyarrow_dtype"):
+        return np.asarray(sys.modules["pyarrow"].array(x))
     if dtype is None or dtype.kind not in "biu":
         return np.asarray(x)
-    return _masked(x.to_numpy(dtype, na_value=dtype.type(0).item()), x.isna())
+    return masked(x.to_numpy(dtype, na_value=dtype.type(0).item()), x.isna())
 
 
 def _arrow_column(x: Any) -> Any:
@@ -117,13 +119,13 @@ def _arrow_column(x: Any) -> Any:
     if types.is_dictionary(x.type):
         x = x.cast(x.type.value_type)
     if x.null_count and (types.is_integer(x.type) or types.is_boolean(x.type)):
-        return _masked(x.fill_null(0 if types.is_integer(x.type) else False), x.is_null())
+        return masked(x.fill_null(0 if types.is_integer(x.type) else False), x.is_null())
     return np.asarray(x)
 
 
 def _polars_column(x: Any) -> Any:
     if x.null_count() and (x.dtype.is_integer() or x.dtype == sys.modules["polars"].Boolean):
-        return _masked(x.fill_null(strategy="zero"), x.is_null())
+        return masked(x.fill_null(strategy="zero"), x.is_null())
     return np.asarray(x)
 
 
@@ -144,7 +146,7 @@ def _polars_table(x: Any) -> Any:
 def _side_by_side(table: Any, named: Sequence[tuple[Any, Any]]) -> Any:
     columns = [in_memory(column) for _, column in named]
     kinds = {column.dtype.kind for column in columns}
-    if not kinds or not kinds <= set("biuf"):
+    if not kinds or not (kinds <= set("biuf") or kinds in ({"m"}, {"M"})):
         return np.asarray(table)
     common = np.result_type(*{column.dtype for column in columns})
     for (name, _), column in zip(named, columns, strict=True):
@@ -181,7 +183,7 @@ _READERS: dict[str, Callable[[Any], Any]] = {
 
 @cache
 def _reader_for(kind: type) -> Callable[[Any], Any]:
-    for name in _names(kind):
+    for name in class_names(kind):
         if name in _READERS:
             return _READERS[name]
         if name in _REMEDIES:
@@ -190,28 +192,30 @@ def _reader_for(kind: type) -> Callable[[Any], Any]:
 
 
 def _refuse(x: Any) -> Any:
-    raise _refusal(x, next(_REMEDIES[name] for name in _names(x.__class__) if name in _REMEDIES))
+    raise _refusal(
+        x, next(_REMEDIES[name] for name in class_names(x.__class__) if name in _REMEDIES)
+    )
 
 
 def _refusal(x: Any, remedy: str) -> TypeError:
-    name = _names(x.__class__)[0].removeprefix("builtins.")
+    name = class_names(x.__class__)[0].removeprefix("builtins.")
     return TypeError(f"cannot take a {name} as an array: {remedy}")
 
 
 @cache
-def _names(kind: type) -> list[str]:
+def class_names(kind: type) -> list[str]:
     """Those of `kind` and its bases, each after that of its library."""
     return [f"{base.__module__.partition('.')[0]}.{base.__name__}" for base in kind.__mro__]
 
 
 def _is_dask_array(x: Any) -> bool:
-    return "dask.Array" in _names(x.__class__)
+    return "dask.Array" in class_names(x.__class__)
 
 
 def _has_mask(x: Any) -> bool:
-    return "numpy.MaskedArray" in _names(x.__class__) and bool(np.ma.is_masked(x))
+    return "numpy.MaskedArray" in class_names(x.__class__) and bool(np.ma.is_masked(x))
 
 
-def _masked(values: Any, missing: Any) -> Any:
+def masked(values: Any, missing: Any) -> Any:
     values, missing = np.asarray(values), np.asarray(missing)
     return np.ma.masked_array(values, missing) if missing.any() else values

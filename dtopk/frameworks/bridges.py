@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any, Self
 
-from dtopk.arrays import Array, is_dask
+from dtopk.arrays import Array, is_dask, is_masked
 from dtopk.core.containers import as_array
 from dtopk.frameworks import is_jax, is_tensor
 
@@ -68,6 +68,10 @@ class ForeignBridge(Bridge):
             return result
         if result.dtype.kind in "mMOSTU":
             raise TypeError(f"a result of dtype {result.dtype} cannot be a tensor or a JAX array")
+        if is_masked(result):
+            if result.mask.any():
+                raise TypeError("a tensor or a JAX array cannot hold missing entries; fill them")
+            result = result.data
         if not result.dtype.isnative:
             result = result.astype(result.dtype.newbyteorder("="))
         return self.copy_out(result)

@@ -41,7 +41,7 @@ def lazy_take(
     token = tokenize(x.name, is_cupy(x._meta), indices.name, axes, result_axis, fill)
     name = f"take-along-axis-{token}"
     meta = meta_from_array(x._meta, len(chunks), None if fill is None else fill.dtype)
-    if is_masked(fill):
+    if is_masked(indices._meta if fill is None and not is_cupy(meta) else fill):
         meta = np.ma.asanyarray(meta)
     tasks: dict[Any, Task] = {}
 

@@ -12,6 +12,7 @@ from dtopk.arrays import (
     on_device_of,
     with_fill_value,
 )
+from dtopk.core.missing import filled
 from dtopk.core.order import Order
 
 # Added to the index of a masked entry. Read as unsigned, indices then run real entries, masked
@@ -44,7 +45,7 @@ def shift(indices: Array, offset: int) -> Array:
 def from_part(values: Array, indices: Array, axis: int, offset: int, order: Order) -> Candidates:
     """Candidates from a result that a user hands back."""
     xp = namespace(values)
-    indices = xp.asarray(indices)
+    indices = xp.asarray(filled("indices", indices))
     if indices.size and not is_cupy(indices):  # asking a GPU would mean waiting
         for index in int(indices.min()), int(indices.max()):
             if not -1 <= index < MASKED - offset:

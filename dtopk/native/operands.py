@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from dtopk.arrays import Array, is_dask, is_masked, is_on_gpu, is_sparse
+from dtopk.arrays import Array, is_dask, is_on_gpu, is_sparse
 from dtopk.core.containers import as_array
+from dtopk.core.missing import filled
 
 
 def check_one_device(name: str, arrays: Sequence[Array]) -> None:
@@ -45,12 +46,7 @@ def may_equal(left: float, right: float) -> bool:
 def _operand(name: str, value: Any, x: Array, kinds: str, dtype: Any, wanted: str) -> Array:
     array = as_array(value)
     check_dense(name, array)
-    if is_masked(array):
-        if np.ma.is_masked(array):
-            raise ValueError(
-                f"{name} has masked entries; say what they mean, with filled() or fillna()"
-            )
-        array = array.data
+    array = filled(name, array)
     if array.dtype.kind not in kinds:
         if array.size != 0:  # NumPy makes floats of an empty list
             raise TypeError(f"{name} must be {wanted}, but has dtype {array.dtype}")

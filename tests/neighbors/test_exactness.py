@@ -223,9 +223,9 @@ def test_equal_rows_come_in_order_in_any_batch(device, metric):
 
 def test_an_index_copies_only_what_it_must(device):
     _, base = vectors.make("normal", 0, 4096, 128)
-    assert dtopk.Index(device.put(base.astype(np.float16))).nbytes == 0
+    assert dtopk.Index(device.put(base.astype(np.float16)), copy=False).nbytes == 0
     for held in device.put(base), da.from_array(device.put(base), (1024, -1)):
-        assert 0.5 <= dtopk.Index(held).nbytes / base.nbytes < 0.55
+        assert 0.5 <= dtopk.Index(held, copy=False).nbytes / base.nbytes < 0.55
 
 
 @pytest.mark.gpu

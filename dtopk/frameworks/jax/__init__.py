@@ -13,6 +13,7 @@ from dtopk.arrays import Array, TopK
 from dtopk.call_cache import Request
 from dtopk.core import checks
 from dtopk.core.containers import as_array
+from dtopk.core.missing import filled
 from dtopk.core.query import Query, Within
 from dtopk.frameworks import is_jax
 
@@ -56,7 +57,8 @@ def _select(
 
 def _checked(within: Within, x: Array, axes: tuple[int, ...], index_dtype: Any) -> Within:
     """The limits in the dtypes that the kernels read."""
-    within = Within(*[a if a is None or is_jax(a) else as_array(a) for a in within])
+    named = within._asdict().items()
+    within = Within(*[a if a is None or is_jax(a) else filled(n, as_array(a)) for n, a in named])
     native.check_within(_stand_in(x), axes, *map(_stand_in, within))
     starts, lengths = (a if a is None else _saturated(a, index_dtype) for a in within[:2])
     return Within(starts, lengths, None if within.where is None else within.where.astype(bool))

@@ -13,6 +13,7 @@ from dtopk import native
 from dtopk.arrays import TopK
 from dtopk.call_cache import Exact, Request
 from dtopk.core import checks
+from dtopk.core.missing import filled
 from dtopk.core.query import Within
 from dtopk.frameworks import is_jax
 from dtopk.frameworks.torch import gradients, kernels
@@ -30,7 +31,9 @@ def takes(*others: Any) -> bool:
 
 def select(x: Tensor, axis: checks.Axis, request: Request, within: Within | None) -> TopK:
     if within is not None:
-        within = Within(*[_beside(x, a) for a in within])
+        within = Within(
+            *[_beside(x, a, name) for name, a in zip(Within._fields, within, strict=True)]
+        )
     if type(axis) is int and axis == -1 and x.ndim:
         return _select_in_rows(x, request, within)
     axes, result_axis = checks.axes(axis, x.ndim), checks.result_axis(axis, x.ndim)
@@ -44,7 +47,8 @@ def select(x: Tensor, axis: checks.Axis, request: Request, within: Within | None
 def group_topk(
     x: Tensor, groups: Any, offsets: Any, num_groups: int | None, axis: int, request: Exact
 ) -> TopK:
-    grouping = _beside(x, groups), _beside(x, offsets), num_groups, _from_the_end(axis, x)
+    members = _beside(x, groups, "groups"), _beside(x, offsets, "offsets")
+    grouping = *members, num_groups, _from_the_end(axis, x)
     if not _is_plain(x):
         return TopK(*_operators().group_topk(x, *grouping, *request))
     values, indices = kernels.group_topk(x, *grouping, request)
@@ -57,7 +61,8 @@ def merge(
     parts: Sequence[Any], offsets: Sequence[int], axis: int, k: int, largest: bool, nan: str
 ) -> TopK:
     model = [a for part in parts for a in part if isinstance(a, torch.Tensor)][0]  # noqa: RUF015
-    pool, known = ([_as_tensor(model, part[side]) for part in parts] for side in (0, 1))
+    pool = [_as_tensor(model, values) for values, _ in parts]
+    known = [_as_tensor(model, indices, "indices") for _, indices in parts]
     arguments = pool, known, offsets, _from_the_end(axis, pool[0])
     if not all(_is_plain(a) for a in pool + known):
         return TopK(*_operators().merge(*arguments, k, largest, nan))
@@ -69,7 +74,8 @@ def merge(
 
 def take_along_axis(x: Tensor, indices: Any, axis: checks.Axis, fill_value: Any) -> Tensor:
     axes, result_axis = checks.axes(axis, x.ndim), checks.result_axis(axis, x.ndim)
-    rows, indices, fills = rows_of(x, axes), _beside(x, indices), fill_value is not ...
+    rows, fills = rows_of(x, axes), fill_value is not ...
+    indices = _beside(x, indices, "indices" if fills else None)
     if not torch.compiler.is_compiling():
         _check_take(x, indices, axis, fill_value)
     positions = (kernels if _is_plain(x) and _is_plain(indices) else _operators()).positions(
@@ -130,12 +136,13 @@ def _from_the_end(axis: int, x: Tensor) -> int:
     return checks.axes(checks.integer("axis", axis), x.ndim)[0] - int(x.ndim)
 
 
-def _beside(x: Tensor, operand: Any) -> Tensor | None:
+def _beside(x: Tensor, operand: Any, name: str | None) -> Tensor | None:
     """`operand` as a tensor on the device of `x`."""
-    return None if operand is None else _as_tensor(x, operand).to(x.device)
+    return None if operand is None else _as_tensor(x, operand, name).to(x.device)
 
 
-def _as_tensor(x: Tensor, operand: Any) -> Tensor:
+def _as_tensor(x: Tensor, operand: Any, name: str | None = None) -> Tensor:
+    """`name` is that of the argument, if its missing entries have a meaning."""
     if isinstance(operand, torch.Tensor):
         return operand
     if isinstance(operand, int | torch.SymInt):  # a CUDA graph can capture this, but not a copy
@@ -143,7 +150,7 @@ def _as_tensor(x: Tensor, operand: Any) -> Tensor:
     if torch.compiler.is_compiling():
         return torch.as_tensor(operand, device=x.device)
     with TorchBridge([x]) as bridge:
-        return bridge.adopt(operand)
+        return bridge.adopt(filled(name, bridge.borrow(operand)) if name else operand)
 
 
 def _fetch(rows: Tensor, positions: Tensor, fill: Tensor | None) -> Tensor:

@@ -48,7 +48,7 @@ def exclusions_of(exclude: Array, like: Array, n: int) -> Exclusions:
             return Exclusions(rows, bounds[:-1], bounds[1:], most)
 
         count, most = exclude.shape
-        rows = moved(exclude.filled(-1) if is_masked(exclude) else exclude, like)
+        rows = moved(exclude, like)
         if rows.size:
             rows = _sorted(rows)
             for end in int(rows[:, 0].min()), int(rows[:, -1].max()):
