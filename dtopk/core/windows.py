@@ -22,7 +22,7 @@ class Windows:
     def shifts(self, laps: Array) -> Array:
         """The upper half of SplitMix64's output number `lap`, modulo `count`; 0 for lap 0.
 
-        `kernels/deal.cu` has the same function.
+        `kernels/approximate/deal.cu` has the same function.
         """
         u64 = np.uint64
         z = laps.astype(u64) * u64(0x9E3779B97F4A7C15) + u64(self.seed)

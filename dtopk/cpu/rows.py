@@ -47,7 +47,7 @@ LONGEST_SAMPLED = 1024  # times k
 Flags: TypeAlias = Pointer | None
 
 
-class Plan(NamedTuple):
+class RowPlan(NamedTuple):
     """How to find the cut. With neither groups nor samples, every element is a candidate."""
 
     capacity: int  # candidates beyond this many make the cut rise
@@ -62,18 +62,18 @@ class Plan(NamedTuple):
         return max(self.capacity + WORD, self.samples)
 
 
-def _choose_plan(n: int, k: int) -> Plan:
+def _choose_plan(n: int, k: int) -> RowPlan:
     groups = LANES * -(-3 * k // (2 * LANES))
     capacity = min(n, 3 * k + 4 * WORD)
     if n < 2 * groups:
-        return Plan(n, 0, 0, 0, 0)
+        return RowPlan(n, 0, 0, 0, 0)
     if (k >= 512 and n < WORD * k) or (k >= 8192 and n < LONGEST_SAMPLED * k):
         winners = min(max(32, k // 256), 1024)  # how many the sample is expected to hold
-        return Plan(capacity, 0, 0, winners * n // k, winners + 4 * int(math.sqrt(winners)) + 4)
+        return RowPlan(capacity, 0, 0, winners * n // k, winners + 4 * int(math.sqrt(winners)) + 4)
     if n < LONG_ROW or n < WORD * k:
-        return Plan(capacity, groups, 0, 0, 0)
+        return RowPlan(capacity, groups, 0, 0, 0)
     # Longer spans mean fewer peaks to keep, and more to read again.
-    return Plan(capacity + 2 * k, groups, WORD * max(1, int(math.sqrt(n // k)) // 24), 0, 0)
+    return RowPlan(capacity + 2 * k, groups, WORD * max(1, int(math.sqrt(n // k)) // 24), 0, 0)
 
 
 plan_for = lru_cache(_choose_plan)
@@ -175,7 +175,7 @@ def _fold_long(
     row: Pointer,
     where: Flags,
     n: int,
-    plan: Plan,
+    plan: RowPlan,
     order: Constants,
     maxima: Pointer,
     peaks: Pointer,
@@ -219,7 +219,9 @@ def _kth_maximum(space: Space, groups: int, k: int, order: Constants) -> Key:
 
 
 @routine
-def _guess(row: Pointer, where: Flags, n: int, plan: Plan, order: Constants, space: Space) -> Key:
+def _guess(
+    row: Pointer, where: Flags, n: int, plan: RowPlan, order: Constants, space: Space
+) -> Key:
     """A cut that `k` keys very probably reach, from one scattered sample in each stratum."""
     stratum = n // plan.samples
     for sample in range(plan.samples):
@@ -259,7 +261,7 @@ def _collect(
     n: int,
     k: int,
     cut: Key,
-    plan: Plan,
+    plan: RowPlan,
     order: Constants,
     space: Space,
     peaks: Pointer,
@@ -313,7 +315,7 @@ def select_in_row(
     n: int,
     k: int,
     settled: int,
-    plan: Plan,
+    plan: RowPlan,
     order: Constants,
     space: Space,
     peaks: Pointer,
@@ -352,7 +354,7 @@ def _select(
     k: int,
     settled: int,
     order: Constants,
-    plan: Plan,
+    plan: RowPlan,
     arrays: tuple[Array, ...],
     peak_array: Array,
     bits_array: Array,

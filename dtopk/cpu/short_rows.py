@@ -49,7 +49,7 @@ UNROLLED = 4
 Bounds: TypeAlias = Pointer | None
 
 
-class Plan(NamedTuple):
+class BatchPlan(NamedTuple):
     n: int
     k: int
     step: int  # from one row to the next
@@ -97,18 +97,18 @@ def select_within(
     _select_within(rows, where, bounds, order, *_prepare(rows, k, flags.strides[1]), *out)
 
 
-def _prepare(rows: Array, k: int, flag_step: int = 0) -> tuple[Plan, tuple[Array, ...]]:
+def _prepare(rows: Array, k: int, flag_step: int = 0) -> tuple[BatchPlan, tuple[Array, ...]]:
     """A plan, and the arrays behind its space."""
     n, words = rows.shape[2], -(-rows.shape[2] // WORD)
     step, burst = rows.strides[1] // rows.itemsize, 1 + 7 * k // (4 * words)
-    plan = Plan(n, k, step, flag_step, plan_for(n, k).groups, burst, n + burst + UNROLLED)
+    plan = BatchPlan(n, k, step, flag_step, plan_for(n, k).groups, burst, n + burst + UNROLLED)
     values = scratch((plan.depth + k + 1 + plan.groups) * LANES, rows.dtype)
     positions = scratch((plan.depth + k + 1) * LANES, np.int32)
     return plan, (values, positions, scratch(words * LANES, np.int64))
 
 
 @inlined
-def _space_in(arrays: tuple[Array, ...], plan: Plan) -> Space:
+def _space_in(arrays: tuple[Array, ...], plan: BatchPlan) -> Space:
     values, positions, masks = arrays
     found, past = Lists(aligned(values), aligned(positions)), plan.depth * LANES
     best = Lists(advance(found.values, past), advance(found.positions, past))
@@ -143,7 +143,7 @@ def _flags_at(where: Flags, offset: int) -> Flags:
 
 @routine
 def _cut(
-    rows: Pointer, where: Flags, bounds: Bounds, plan: Plan, order: Constants, space: Space
+    rows: Pointer, where: Flags, bounds: Bounds, plan: BatchPlan, order: Constants, space: Space
 ) -> None:
     for lane in range(LANES):
         begin, end = _bounds_of(bounds, lane, plan.n)
@@ -160,7 +160,7 @@ def _cut(
 
 @routine
 def _mark(
-    rows: Pointer, where: Flags, bounds: Bounds, plan: Plan, order: Constants, space: Space
+    rows: Pointer, where: Flags, bounds: Bounds, plan: BatchPlan, order: Constants, space: Space
 ) -> None:
     """For each word of each row, a mask of the competing elements that reach the row's cut."""
     masks = space.masks
@@ -182,7 +182,7 @@ def _above(row: Pointer, start: int, n: int, cut: Key, order: Constants) -> int:
 
 
 @routine
-def _collect(rows: Pointer, plan: Plan, order: Constants, space: Space) -> None:
+def _collect(rows: Pointer, plan: BatchPlan, order: Constants, space: Space) -> None:
     """Lists the bits of the marked elements that may still win, and counts them."""
     masks, found, counts = space.masks, space.found, space.counts
     store(counts, 0, 0)
@@ -218,7 +218,12 @@ def _rank(k: int, order: Constants, space: Space) -> None:
 
 @routine
 def _write(
-    rows: Pointer, plan: Plan, order: Constants, space: Space, bits: Pointer, positions: Pointer
+    rows: Pointer,
+    plan: BatchPlan,
+    order: Constants,
+    space: Space,
+    bits: Pointer,
+    positions: Pointer,
 ) -> None:
     for lane in range(LANES):
         row, count = advance(rows, lane * plan.step), min(space.counts[lane], plan.k)
@@ -235,7 +240,7 @@ def _select_in_rows(
     rows: Pointer,
     where: Flags,
     bounds: Bounds,
-    plan: Plan,
+    plan: BatchPlan,
     order: Constants,
     space: Space,
     bits: Pointer,
@@ -253,7 +258,7 @@ def _select_in_rows(
 def _select(
     rows: Array,
     order: Constants,
-    plan: Plan,
+    plan: BatchPlan,
     arrays: tuple[Array, ...],
     bits_array: Array,
     position_array: Array,
@@ -275,7 +280,7 @@ def _select_within(
     flags: tuple[int, int],
     bound_array: Array,
     order: Constants,
-    plan: Plan,
+    plan: BatchPlan,
     arrays: tuple[Array, ...],
     bits_array: Array,
     position_array: Array,

@@ -9,16 +9,11 @@ from functools import wraps
 from typing import Any, TypeVar, cast
 
 from dtopk.cpu.loading import load
+from dtopk.frameworks.kinds import is_jax, is_tensor
+
+__all__ = ["buffers_for", "is_jax", "is_tensor", "jax_for", "torch_for", "untraced"]
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-
-
-def is_tensor(x: Any) -> bool:
-    return "torch" in sys.modules and isinstance(x, getattr(sys.modules["torch"], "Tensor", ()))
-
-
-def is_jax(x: Any) -> bool:
-    return "jax" in sys.modules and isinstance(x, getattr(sys.modules["jax"], "Array", ()))
 
 
 def torch_for(x: Any, *others: Any) -> Any:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dtopk.arrays import Array, TopK, is_cupy, is_masked, namespace
-from dtopk.frameworks.bridges import load_cupy
+from dtopk.frameworks.borrowing import load_cupy
 from dtopk.local.rows import as_integers
 from dtopk.native import operands
 

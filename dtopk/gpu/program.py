@@ -7,8 +7,9 @@ from functools import cache, lru_cache, partial
 from typing import Any
 
 from dtopk.gpu import driver, nvrtc, strategy
-from dtopk.gpu.params import pack_pointers
-from dtopk.gpu.recipe import Kernel, Launch, Problem, Recipe
+from dtopk.gpu.nvrtc import Kernel
+from dtopk.gpu.params import pack, pack_pointers
+from dtopk.gpu.recipe import Launch, Problem, Recipe
 from dtopk.gpu.tuning import Device
 
 _loaded: dict[tuple[Kernel, int], Any] = {}  # CuPy's functions, by kernel and GPU
@@ -96,7 +97,7 @@ def _launcher(launch: Launch, ordinal: int) -> Callable[[bytes, bytes], None]:
     kernel, blocks, threads, shared_bytes, cooperative, starts_early, params = launch
     function = _loaded[kernel, ordinal].ptr
     return driver.launcher(
-        function, ordinal, blocks, threads, shared_bytes, params.pack(), cooperative, starts_early
+        function, ordinal, blocks, threads, shared_bytes, pack(params), cooperative, starts_early
     )
 
 

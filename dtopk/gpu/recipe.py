@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 from dtopk.core.order import Order
 from dtopk.core.windows import Windows
-from dtopk.gpu.params import KernelParams
+from dtopk.gpu.nvrtc import Kernel
+from dtopk.gpu.params import FIELDS, KernelParams, Params
 from dtopk.gpu.tuning import Device, Tuning
 
 ALIGNMENT = 16  # that the workspace needs
@@ -12,7 +13,7 @@ WARP = 32
 MOST_THREADS = 1024
 MOST_DRAWS = 1 << 19
 LARGE_INPUT_BYTES = 1 << 29
-_FIELD_NUMBERS = {name: number for number, name in enumerate(KernelParams._fields)}
+_STRIDES = "outer_stride", "inner_stride", "stride"
 
 
 class Limits(NamedTuple):
@@ -45,18 +46,6 @@ class Problem(NamedTuple):
     segments: Segments | None = None
 
 
-class Kernel(NamedTuple):
-    """The kernel in `kernels/name.cu`, compiled with these macros."""
-
-    name: str
-    macros: tuple[tuple[str, int | str], ...]
-    target: str = ""  # the architecture, where the card's plain one will not do
-
-    @property
-    def function(self) -> str:
-        return self.name.rpartition("/")[2]
-
-
 class Launch(NamedTuple):
     kernel: Kernel
     blocks: int
@@ -64,7 +53,7 @@ class Launch(NamedTuple):
     shared_bytes: int
     cooperative: bool  # all its blocks run at once
     starts_early: bool  # beside the launch before it, for which the kernel itself waits
-    params: KernelParams
+    params: Params
 
 
 class Recipe(NamedTuple):
@@ -105,30 +94,26 @@ class RecipeBuilder:
         self.slot_bits = (n + self.vector + padding).bit_length()
         self.position_bytes = 4 if self.slot_bits < 32 and not tuning.wide_positions else 8
         self.entry_bytes = next(b for b in (4, 8, 16) if 8 * (b - self.key_bytes) >= self.slot_bits)
-        self._fields = list(
-            KernelParams(
-                *(self.rows, outer, inner, n, self.k, *strides),
-                *(problem.sorted, problem.index_bytes, self.slot_bits, *_order_fields(order)),
-                *(limits.starts_bytes, limits.lengths_bytes, *where_strides),
-                *(
-                    (segments.per_row, segments.bound_bytes, segments.label_bytes)
-                    if segments
-                    else ()
-                ),
-            )
-        )
+        self._fields = dict.fromkeys(FIELDS, 0)
+        self.set(rows=self.rows, outer=outer, inner=inner, n=n, k=self.k, slot_bits=self.slot_bits)
+        self.set(sorted=problem.sorted, index_bytes=problem.index_bytes, **_order_fields(order))
+        self.set(starts_bytes=limits.starts_bytes, lengths_bytes=limits.lengths_bytes)
+        for name, stride, where_stride in zip(_STRIDES, strides, where_strides, strict=True):
+            self.set(**{name: stride, f"where_{name}": where_stride})
+        self.set(segment_count=segments.per_row if segments else 1, blocks_per_row=1, parts=1)
+        if segments:
+            self.set(bound_bytes=segments.bound_bytes, label_bytes=segments.label_bytes)
         self._launches: list[Launch] = []
         self._region_ends: dict[str, int] = {}
         self._next_region = 0
 
     @property
-    def params(self) -> KernelParams:
-        return KernelParams._make(self._fields)
+    def params(self) -> Params:
+        return KernelParams._make(self._fields.values())
 
     def set(self, **fields: int) -> None:
         """Sets fields of the params for all later launches."""
-        for name, value in fields.items():
-            self._fields[_FIELD_NUMBERS[name]] = value
+        self._fields |= fields
 
     def reserve(self, **bytes_per_row: int) -> None:
         self.reserve_once(**{region: self.rows * size for region, size in bytes_per_row.items()})
@@ -182,14 +167,17 @@ class RecipeBuilder:
         return Recipe(tuple(self._launches), max(self._region_ends.values(), default=0))
 
 
-def _order_fields(order: Order) -> tuple[int, ...]:
+def _order_fields(order: Order) -> dict[str, int]:
     spare = max(32 - 8 * order.unsigned.itemsize, 0)
     # Flipping the sign bit adds it, and flipping all bits subtracts from -1.
     reverses = order.flip & 1
     flip = (order.flip + reverses << spare) - reverses
-    scale, offset = -1 if reverses else 1, flip + (order.rotation << spare)
-    negative_flip = order.negative_flip << spare
-    return negative_flip, scale, offset, order.floor, order.ceiling, order.worst, order.padding
+    return {
+        "negative_flip": order.negative_flip << spare,
+        "scale": -1 if reverses else 1,
+        "offset": flip + (order.rotation << spare),
+        **{name: getattr(order, name) for name in ("floor", "ceiling", "worst", "padding")},
+    }
 
 
 def ceil_div(a: int, b: int) -> int:

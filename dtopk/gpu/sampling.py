@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-# These repeat constants of `kernels/sieve.cuh`.
+# These repeat constants of `kernels/sieving/sieve.cuh`.
 RUN = 8
 SLACK = 32
 
@@ -41,12 +41,12 @@ def bracket(n: int, k: int, groups: int, group_size: int, sigmas: float) -> Brac
 
 
 def draws_for(n: int, k: int, groups: int, most: int) -> int:
-    """How many draws each group of `kernels/sieve.cuh` keeps the best of."""
+    """How many draws each group of `kernels/sieving/sieve.cuh` keeps the best of."""
     return 1 << (min(n // (4 * max(k, groups)), most) // 2).bit_length()
 
 
 def most_candidates(n: int, k: int, groups: int, draws: int, sigmas: int) -> float:
-    """Very likely, no more entries of a row than this reach the bound of `kernels/sieve.cuh`."""
+    """Very likely, no more entries of a row than this reach the bound of the sieve."""
 
     def raised(count: float) -> float:
         deviation = math.sqrt(max(1 - count / groups, 0)) / 2

@@ -1,6 +1,6 @@
 // One block finds the centre and the scale from a few rows. Medians ignore outliers, and being one
 // of the stored numbers, a median can be subtracted from the others in their own precision.
-#include "placing.cuh"
+#include "neighbors/placing.cuh"
 
 constexpr int kSample = 15;
 constexpr int kTypicalNormExponent = 4;

@@ -1,6 +1,6 @@
 // Scores as keys, of which the greater is the nearer neighbour. NaN is 0.
 #pragma once
-#include "search.cuh"
+#include "neighbors/search.cuh"
 
 constexpr u64 kSign = 1ull << 63, kQuietNaN = 0x7ff8ull << 48;
 

@@ -1,6 +1,6 @@
 // What a block does with the list of one query, whatever its length.
 #pragma once
-#include "search.cuh"
+#include "neighbors/search.cuh"
 
 struct Ranked {
   unsigned key;

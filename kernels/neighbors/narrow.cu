@@ -1,5 +1,5 @@
 // Rounds scores to float32 as the CPU does: subnormal results stay, and NaN is the quiet one.
-#include "search.cuh"
+#include "neighbors/search.cuh"
 
 KERNEL(narrow) {
   const i64 i = i64(blockIdx.x) * THREADS + threadIdx.x;

@@ -1,5 +1,5 @@
 // Makes each query a direction in half precision, finds its terms, and starts its list.
-#include "placing.cuh"
+#include "neighbors/placing.cuh"
 
 constexpr double kShortestQuery = 0x1p-10;
 

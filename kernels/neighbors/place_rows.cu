@@ -1,5 +1,5 @@
 // Makes the half-precision copy of the base, and the terms of each row.
-#include "placing.cuh"
+#include "neighbors/placing.cuh"
 
 KERNEL(place_rows) {
   const i64 row = (i64(blockIdx.x) * THREADS + threadIdx.x) / kTeam;

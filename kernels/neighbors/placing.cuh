@@ -1,7 +1,7 @@
 // Takes a vector into the frame. A team of eight lanes has a vector, and a lane eight elements in
 // every 64. Whole warps must call these.
 #pragma once
-#include "vectors.cuh"
+#include "neighbors/vectors.cuh"
 
 constexpr int kTeam = 8, kPack = 8;
 

@@ -1,7 +1,7 @@
 // What the three scans share. With SAMPLING a scan keeps the greatest lower bound of each span, and
 // without it, it lists the rows whose upper bound reaches the query's threshold.
 #pragma once
-#include "search.cuh"
+#include "neighbors/search.cuh"
 
 // Turns the product of a direction and a point into the bound that the scan is after.
 struct Bounding {

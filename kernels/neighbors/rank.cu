@@ -1,6 +1,6 @@
 // A block sorts the scored candidates of a query, and writes the first k, or padding.
-#include "keys.cuh"
-#include "lists.cuh"
+#include "neighbors/keys.cuh"
+#include "neighbors/lists.cuh"
 
 // Leaves just the best k, by finding the last of them one word at a time.
 __device__ unsigned keep_best(const List& list, unsigned count, unsigned k) {

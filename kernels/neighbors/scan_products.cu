@@ -1,5 +1,5 @@
 // Scans products that cuBLAS has written. Each span of a sample is one row.
-#include "proposals.cuh"
+#include "neighbors/proposals.cuh"
 
 constexpr int kLoads = 8;
 

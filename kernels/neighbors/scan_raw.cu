@@ -2,8 +2,8 @@
 //
 // A warp has a span of 32 rows, which it takes into the frame on their way to the tensor cores. The
 // order of columns is nothing to a product, so each lane just multiplies the 16 bytes that it read.
-#include "proposals.cuh"
-#include "vectors.cuh"
+#include "neighbors/proposals.cuh"
+#include "neighbors/vectors.cuh"
 
 constexpr int kSpan = 32, kLaneRows = kSpan / 8;
 constexpr int kPack = 16 / sizeof(Element), kStep = 4 * kPack;

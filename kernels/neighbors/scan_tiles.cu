@@ -4,7 +4,7 @@
 // STAGES buffers, 64 columns at a step. Its warps are QUERY_WARPS by ROW_WARPS, and each has
 // QUERY_FRAGMENTS of 16 queries, and SPANS of 64 rows. With WARP_GROUPS, four warps multiply
 // together, straight from shared memory.
-#include "proposals.cuh"
+#include "neighbors/proposals.cuh"
 
 constexpr int kSpan = 64, kWarpRows = SPANS * kSpan, kRowFragments = kWarpRows / 8;
 constexpr int kFragmentsApart = 16 * QUERY_WARPS;  // in queries, as the warps take turns

@@ -3,8 +3,8 @@
 // A team of eight threads has two candidates, which share its loads of the query, and each thread
 // has four of the 32 lanes. `shares` blocks have a query. Lists are roughly in the order of the
 // rows, so blocks with the same share, which run together, find each other's rows in the cache.
-#include "keys.cuh"
-#include "vectors.cuh"
+#include "neighbors/keys.cuh"
+#include "neighbors/vectors.cuh"
 
 constexpr Metric kMetric = Metric(METRIC);
 constexpr int kTeam = 8, kPack = 4, kLanes = kTeam * kPack;

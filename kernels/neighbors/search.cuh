@@ -1,6 +1,6 @@
 // The one argument of every kernel of a neighbour search. dtopk/core/scoring.py explains the terms.
 #pragma once
-#include "instructions.cuh"
+#include "neighbors/instructions.cuh"
 
 using i64 = long long;
 using u64 = unsigned long long;
@@ -16,7 +16,7 @@ struct alignas(8) Interval { float lower, upper; };
 // A candidate has an interval around its proposal, and later a key made of its score.
 union Slot { Interval interval; u64 key; };
 
-// gpu/neighbors/params.py has the same fields. Pitches are in bytes.
+// The host reads this declaration. Every field takes eight bytes, and pitches are in bytes.
 struct Search {
   Metric metric;
   i64 width, padded_width, k;

@@ -1,5 +1,5 @@
 // A block sets a query's threshold to the lower bound of a given rank in its sample.
-#include "lists.cuh"
+#include "neighbors/lists.cuh"
 
 KERNEL(set_thresholds) {
   const i64 query = blockIdx.x;

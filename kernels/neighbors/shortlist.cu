@@ -1,7 +1,7 @@
 // A block keeps the candidates of a query whose upper bound reaches the k-th lower bound.
 //
 // The query is settled if the scan has listed all such rows. Otherwise its list is emptied.
-#include "lists.cuh"
+#include "neighbors/lists.cuh"
 
 __device__ bool is_excluded(const Search& search, i64 query, unsigned row) {
   const i64 wanted = search.first_row + row;

@@ -1,6 +1,6 @@
 // Reads stored vectors. ELEMENT names their type as NumPy does.
 #pragma once
-#include "search.cuh"
+#include "neighbors/search.cuh"
 
 using float64 = double;
 using float32 = float;

@@ -95,9 +95,9 @@ def test_contiguous_rows(width, n, k, expected):
 @pytest.mark.parametrize(
     "plan",
     [
-        pytest.param(rows.Plan(200, samples=100, sample_rank=1), id="too few reach the cut"),
-        pytest.param(rows.Plan(200, samples=100, sample_rank=100), id="too many reach the cut"),
-        pytest.param(rows.Plan(100, groups=112, span=128), id="no room beyond k"),
+        pytest.param(rows.RowPlan(200, samples=100, sample_rank=1), id="too few reach the cut"),
+        pytest.param(rows.RowPlan(200, samples=100, sample_rank=100), id="too many reach the cut"),
+        pytest.param(rows.RowPlan(100, groups=112, span=128), id="no room beyond k"),
     ],
 )
 def test_a_poor_cut_loses_no_winner(width, plan, monkeypatch):

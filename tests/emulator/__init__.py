@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from dtopk.gpu import nvrtc
-from dtopk.gpu.params import pack_pointers
+from dtopk.gpu.params import POINTERS, pack, pack_pointers
 
 CUDA, TENSOR_CORES = (
     Path(__file__).with_name(name).read_text() for name in ("cuda.hpp", "tensor_cores.hpp")
@@ -26,7 +26,7 @@ UNFUSED = "-ffp-contract=off"
 # A misaligned load or an overlong shift works on a CPU, and would not on a GPU.
 TRAPS = "-fsanitize=alignment,shift-exponent -fsanitize-undefined-trap-on-error"
 GUARD = 256
-FURTHER_INPUTS = "starts", "lengths", "where", "segments", "labels"
+FURTHER_INPUTS = POINTERS[POINTERS.index("workspace") + 1 :]
 
 
 class Guarded:
@@ -56,7 +56,7 @@ class Emulator:
         arrays = rows, *(buffer.array for buffer in buffers), *map(others.get, FURTHER_INPUTS)
         pointers = pack_pointers(*(0 if x is None else x.ctypes.data for x in arrays))
         for launch in recipe.launches:
-            params = pointers + launch.params.pack()
+            params = pointers + pack(launch.params)
             self.launch(
                 launch.kernel, params, launch.blocks, launch.shared_bytes, launch.cooperative
             )

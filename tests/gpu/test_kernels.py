@@ -67,7 +67,7 @@ def solve(run, x, k, order, changes=(), transposed=False, **options):
 
 
 def kernels_of(recipe):
-    return " ".join(dict.fromkeys(launch.kernel.name for launch in recipe.launches))
+    return " ".join(dict.fromkeys(launch.kernel.function for launch in recipe.launches))
 
 
 def variety(width, shape):
@@ -139,7 +139,7 @@ def test_the_sieve_survives_data_that_misleads_it(run, case):
 
 def bracket_held(recipe, workspace):
     params = next(
-        launch.params for launch in recipe.launches if launch.kernel.name == "radix_select"
+        launch.params for launch in recipe.launches if launch.kernel.function == "radix_select"
     )
     tallies = workspace[params.tallies :].view(np.uint32)[: params.rows * params.tally_words]
     certain, candidates = tallies.reshape(params.rows, -1).T[:2]

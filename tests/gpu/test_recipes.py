@@ -1,6 +1,5 @@
 """What the choice of strategy promises for every card, checked without one."""
 
-import re
 import struct
 
 import numpy as np
@@ -13,7 +12,7 @@ from dtopk.core.order import order_for
 from dtopk.core.windows import Windows
 from dtopk.gpu import neighbors, nvrtc, recipe, sampling, strategy
 from dtopk.gpu.neighbors.params import FIELDS as SEARCH_FIELDS
-from dtopk.gpu.params import KernelParams
+from dtopk.gpu.params import FIELDS, POINTERS
 from dtopk.gpu.recipe import Limits, Problem, Segments
 from dtopk.gpu.strategy import approximate, pruning, radix, segments, sieving
 from dtopk.gpu.tuning import Device
@@ -27,6 +26,7 @@ CARDS = {
     "sm_100": Device(148, 2048, 227 * 1024, 100),
     "sm_120": Device(170, 1536, 99 * 1024, 120),
 }
+STRATEGIES = "approximate", "pruning", "radix", "segments", "sieving"
 # Between them these launch every kernel: (batch, n, k, strided), and the problem's other fields.
 PROBLEMS = [
     ((10**6, 200, 8, False), {}),
@@ -86,10 +86,11 @@ def static_shared_bytes(cubin, name):
 )
 def test_every_kernel_compiles_and_fits_shared_memory(card, dtype):
     launches = launches_of(card, dtype)
-    assert {kernel.name for kernel in launches} == {p.stem for p in nvrtc.DIRECTORY.glob("*.cu")}
+    sources = [path for name in STRATEGIES for path in nvrtc.DIRECTORY.glob(f"{name}/*.cu")]
+    assert {kernel.function for kernel in launches} == {path.stem for path in sources}
     for kernel, launch in launches.items():
         cubin = compiled(nvrtc.source_of(kernel), card)
-        needed = static_shared_bytes(cubin, kernel.name) + launch.shared_bytes
+        needed = static_shared_bytes(cubin, kernel.function) + launch.shared_bytes
         assert needed <= CARDS[card].shared_bytes, kernel
 
 
@@ -178,13 +179,14 @@ def test_the_workspace_stays_within_its_budget_where_that_is_tight(card, strided
     assert recipe_for(card, *problem, strided).workspace_bytes <= workspace_budget(*problem)
 
 
-def test_python_and_cuda_agree_on_the_params():
-    text = (nvrtc.DIRECTORY / "params.cuh").read_text()
-    body = text[text.index("*labels;") : text.index("template <class T> __device__ T*")]
-    assert re.findall(r"(\w+)[,;]", body) == ["labels", *KernelParams._fields]
-    text = (nvrtc.DIRECTORY / "neighbors/search.cuh").read_text()
-    body = re.sub("//.*", "", text[text.index("struct Search") : text.index("// The frame")])
-    assert tuple(re.findall(r"(\w+)[,;]", body)) == SEARCH_FIELDS
+@pytest.mark.parametrize(
+    ("struct", "kernel", "fields"),
+    [("KernelParams", "clear", POINTERS + FIELDS), ("Search", "narrow", SEARCH_FIELDS)],
+)
+def test_the_host_reads_the_params_as_the_compiler_does(monkeypatch, struct, kernel, fields):
+    claims = {f"sizeof({struct}::{field})": 8 for field in fields}
+    claims[f"sizeof({struct})"] = 8 * len(fields)
+    test_python_and_cuda_agree_on_constants(monkeypatch, kernel, claims)
 
 
 @pytest.mark.parametrize(

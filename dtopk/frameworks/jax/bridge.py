@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from dtopk.arrays import Array, is_cupy
-from dtopk.frameworks.bridges import ForeignBridge, load_cupy
+from dtopk.frameworks.borrowing import ForeignBridge, load_cupy
 
 
 class JaxBridge(ForeignBridge):

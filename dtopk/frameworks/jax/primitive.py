@@ -16,7 +16,7 @@ from dtopk import call_cache
 from dtopk.arrays import Array, TopK
 from dtopk.call_cache import Layout, c_strides
 from dtopk.core.query import Query, Within
-from dtopk.frameworks.bridges import load_cupy
+from dtopk.frameworks.borrowing import load_cupy
 
 # A primitive, because only its lowering knows the platform, and with that the workspace.
 _SELECT = Primitive("dtopk_select")

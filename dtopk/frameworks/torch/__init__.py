@@ -15,7 +15,7 @@ from dtopk.call_cache import Exact, Request
 from dtopk.core import checks
 from dtopk.core.missing import filled
 from dtopk.core.query import Within
-from dtopk.frameworks import is_jax
+from dtopk.frameworks.kinds import is_jax
 from dtopk.frameworks.torch import gradients, kernels
 from dtopk.frameworks.torch.bridge import SIGNED, TorchBridge, numpy_dtype
 from dtopk.frameworks.torch.gradients import Tensor

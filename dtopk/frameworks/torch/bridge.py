@@ -9,7 +9,7 @@ import torch
 
 from dtopk.arrays import Array, is_cupy, is_dask
 from dtopk.frameworks import buffers
-from dtopk.frameworks.bridges import ForeignBridge, load_cupy
+from dtopk.frameworks.borrowing import ForeignBridge, load_cupy
 from dtopk.frameworks.torch import gradients
 from dtopk.frameworks.torch.gradients import Tensor, is_tracked
 

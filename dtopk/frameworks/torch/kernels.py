@@ -10,7 +10,7 @@ from dtopk import call_cache, native
 from dtopk.arrays import TopK
 from dtopk.call_cache import Exact, Layout, Request, Sizes
 from dtopk.core.query import Within
-from dtopk.frameworks.bridges import load_cupy
+from dtopk.frameworks.borrowing import load_cupy
 from dtopk.frameworks.torch.bridge import (
     TorchBridge,
     as_numpy,

@@ -20,7 +20,7 @@ from dtopk.core.scoring import (
 )
 from dtopk.gpu.neighbors import card, plan, scans
 from dtopk.gpu.neighbors.params import Params, address_of
-from dtopk.gpu.neighbors.plan import DEPTH, Plan, kernel
+from dtopk.gpu.neighbors.plan import DEPTH, ScanPlan, kernel
 from dtopk.gpu.recipe import ceil_div, clamp, power_below, round_up
 
 LEAST_TILE_BYTES = 64 << 20
@@ -145,7 +145,7 @@ def _find_frame(params: Params, base: Array) -> None:
     card.launch(kernel("find_frame", 512, ELEMENT=element_of(base.dtype)), 1, params)
 
 
-def _propose(queries: Array, chosen: Plan, params: Params, room: int) -> None:
+def _propose(queries: Array, chosen: ScanPlan, params: Params, room: int) -> None:
     """Lists each query's candidates."""
     xp, count, width = namespace(queries), len(queries), round_up(queries.shape[1], DEPTH)
     padded = round_up(count, max(chosen.tiles.queries, plan.FEW_QUERIES))
@@ -169,7 +169,7 @@ def _propose(queries: Array, chosen: Plan, params: Params, room: int) -> None:
     scans.scan(chosen, params, None, room)
 
 
-def _decide(search: Search, chosen: Plan, params: Params) -> tuple[Array, Array, Array]:
+def _decide(search: Search, chosen: ScanPlan, params: Params) -> tuple[Array, Array, Array]:
     """The scores and rows of each query, and whether it needs another attempt."""
     queries, base = params.arrays["queries"], params.arrays["base"]
     xp, count, k = namespace(base), len(queries), search.k

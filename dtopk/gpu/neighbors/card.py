@@ -9,7 +9,7 @@ from dtopk.arrays import Array
 from dtopk.gpu import nvrtc, program
 from dtopk.gpu.neighbors.params import Params
 from dtopk.gpu.neighbors.plan import WARP_GROUP_TARGET
-from dtopk.gpu.recipe import Kernel
+from dtopk.gpu.nvrtc import Kernel
 from dtopk.gpu.tuning import Device
 
 

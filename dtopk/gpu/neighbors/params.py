@@ -5,20 +5,10 @@ from itertools import accumulate
 import numpy as np
 
 from dtopk.arrays import Array, is_cupy, namespace
-from dtopk.core.scoring import Bound
+from dtopk.gpu import nvrtc
 from dtopk.gpu.recipe import round_up
 
-# Each takes eight bytes.
-FIELDS = (
-    *("metric", "width", "padded_width", "k", *Bound._fields),
-    *("base", "base_pitch", "rows", "frame", "points", "row_terms"),
-    *("queries", "query_pitch", "query_count", "wide_queries", "directions", "query_terms"),
-    *("where", "excluded", "excluded_starts", "excluded_stops", "first_row"),
-    *("stride", "scanned", "spans", "rank", "tiles_per_block", "maxima", "thresholds"),
-    *("products", "first_column", "columns"),
-    *("capacity", "shares", "counts", "candidates", "slots", "unsettled"),
-    *("scores", "found", "narrowed"),
-)
+FIELDS = nvrtc.fields_of("neighbors/search.cuh", "Search")
 _PLACES = {name: place for place, name in enumerate(FIELDS)}
 
 

@@ -9,7 +9,8 @@ import math
 from functools import lru_cache
 from typing import NamedTuple
 
-from dtopk.gpu.recipe import Kernel, ceil_div, clamp
+from dtopk.gpu.nvrtc import Kernel
+from dtopk.gpu.recipe import ceil_div, clamp
 from dtopk.gpu.tuning import Device
 
 WARP_GROUP_TARGET = "sm_90a"
@@ -78,7 +79,7 @@ class Sample(NamedTuple):
     rank: int
 
 
-class Plan(NamedTuple):
+class ScanPlan(NamedTuple):
     scan: str  # "raw", "tiles" or "products"
     tiles: Tiles
     sample: Sample | None
@@ -97,7 +98,7 @@ class Plan(NamedTuple):
 @lru_cache(maxsize=1024)
 def choose(
     queries: int, rows: int, width: int, k: int, raw: bool, effort: int, device: Device
-) -> Plan:
+) -> ScanPlan:
     """`raw` says that the base can be scanned as it is stored, and has no prepared copy."""
     fitting = [tiles for tiles in TILES if tiles.suits(device)] or [TILES[-1]]
     tiles = next((tiles for tiles in fitting if 2 * queries > tiles.queries), fitting[-1])
@@ -116,8 +117,8 @@ def choose(
             sample = min(usable, key=cost)
             likely_most = sample.stride * int(sample.rank + 4 * math.sqrt(sample.rank) + 4)
             capacity = max(2 * likely_most, LEAST_CAPACITY) * 16**effort
-            return Plan(scan, tiles, sample, min(capacity, rows))
-    return Plan("products", tiles, None, rows)
+            return ScanPlan(scan, tiles, sample, min(capacity, rows))
+    return ScanPlan("products", tiles, None, rows)
 
 
 def kernel(name: str, threads: int, **macros: int | str) -> Kernel:

@@ -6,7 +6,7 @@ from dtopk.arrays import Array, namespace
 from dtopk.core.scoring import element_of, slices
 from dtopk.gpu.neighbors import card
 from dtopk.gpu.neighbors.params import Params
-from dtopk.gpu.neighbors.plan import RAW_SPAN, Plan, Sample, kernel
+from dtopk.gpu.neighbors.plan import RAW_SPAN, Sample, ScanPlan, kernel
 from dtopk.gpu.recipe import ceil_div, power_above
 
 RAW_THREADS = 128
@@ -16,7 +16,7 @@ PRODUCT_THREADS = 256
 PRODUCT_LOADS = 8  # as in the kernel
 
 
-def scan(plan: Plan, params: Params, sample: Sample | None, room: int) -> None:
+def scan(plan: ScanPlan, params: Params, sample: Sample | None, room: int) -> None:
     """Scans `sample`, or else every row. `room` is the bytes that products may take."""
     base, queries = params.arrays["base"], len(params.arrays["queries"])
     stride, scanned = sample[:2] if sample else (1, len(base))
@@ -42,7 +42,7 @@ def _scan_raw(params: Params, base: Array, queries: int, scanned: int, sampling:
     card.launch(scanner, ceil_div(scanned, RAW_SPAN * RAW_THREADS // 32), params)
 
 
-def _scan_tiles(params: Params, plan: Plan, queries: int, scanned: int, sampling: bool) -> None:
+def _scan_tiles(params: Params, plan: ScanPlan, queries: int, scanned: int, sampling: bool) -> None:
     assert plan.sample is not None
     tiles, hits = plan.tiles, 0 if sampling else plan.sample.rank * plan.sample.stride
     per_block = plan.tiles_per_block(scanned, queries, hits, card.describe())

@@ -7,8 +7,10 @@ from dtopk.gpu.recipe import WARP, RecipeBuilder, ceil_div, clamp
 from dtopk.gpu.strategy.radix import radix_select, reserve_for_radix_select
 from dtopk.gpu.strategy.sieving import try_sieve
 
-OWNED_WINDOWS = 4  # as in `kernels/deal.cu`
-MOST_THINNED_WINDOWS = 1 << 23  # that the links of `kernels/thin.cuh` tell apart, in any list
+OWNED_WINDOWS = 4  # as in `kernels/approximate/deal.cu`
+MOST_THINNED_WINDOWS = (
+    1 << 23
+)  # that the links of `kernels/sieving/thin.cuh` tell apart, in any list
 
 
 def select(builder: RecipeBuilder, dealt: Windows, start: int, aggregate: bool) -> None:
@@ -47,8 +49,8 @@ def _deal(builder: RecipeBuilder, aggregate: bool) -> None:
         builder.reserve(candidates=windows * builder.entry_bytes)
         reserve_for_radix_select(builder)
     blocks = ceil_div(warps * parts * WARP, threads)
-    builder.launch("deal", blocks, threads, ACROSS_ROWS=across_rows, BLOCKS=resident)
+    builder.launch("approximate/deal", blocks, threads, ACROSS_ROWS=across_rows, BLOCKS=resident)
     if parts > 1:
-        builder.launch("join_parts", ceil_div(rows * windows, 128), 128)
+        builder.launch("approximate/join_parts", ceil_div(rows * windows, 128), 128)
     if aggregate:
         radix_select(builder)

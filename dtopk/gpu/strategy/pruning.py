@@ -15,7 +15,7 @@ from dtopk.gpu.recipe import (
 from dtopk.gpu.strategy.radix import radix_shared_bytes
 
 SECTOR_BYTES = 32
-QUAD = 4  # as in `kernels/short_rows.cu`
+QUAD = 4  # as in `kernels/pruning/short_rows.cu`
 
 
 def tournament(builder: RecipeBuilder) -> None:
@@ -25,7 +25,7 @@ def tournament(builder: RecipeBuilder) -> None:
     threads = builder.tuning.short_threads
     blocks = ceil_div(builder.rows * lanes, threads)
     shared_bytes = threads * spans * QUAD * max(builder.key_bytes, 4)
-    builder.launch("short_rows", blocks, threads, shared_bytes, LANES=lanes, SPANS=spans)
+    builder.launch("pruning/short_rows", blocks, threads, shared_bytes, LANES=lanes, SPANS=spans)
 
 
 def try_block_per_row(builder: RecipeBuilder) -> bool:
@@ -64,7 +64,7 @@ def try_block_per_row(builder: RecipeBuilder) -> bool:
     if span and not fused:
         _span_maxima(builder, span)
     builder.launch(
-        *("prune", rows, threads, shared_bytes),
+        *("pruning/prune", rows, threads, shared_bytes),
         SPAN=span,
         FUSED=fused,
         LOADS=max(tuning.fused_loads, span // WARP) if fused else 0,
@@ -94,9 +94,11 @@ def _span_maxima(builder: RecipeBuilder, span: int) -> None:
     if builder.strided:
         across = min(power_above(builder.rows), WARP)
         blocks = ceil_div(builder.rows, across) * ceil_div(spans * across, threads)
-        builder.launch("column_maxima", blocks, threads, SPAN=span, ACROSS=across)
+        builder.launch("pruning/column_maxima", blocks, threads, SPAN=span, ACROSS=across)
     else:
         loads = max(builder.tuning.maxima_loads, span // WARP)
         per_row = ceil_div(spans * span, threads * loads)
         builder.set(blocks_per_row=per_row)
-        builder.launch("row_maxima", builder.rows * per_row, threads, SPAN=span, LOADS=loads)
+        builder.launch(
+            "pruning/row_maxima", builder.rows * per_row, threads, SPAN=span, LOADS=loads
+        )

@@ -19,7 +19,7 @@ SAMPLE_THREADS = 256
 BINS_PER_THREAD = 4
 OUTBOX_BYTES = 1024
 TALLY_WORDS = 6
-MOST_HITS = 64  # the bits of the widest `Hits` in `kernels/filter.cu`
+MOST_HITS = 64  # the bits of the widest `Hits` in `kernels/radix/filter.cu`
 
 
 def select(builder: RecipeBuilder, may_sample: bool = True) -> None:
@@ -37,7 +37,7 @@ def select(builder: RecipeBuilder, may_sample: bool = True) -> None:
 
 
 def clear(builder: RecipeBuilder) -> None:
-    builder.launch("clear", ceil_div(builder.params.cleared_words, 1024), 256)
+    builder.launch("radix/clear", ceil_div(builder.params.cleared_words, 1024), 256)
 
 
 def _sample(builder: RecipeBuilder) -> None:
@@ -60,7 +60,7 @@ def _sample(builder: RecipeBuilder) -> None:
     builder.set(groups=groups, group_size=draws // groups, **bracket._asdict())
     reserve_for_radix_select(builder)
     builder.reserve(samples=groups * entry, brackets=2 * entry, candidates=bracket.capacity * entry)
-    builder.launch("sample", rows * draws // SAMPLE_THREADS, SAMPLE_THREADS)
+    builder.launch("radix/sample", rows * draws // SAMPLE_THREADS, SAMPLE_THREADS)
 
 
 def _filter(builder: RecipeBuilder) -> None:
@@ -78,7 +78,9 @@ def _filter(builder: RecipeBuilder) -> None:
     per_row = clamp(per_row, 1, ceil_div(n, threads * loads * builder.vector))
     builder.set(blocks_per_row=per_row)
     shared_bytes = max(_outbox_bytes(threads), 2 * groups * builder.entry_bytes)
-    builder.launch("filter", rows * per_row, threads, shared_bytes, LOADS=loads, BLOCKS=resident)
+    builder.launch(
+        "radix/filter", rows * per_row, threads, shared_bytes, LOADS=loads, BLOCKS=resident
+    )
 
 
 def _radix_shape(builder: RecipeBuilder) -> tuple[int, int]:
@@ -118,7 +120,7 @@ def radix_select(builder: RecipeBuilder) -> None:
     team, threads = _radix_shape(builder)
     builder.set(blocks_per_row=team)
     builder.launch(
-        *("radix_select", builder.rows * team, threads, _outbox_bytes(threads), team > 1),
+        *("radix/radix_select", builder.rows * team, threads, _outbox_bytes(threads), team > 1),
         FEW=_few_entries(builder),
         BLOCKS=builder.blocks_for(MOST_THREADS, threads),
     )
@@ -135,12 +137,12 @@ def _sort_winners(builder: RecipeBuilder) -> None:
         run if blocks <= builder.device.multiprocessors else run // 4, WARP, MOST_THREADS
     )
     builder.set(blocks_per_row=per_row, run=run, capacity=run)
-    builder.launch("sort_runs", blocks, threads, 2 * run * entry)
+    builder.launch("radix/sort_runs", blocks, threads, 2 * run * entry)
     if 2 * run < k:
         builder.release_after("winners")
         builder.reserve(merged=k * entry)
     while (params := builder.params).run < k:
-        builder.launch("merge_runs", blocks, threads, run * entry)
+        builder.launch("radix/merge_runs", blocks, threads, run * entry)
         builder.set(run=2 * params.run, winners=params.merged, merged=params.winners)
 
 

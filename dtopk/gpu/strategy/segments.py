@@ -42,11 +42,11 @@ def select(builder: RecipeBuilder, segments: Segments) -> None:
     if by_warps:
         _short_segments(builder)
     else:
-        builder.launch("queue_segments", ceil_div(builder.rows, 256), 256)
+        builder.launch("segments/queue_segments", ceil_div(builder.rows, 256), 256)
     if pieces:
         resident = builder.blocks_for(tuning.sieve_residents, block.threads)
         at_once = resident * builder.device.multiprocessors
-        sieving.launch(builder, "long_segments", min(pieces, at_once), block)
+        sieving.launch(builder, "segments/long_segments", min(pieces, at_once), block)
     return None
 
 
@@ -59,7 +59,10 @@ def _short_segments(builder: RecipeBuilder) -> None:
     builder.set(short_length=tuning.segment_n, run=run)
     blocks = ceil_div(ceil_div(builder.rows, run) * WARP, threads)
     builder.launch(
-        "short_segments", blocks, threads, BLOCKS=builder.blocks_for(resident * 3 // 4, threads)
+        "segments/short_segments",
+        blocks,
+        threads,
+        BLOCKS=builder.blocks_for(resident * 3 // 4, threads),
     )
 
 
@@ -71,4 +74,4 @@ def _list_members(builder: RecipeBuilder, groups: int) -> None:
     builder.set(tallies=builder.params.groups_found, cleared_words=words)
     radix.clear(builder)
     for step, count in (COUNT, builder.n), (RESERVE, groups), (PLACE, builder.n):
-        builder.launch("list_members", ceil_div(count, 256), 256, STEP=step)
+        builder.launch("segments/list_members", ceil_div(count, 256), 256, STEP=step)

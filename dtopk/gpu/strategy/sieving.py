@@ -6,13 +6,13 @@ from dtopk.gpu import sampling
 from dtopk.gpu.recipe import MOST_THREADS, WARP, RecipeBuilder, ceil_div, clamp, power_above
 from dtopk.gpu.strategy.radix import radix_shared_bytes
 
-CROWD = 32  # as in `kernels/distribute.cuh`
-FEW_DRAWS = 64  # as in `kernels/sieve.cuh`
+CROWD = 32  # as in `kernels/sieving/distribute.cuh`
+FEW_DRAWS = 64  # as in `kernels/sieving/sieve.cuh`
 HELD_BYTES = 64  # a thread holds its share of the list in 16 registers
 
 
 class Block(NamedTuple):
-    """The shape of a block that includes `kernels/sieve.cuh`."""
+    """The shape of a block that includes `kernels/sieving/sieve.cuh`."""
 
     threads: int
     held: int  # entries of the list in each thread
@@ -55,9 +55,9 @@ def try_sieve(builder: RecipeBuilder, least_listed: int) -> bool:
             tallies=parts * builder.position_bytes,
             partials=parts * block.capacity * builder.entry_bytes,
         )
-        launch(builder, "sift_parts", rows * parts, block)
+        launch(builder, "sieving/sift_parts", rows * parts, block)
     starts_early = in_parts and builder.device.capability >= 90
-    launch(builder, "sieve", rows, block, starts_early, PARTS=in_parts, THINNED=thinned)
+    launch(builder, "sieving/sieve", rows, block, starts_early, PARTS=in_parts, THINNED=thinned)
     return True
 
 

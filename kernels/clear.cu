@@ -1,4 +1,0 @@
-// Clears the counters in the workspace, where no other kernel can do that on the side.
-#include "team.cuh"
-
-KERNEL(clear, 1) { clear_tallies(params); }
