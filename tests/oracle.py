@@ -5,11 +5,20 @@ import math
 import numpy as np
 
 
-def ranking(x, largest=True, nan="last"):
+def magnitudes(x):
+    if x.dtype.kind == "i":  # Python's integers do not overflow
+        return np.array([abs(n) for n in x.ravel().tolist()], np.uint64).reshape(x.shape)
+    if x.dtype.kind in "bum":
+        return np.abs(x)
+    return (x.view(f"u{x.itemsize}") << 1 >> 1).view(x.dtype)  # which keeps a NaN's payload
+
+
+def ranking(x, largest=True, nan="last", by_magnitude=False):
     """The positions along the last axis, best first."""
     mask = np.ma.getmaskarray(x)
     x = np.ma.getdata(x)
     x = x.astype(x.dtype.newbyteorder("="))
+    x = magnitudes(x) if by_magnitude else x
     direction = -1 if largest else 1
     if x.dtype.kind in "biumM":
         missing = np.isnat(x) if x.dtype.kind in "mM" else np.zeros(x.shape, bool)
@@ -40,9 +49,9 @@ def as_rows(x, axis):
     return x.transpose(kept + axes).reshape(shape), -1
 
 
-def topk(x, k, axis=-1, largest=True, nan="last"):
+def topk(x, k, axis=-1, largest=True, nan="last", by_magnitude=False):
     rows, axis = as_rows(x, axis)
-    indices = ranking(rows, largest, nan)[..., :k]
+    indices = ranking(rows, largest, nan, by_magnitude)[..., :k]
     values = np.take_along_axis(rows, indices, -1)
     return np.moveaxis(values, -1, axis), np.moveaxis(indices, -1, axis)
 
@@ -56,18 +65,21 @@ def lap_shift(seed, lap):
     return (z ^ (z >> 31)) >> 32
 
 
-def padding_value(dtype, largest=True):
+def padding_value(dtype, largest=True, by_magnitude=False):
+    if dtype.kind == "i" and by_magnitude:
+        return 0 if largest else np.iinfo(dtype).min
     if dtype.kind in "iu":
         return np.iinfo(dtype).min if largest else np.iinfo(dtype).max
     return {"b": not largest, "m": "NaT", "M": "NaT"}.get(dtype.kind, np.nan)
 
 
-def topk_among(x, competes, k, axis=-1, largest=True, nan="last"):
+def topk_among(x, competes, k, axis=-1, largest=True, nan="last", by_magnitude=False):
     """The best `k` of the entries that are true in `competes`, and then padding."""
     (rows, result_axis), (competes, _) = as_rows(x, axis), as_rows(competes, axis)
-    ranked = ranking(rows, largest, nan)
+    ranked = ranking(rows, largest, nan, by_magnitude)
     values = np.full(
-        (*rows.shape[:-1], k), np.array(padding_value(x.dtype, largest)).astype(x.dtype)
+        (*rows.shape[:-1], k),
+        np.array(padding_value(x.dtype, largest, by_magnitude)).astype(x.dtype),
     )
     values = np.ma.masked_array(values, False) if np.ma.isMA(x) else values
     indices = np.full(values.shape, -1)
@@ -103,13 +115,15 @@ def group_topk(x, k, groups, num_groups, axis=-1, stored=True, **order):
     return tuple(a.take(np.arange(num_groups), axis) for a in (values, np.stack(indices, axis)))
 
 
-def approx_topk(x, k, count, axis=-1, largest=True, nan="last", seed=0, start=0):
+def approx_topk(
+    x, k, count, axis=-1, largest=True, nan="last", seed=0, start=0, by_magnitude=False
+):
     """The best entry of each of `count` windows: the best `k` of them, or all if `k` is None."""
     rows, axis = as_rows(x, axis)
     positions = start + np.arange(rows.shape[-1])
     shifts = np.array([lap_shift(seed, lap) for lap in range(positions[-1] // count + 1)])
     window = (positions + shifts[positions // count]) % count
-    ranked = ranking(rows, largest, nan)
+    ranked = ranking(rows, largest, nan, by_magnitude)
     indices = np.full((*rows.shape[:-1], count if k is None else k), -1)
     for row in np.ndindex(rows.shape[:-1]):
         filled, first = np.unique(window[ranked[row]], return_index=True)
@@ -118,7 +132,7 @@ def approx_topk(x, k, count, axis=-1, largest=True, nan="last", seed=0, start=0)
         else:
             indices[row][: len(first)] = ranked[row][np.sort(first)[:k]]
     values = np.take_along_axis(rows, indices, -1)
-    values[indices < 0] = np.array(padding_value(x.dtype, largest)).astype(x.dtype)
+    values[indices < 0] = np.array(padding_value(x.dtype, largest, by_magnitude)).astype(x.dtype)
     return np.moveaxis(values, -1, axis), np.moveaxis(indices, -1, axis)
 
 

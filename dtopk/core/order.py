@@ -7,9 +7,13 @@ unsigned integers of four widths:
 
 The flips put the values in order, with one sign's NaNs at each end. The rotation wraps around, and
 so carries the NaNs of one end over to the other. The clamp to `[floor, ceiling]` makes them tie.
+
+An order by magnitude has a sixth constant, and first replaces the bits with the signed absolute
+value of `bits & magnitude_mask`. The mask drops the sign of a float, and keeps all of an integer.
+Such keys do not tell the sign, so the winners' values have to be read again.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -29,6 +33,7 @@ class Order:
     dtype: np.dtype[Any]
     largest: bool
     nan: str
+    by_magnitude: bool
     unsigned: np.dtype[Any]  # the type of bits and of keys
     flip: int
     negative_flip: int
@@ -36,16 +41,12 @@ class Order:
     floor: int
     ceiling: int
     padding: int  # the bits of the value that goes with index -1
+    worst: int  # the bits of a value whose key is `floor`
+    magnitude_mask: int = 0  # 0 where the bits rank as they are
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Orders are compared and hashed by identity, which a copy would not keep.
-        return order_for, (self.dtype, self.largest, self.nan)
-
-    @property
-    def worst(self) -> int:
-        """The bits of a value that ranks below, or ties with, every other."""
-        flipped = -self.rotation % (1 << 8 * self.unsigned.itemsize) ^ self.flip
-        return flipped ^ self.negative_flip if flipped > self.negative_flip else flipped
+        return order_for, (self.dtype, self.largest, self.nan, self.by_magnitude)
 
     def bits(self, values: Array) -> Array:
         """`values` as unsigned integers: a view, unless they are in another byte order."""
@@ -81,6 +82,9 @@ class Order:
 
     def keys(self, bits: Array) -> Array:
         xp, unsigned = namespace(bits), self.unsigned.type
+        if self.magnitude_mask:
+            signed = (bits & unsigned(self.magnitude_mask)).view(f"i{bits.itemsize}")
+            bits = xp.abs(signed).view(self.unsigned)
         keys = bits ^ unsigned(self.flip)
         if self.negative_flip:
             keys ^= (bits >> unsigned(8 * bits.itemsize - 1)) * unsigned(self.negative_flip)
@@ -99,9 +103,12 @@ def check_nan_rule(nan: object) -> None:
         raise ValueError(f"nan must be 'last', 'largest' or 'total', got nan={nan!r}")
 
 
-def order_for(dtype: np.dtype[Any], largest: bool = True, nan: str = "last") -> Order:
+def order_for(
+    dtype: np.dtype[Any], largest: bool = True, nan: str = "last", by_magnitude: bool = False
+) -> Order:
     check_nan_rule(nan)
-    return _derive(dtype, checks.flag("largest", largest), nan)
+    derive = _derive_by_magnitude if checks.flag("by_magnitude", by_magnitude) else _derive
+    return derive(dtype, checks.flag("largest", largest), nan)
 
 
 @cache
@@ -134,7 +141,26 @@ def _derive(dtype: np.dtype[Any], largest: bool, nan: str) -> Order:
     else:
         padding = int(not largest) if dtype.kind == "b" else flip
 
-    unsigned = np.dtype(f"u{dtype.itemsize}")
-    return Order(
-        dtype, largest, nan, unsigned, flip, negative_flip, rotation & ones, floor, ceiling, padding
-    )
+    flipped = -rotation & ones ^ flip
+    worst = flipped ^ negative_flip if flipped >= sign else flipped
+    constants = flip, negative_flip, rotation & ones, floor, ceiling, padding, worst
+    return Order(dtype, largest, nan, False, np.dtype(f"u{dtype.itemsize}"), *constants)
+
+
+@cache
+def _derive_by_magnitude(dtype: np.dtype[Any], largest: bool, nan: str) -> Order:
+    """The plain order of the absolute values, in which the least integer is not negative."""
+    plain = _derive(dtype, largest, nan)
+    if dtype.kind == "M":
+        raise TypeError(f"by_magnitude needs numbers or durations, but got dates of dtype {dtype}")
+    if dtype.kind in "bu":
+        return replace(plain, by_magnitude=True)
+    sign = 1 << 8 * dtype.itemsize - 1
+    mask = sign - 1 if dtype.name in _MANTISSA_BITS else 2 * sign - 1
+    order = replace(plain, by_magnitude=True, magnitude_mask=mask, negative_flip=0)
+    if dtype.kind == "i":
+        order = replace(order, flip=plain.flip ^ sign, padding=0 if largest else sign)
+    # Zero, the greatest integer or NaN, and the least integer or NaT: one of them ranks last.
+    ends = np.array([0, sign - 1, sign], order.unsigned)
+    keys = order.keys(ends)
+    return replace(order, floor=int(keys.min()), worst=int(ends[keys.argmin()]))

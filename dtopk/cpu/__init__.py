@@ -22,7 +22,7 @@ REPEATS = 64  # a small call that has come so often is in a loop, where Numba's 
 FEW_ROWS, FEW_WINNERS, FEW_BYTES = 64, 1024, 4 << 20
 
 _allowance = 0  # what NumPy may still spend within `briefly`
-_bound_widths: set[int] = set()
+_bound: set[tuple[int, bool]] = set()  # the widths, plain or by magnitude, that have a kernel
 
 
 @contextmanager
@@ -58,12 +58,13 @@ def kernel_for(
 ) -> Callable[[Array, Array, Array], None] | None:
     """`rows.bind` for contiguous rows of a small call, if that pays after so many `calls` of it."""
     width = order.unsigned.itemsize
+    kind = width, order.magnitude_mask != 0
     if batch > FEW_ROWS or k > FEW_WINNERS or batch * n * width > FEW_BYTES or avoids_compiler():
         return None
-    if batch * n <= SMALL and calls < REPEATS and width not in _bound_widths:
+    if batch * n <= SMALL and calls < REPEATS and kind not in _bound:
         return None
     kernel: Callable[..., None] = load("dtopk.cpu.rows").bind(n, k, order, sorted)
-    _bound_widths.add(width)
+    _bound.add(kind)
     return kernel
 
 

@@ -20,7 +20,11 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Nothing compiled allocates or raises, so it needs neither Numba's runtime nor checks for zero.
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
-_COMPILED: dict[tuple[Any, int], Any] = {}  # by function and dtype
+_COMPILED: dict[tuple[Any, ...], Any] = {}  # by function, dtype and variants
+
+
+class Variant:
+    """Marks a type of argument for which a `kernel` is compiled separately."""
 
 
 def scratch(count: int, dtype: Any) -> Array:
@@ -62,17 +66,20 @@ def unchecked(function: Any, rows: Array, *arguments: Any) -> Callable[..., None
 
 
 def _compiled(function: Any, rows: Array, arguments: tuple[Any, ...]) -> Any:
-    key = function, rows.dtype
+    variants = [type(a).__name__ for a in arguments if isinstance(a, Variant)]
+    key = function, rows.dtype, *variants
     if key not in _COMPILED:
         with FIRST_USE:
             if key not in _COMPILED:
-                _COMPILED[key] = _compile(function, rows, arguments)
+                _COMPILED[key] = _compile(function, rows, arguments, variants)
     return _COMPILED[key]
 
 
-def _compile(function: Any, rows: Array, arguments: tuple[Any, ...]) -> Any:
+def _compile(function: Any, rows: Array, arguments: tuple[Any, ...], variants: list[str]) -> Any:
     named = FunctionType(function.__code__, function.__globals__)
-    named.__qualname__ = f"{function.__name__}_{rows.dtype}_{caching.edition()}"
+    named.__qualname__ = "_".join(
+        [function.__name__, str(rows.dtype), *variants, caching.edition()]
+    )
     compiled = numba.njit(named, nogil=True, **_OPTIONS)
     caching.enable(compiled)
     element = numba.from_dtype(rows.dtype)

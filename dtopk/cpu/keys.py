@@ -1,13 +1,14 @@
 """Keys as the kernels see them: signed, since that is what every vector unit can compare."""
 
+from collections import namedtuple
 from functools import cache
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from dtopk.core.order import Order
-from dtopk.cpu.compiling import Key, Pointer, inlined
-from dtopk.cpu.vectors import maximum, minimum, to_bits
+from dtopk.cpu.compiling import Key, Pointer, Variant, inlined
+from dtopk.cpu.vectors import is_invertible, maximum, minimum, to_bits
 
 
 class Constants(NamedTuple):
@@ -22,13 +23,18 @@ class Constants(NamedTuple):
     padding: Key
 
 
+class Magnitudes(namedtuple("Magnitudes", [*Constants._fields, "mask"]), Variant):  # type: ignore[misc]
+    """The `Constants` of an order by magnitude. Kernels are compiled apart for them."""
+
+
 @cache
 def constants_of(order: Order) -> Constants:
     top = 1 << 8 * order.unsigned.itemsize - 1
     to_key = order.flip ^ top, order.negative_flip, order.rotation
     limits = order.floor ^ top, order.ceiling ^ top, top
-    unsigned = np.array([*to_key, *limits, order.padding], order.unsigned)
-    return Constants(*unsigned.view(f"i{unsigned.itemsize}"))
+    unsigned = np.array([*to_key, *limits, order.padding, order.magnitude_mask], order.unsigned)
+    *constants, mask = unsigned.view(f"i{unsigned.itemsize}")
+    return cast(Constants, Magnitudes._make([*constants, mask])) if mask else Constants(*constants)
 
 
 @inlined
@@ -38,5 +44,7 @@ def clamp(keys: Key, order: Constants) -> Key:
 
 @inlined
 def bits_behind(key: Key, row: Pointer, offset: int, order: Constants) -> Key:
-    """`row[offset]`, whose key is `key`. Only a clamped key needs the trip to memory."""
-    return to_bits(key, order) if order.floor < key < order.ceiling else row[offset]
+    """`row[offset]`, whose key is `key`. Most keys spare the trip to memory."""
+    if is_invertible(order) and order.floor < key < order.ceiling:
+        return to_bits(key, order)
+    return row[offset]

@@ -260,6 +260,11 @@ def _flips(builder: Any, signs: Any, flip: Any, negative_flip: Any) -> Any:
     return builder.select(negative, builder.xor(flip, negative_flip), flip)
 
 
+def _has_mask(order: Any) -> bool:
+    """Whether `order` is a `keys.Magnitudes`, which has one more constant."""
+    return bool(order.type.count == 8)
+
+
 def _constants(builder: Any, order: Any, model: Any) -> list[Any]:
     return [like(builder, value, model) for value in cgutils.unpack_tuple(builder, order, 3)]
 
@@ -268,12 +273,23 @@ def _constants(builder: Any, order: Any, model: Any) -> list[Any]:
 def to_keys(builder: Any, bits: Any, order: Any) -> Any:
     """Keys before the clamp, which keeps their order and so can wait until few are left."""
     flip, negative_flip, rotation = _constants(builder, order, bits.type)
-    return builder.add(builder.xor(bits, _flips(builder, bits, flip, negative_flip)), rotation)
+    if _has_mask(order):
+        masked = builder.and_(bits, like(builder, builder.extract_value(order, 7), bits.type))
+        bits = _call(builder, "abs", bits.type, masked, cgutils.false_bit)
+    else:
+        flip = _flips(builder, bits, flip, negative_flip)
+    return builder.add(builder.xor(bits, flip), rotation)
+
+
+@operation(lambda order: types.boolean)
+def is_invertible(builder: Any, order: Any) -> Any:
+    """A constant of the compiled code."""
+    return cgutils.false_bit if _has_mask(order) else cgutils.true_bit
 
 
 @operation(_first)
 def to_bits(builder: Any, keys: Any, order: Any) -> Any:
-    """The inverse of `to_keys`."""
+    """The inverse of `to_keys`, where that `is_invertible`."""
     flip, negative_flip, rotation = _constants(builder, order, keys.type)
     flipped = builder.sub(keys, rotation)
     return builder.xor(flipped, _flips(builder, builder.xor(flipped, flip), flip, negative_flip))

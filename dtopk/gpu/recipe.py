@@ -83,6 +83,7 @@ class RecipeBuilder:
             "MASKED": limits.where_strides is not None,
             "SEGMENTED": segments is not None,
             "SHUFFLED": shuffled,
+            "BY_MAGNITUDE": order.magnitude_mask != 0,
         }
 
         windows = problem.windows.count if problem.windows else 0
@@ -173,6 +174,7 @@ def _order_fields(order: Order) -> dict[str, int]:
     reverses = order.flip & 1
     flip = (order.flip + reverses << spare) - reverses
     return {
+        "magnitude_mask": order.magnitude_mask << spare,
         "negative_flip": order.negative_flip << spare,
         "scale": -1 if reverses else 1,
         "offset": flip + (order.rotation << spare),

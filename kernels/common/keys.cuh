@@ -51,10 +51,25 @@ __device__ inline Key flip_if_negative(const KernelParams& params, Key word) {
   return word ^ (-(word >> (kKeyBits - 1)) & Key(params.negative_flip));
 }
 
+// The mask also clears what lies below the element, which would disturb the negation.
+__device__ inline Key magnitude_of(const KernelParams& params, Key word) {
+  const Key mask = sizeof(Bits) == 1 ? ~Key(0) << kSpareBits : Key(params.magnitude_mask);
+  const Key masked = word & mask;
+#ifdef __CUDA_ARCH__
+  if constexpr (sizeof(Key) == 4) {  // `abs` of the least integer is undefined in C++, but not here
+    u32 magnitude;
+    asm("abs.s32 %0, %1;" : "=r"(magnitude) : "r"(u32(masked)));
+    return magnitude;
+  }
+#endif
+  return masked >> (kKeyBits - 1) ? -masked : masked;
+}
+
 // The key of the element in the top bits of `word`, still up there and not yet clamped. The flip
 // and the rotation are one multiply-add, which leaves the busier integer unit free.
 __device__ inline Key raw_key(const KernelParams& params, Key word) {
-  return flip_if_negative(params, word) * Key(params.scale) + Key(params.offset);
+  word = BY_MAGNITUDE ? magnitude_of(params, word) : flip_if_negative(params, word);
+  return word * Key(params.scale) + Key(params.offset);
 }
 
 __device__ inline Key settle(const KernelParams& params, Key raw) {
@@ -78,7 +93,7 @@ __device__ inline Key best_raw_key(const KernelParams& params, const Vector& vec
   return best;
 }
 
-// The inverse of `key_of`, for a key that the clamp has left alone.
+// The inverse of `key_of`, for a key that the clamp has left alone, and not BY_MAGNITUDE.
 __device__ inline Bits bits_of(const KernelParams& params, Key key) {
   const Key word = ((key << kSpareBits) - Key(params.offset)) * Key(params.scale);
   return flip_if_negative(params, word) >> kSpareBits;

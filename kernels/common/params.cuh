@@ -57,8 +57,8 @@ struct KernelParams {
   u64 sorted, index_bytes;
   u64 slot_bits;  // the low bits of an entry, which hold its place in the row
 
-  // The order. The first three act on an element that is shifted to the top of a register.
-  u64 negative_flip, scale, offset, floor, ceiling, worst, padding;
+  // The order. The first four act on an element that is shifted to the top of a register.
+  u64 magnitude_mask, negative_flip, scale, offset, floor, ceiling, worst, padding;
 
   // Which entries compete. A width is 0 where there is no such array.
   u64 starts_bytes, lengths_bytes;

@@ -13,7 +13,7 @@ __device__ inline const Bits* as_one_address(const Bits* address) {
 }
 
 __device__ inline Vector load_once(const Vector* from) {
-#if defined(__CUDA_ARCH__) && VECTOR_BYTES == 16
+#if defined(__CUDA_ARCH__) && VECTOR_BYTES == 16 && !BY_MAGNITUDE  // whose winners are read again
   const uint4 words = __ldcs(reinterpret_cast<const uint4*>(from));
   Vector vector;
   memcpy(&vector, &words, sizeof(vector));
@@ -118,11 +118,11 @@ struct Row {
   __device__ void write(Position rank, Key key, Position index) const {
     const u64 place = number * params.k + rank;
     const bool real = index < end - begin;
-    // Most values follow from their keys. NaNs that tie have lost their bits, and are read again.
+    // Most values follow from their keys. Magnitudes and NaNs that tie do not, and are read again.
     const bool clamped =
         sizeof(Bits) > 1 && (key == Key(params.floor) || key == Key(params.ceiling));
     Bits bits = real ? bits_of(params, key) : Bits(params.padding);
-    if (real & clamped) bits = at(index);
+    if (real & (BY_MAGNITUDE || clamped)) bits = at(index);
     params.values[place] = bits;
     i64 found = real ? i64(origin + index) : -1;
     if (SEGMENTED && real && params.label_bytes) {

@@ -70,23 +70,24 @@ def kernels_of(recipe):
     return " ".join(dict.fromkeys(launch.kernel.function for launch in recipe.launches))
 
 
-def variety(width, shape):
+def variety(width, shape, by_magnitude=False):
     """Each pattern once, while the dtypes of this width and the six orders take turns."""
     dtypes = cycle(dtype for dtype in GPU_DTYPES if dtype.itemsize == width)
+    if by_magnitude:  # which changes nothing without a sign
+        dtypes = (dtype for dtype in dtypes if dtype.kind not in "bu")
     orders = cycle(product([True, False], NAN_RULES))
     for seed, pattern in enumerate([*PATTERNS, "edges", "edges", "edges"]):
         largest, nan = next(orders)
-        yield make(pattern, shape, next(dtypes), seed), {"largest": largest, "nan": nan}
+        order = {"largest": largest, "nan": nan, "by_magnitude": by_magnitude}
+        yield make(pattern, shape, next(dtypes), seed), order
 
 
 widths = pytest.mark.parametrize("width", [1, 2, 4, 8])
 
 
-@widths
-@pytest.mark.parametrize("case", CASES)
-def test_strategy(run, case, width):
+def check_strategy(run, case, width, by_magnitude=False):
     rows, n, k, changes, kernels = CASES[case]
-    for turn, (x, order) in enumerate(variety(width, (rows, n))):
+    for turn, (x, order) in enumerate(variety(width, (rows, n), by_magnitude)):
         expected = oracle.topk(x, k, **order)
         if turn % 3:
             *result, recipe, _ = solve(run, x, k, order, changes, index_bytes=8 if turn % 2 else 4)
@@ -95,6 +96,23 @@ def test_strategy(run, case, width):
         else:
             result = solve(run, x, k, order, changes, sorted=False)[:2]
             oracle.assert_same(oracle.by_index(result), oracle.by_index(expected))
+
+
+@widths
+@pytest.mark.parametrize("case", CASES)
+def test_strategy(run, case, width):
+    check_strategy(run, case, width)
+
+
+@pytest.mark.parametrize(
+    ("case", "width"),
+    [
+        pytest.param(case, width, marks=() if case in ("split", "sieve") else pytest.mark.slow)
+        for case, width in zip(CASES, cycle([8, 2, 4, 1]))
+    ],
+)
+def test_strategy_by_magnitude(run, case, width):
+    check_strategy(run, case, width, by_magnitude=True)
 
 
 @pytest.mark.parametrize("width", [2, 4])

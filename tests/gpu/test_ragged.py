@@ -23,7 +23,8 @@ def best_among(x, competes, k, order):
         winners = positions[allowed[positions]][:k]
         found[: len(winners)] = winners
     values = np.take_along_axis(np.broadcast_to(x, competes.shape), indices, -1)
-    values[indices < 0] = np.array(oracle.padding_value(x.dtype, order["largest"])).astype(x.dtype)
+    padding = oracle.padding_value(x.dtype, order["largest"], order["by_magnitude"])
+    values[indices < 0] = np.array(padding).astype(x.dtype)
     return values, indices
 
 
@@ -68,9 +69,11 @@ def draw_mask(rng, rows, n, k, turn):
     return layouts[turn % 3]
 
 
-def check_limits(run, rows, n, k, changes, kernels, width, masked, transposed=False):
+def check_limits(
+    run, rows, n, k, changes, kernels, width, masked, transposed=False, by_magnitude=False
+):
     rng = np.random.default_rng(n)
-    for turn, (x, order) in enumerate(variety(width, (rows, n))):
+    for turn, (x, order) in enumerate(variety(width, (rows, n), by_magnitude)):
         starts, lengths, competes = draw_extents(rng, rows, n, k, [np.int32, np.int64][turn % 2])
         arrays = {"starts": starts, "lengths": lengths}
         limits = Limits(starts.itemsize, lengths.itemsize)
@@ -110,6 +113,11 @@ def test_limits(run, case, width, masked):
     check_limits(run, *CASES[case], width, masked)
 
 
+@pytest.mark.parametrize(("case", "width"), [("short rows", 1), ("fused", 2), ("sieve", 4)])
+def test_limits_by_magnitude(run, case, width):
+    check_limits(run, *CASES[case], width, True, by_magnitude=True)
+
+
 def test_limits_of_strided_rows(run):
     check_limits(run, 35, 1100, 4, {}, "column_maxima prune", 4, True, transposed=True)
 
@@ -132,15 +140,12 @@ def draw_sizes(rng, n):
     return rng.permutation([*sizes, n - sum(sizes) - 20])
 
 
-@pytest.mark.parametrize("shuffled", [False, True], ids=["offsets", "groups"])
-@pytest.mark.parametrize(
-    ("k", "width", "kernels"),
-    [(10, 4, WARPS), (32, 8, WARPS), (70, 4, BLOCKS), (2500, 2, "radix_select sort_runs")],
-)
-def test_segments(run, k, width, kernels, shuffled):
+def check_segments(run, k, width, kernels, shuffled, by_magnitude=False):
     rng, n = np.random.default_rng(k), 7000
     changes = SMALL_PIECES | UNSAMPLED | {"piece_n": 2048 if k < 100 else 10**5}
-    for turn, (x, order) in enumerate(islice(variety(width, (2, n)), 9 if k < 100 else 3)):
+    for turn, (x, order) in enumerate(
+        islice(variety(width, (2, n), by_magnitude), 9 if k < 100 else 3)
+    ):
         sizes, dtype = draw_sizes(rng, n), [np.int32, np.int64][turn % 2]
         bounds = (7 + np.cumsum([0, *sizes])).astype(dtype)
         groups = np.searchsorted(bounds, np.arange(n), "right").astype(dtype) - 1
@@ -162,6 +167,21 @@ def test_segments(run, k, width, kernels, shuffled):
         if "labels" in arrays:
             indices = np.where(indices < 0, indices, labels[indices])
         assert_same(result, (values, indices), options["sorted"])
+
+
+@pytest.mark.parametrize("shuffled", [False, True], ids=["offsets", "groups"])
+@pytest.mark.parametrize(
+    ("k", "width", "kernels"),
+    [(10, 4, WARPS), (32, 8, WARPS), (70, 4, BLOCKS), (2500, 2, "radix_select sort_runs")],
+)
+def test_segments(run, k, width, kernels, shuffled):
+    check_segments(run, k, width, kernels, shuffled)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("k", "width", "kernels"), [(10, 1, WARPS), (70, 4, BLOCKS)])
+def test_segments_by_magnitude(run, k, width, kernels):
+    check_segments(run, k, width, kernels, k > 32, by_magnitude=True)
 
 
 @pytest.mark.parametrize("k", [10, 70])
