@@ -8,6 +8,7 @@ import xarray as xr
 from dtopk.api import topk
 from dtopk.groups import group_topk
 from dtopk.labelled import dates
+from dtopk.labelled.grouping import GroupBy
 from dtopk.labelled.selection import Selection
 
 __all__ = ["DataArrayAccessor", "DatasetAccessor", "encode_dates"]
@@ -36,7 +37,7 @@ class DataArrayAccessor:
         k: int,
         dim: Hashable | Iterable[Hashable],
         *,
-        groupby: Hashable | xr.DataArray | None = None,
+        groupby: GroupBy = None,
         rank_dim: Hashable = "nth",
         largest: bool = True,
         sorted: bool = True,
@@ -49,14 +50,15 @@ class DataArrayAccessor:
             k: How many entries to keep.
             dim: One dimension or several. They become `rank_dim`, which runs from the best entry.
             groupby: Ranks each group by itself: a coordinate's name, a part of a date such as
-                "time.year", or a 1-D array along `dim`. The groups become a dimension before
-                `rank_dim`, and one with fewer than `k` entries ends in padding.
+                "time.year", a 1-D array along `dim`, or one of xarray's groupers, alone or as
+                `{name: grouper}`. The groups become a dimension before `rank_dim`, and one with
+                fewer than `k` entries ends in missing values.
             rank_dim: The name of the new dimension.
             largest, sorted, nan, split_every: As in `dtopk.topk`.
 
         Returns:
             The winners, whose coordinates along `dim` are NaN or NaT where a winner is missing.
-            Dask data stays lazy.
+            Integers that float64 would round then become objects. Dask data stays lazy.
 
         Raises:
             ValueError: If a name is unknown or in use, or `k` is out of range.
@@ -95,7 +97,7 @@ class DatasetAccessor:
         dim: Hashable | Iterable[Hashable],
         by: Hashable,
         *,
-        groupby: Hashable | xr.DataArray | None = None,
+        groupby: GroupBy = None,
         rank_dim: Hashable = "nth",
         largest: bool = True,
         sorted: bool = True,
@@ -137,15 +139,17 @@ def encode_dates(result: Result) -> Result:
         result: What `.dtopk.topk` gave. If it is lazy and may hold such dates, it is computed.
 
     Returns:
-        A copy with those dates as numbers, with `units`, `calendar` and a fill value. xarray reads
-        the fill value back as the epoch, so go by the winner being missing, not by its date.
+        A copy with those dates as numbers, with `units` and `calendar`. A missing date becomes the
+        year -99999, below the attribute `valid_min`. The netCDF4 library masks it, and xarray
+        shows that year.
 
     Example:
         >>> import numpy as np, xarray as xr, dtopk.xarray
         >>> days = xr.date_range("2000-01-01", periods=2, calendar="noleap")
         >>> best = xr.DataArray([1.0, np.nan], {"time": days}).dtopk.topk(2, "time")
-        >>> dtopk.xarray.encode_dates(best).time.values
-        array([ 0., nan])
+        >>> saved = xr.decode_cf(dtopk.xarray.encode_dates(best).to_dataset(name="best"))
+        >>> saved.time.dt.year.values.tolist()
+        [2000, -99999]
     """
     if isinstance(result, xr.DataArray):
         return _array_of(encode_dates(result.to_dataset(name=_UNNAMED)), result.name)
@@ -154,8 +158,7 @@ def encode_dates(result: Result) -> Result:
     encoded = {}
     for name, variable in result.variables.items():
         if name not in result.xindexes and dates.holds_calendar_dates(variable):
-            encoded[name] = numbers = dates.as_numbers(variable)
-            dates.keep_readable(numbers.data, numbers.attrs, dates.least_of(numbers.data))
+            encoded[name] = dates.with_blanks(dates.as_numbers(variable))
         elif variable.dtype == object and variable.isnull().all():  # no date tells the calendar
             encoded[name] = variable.astype(float)
     coords = {name: encoded.pop(name) for name in result.coords if name in encoded}

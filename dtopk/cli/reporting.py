@@ -11,10 +11,10 @@ import click
 from dask.utils import format_bytes
 
 from dtopk.cli.common import ProgressBar, print_table, say
-from dtopk.jobs.contents import Contents
 from dtopk.jobs.job import Job, Work
+from dtopk.jobs.outputs.contents import Contents
+from dtopk.jobs.outputs.formats import format_of
 from dtopk.jobs.running import machine_for
-from dtopk.jobs.stores import destinations
 
 PRINTED_ROWS, PRINTED_ENTRIES = 5, 100
 
@@ -30,7 +30,7 @@ def carry_out(
 ) -> None:
     started, tell = time.perf_counter(), _ignore if quiet else say
     if output is not None:
-        destinations.ending_of(output)  # before thousands of shards are opened
+        format_of(output)  # before thousands of shards are opened
     with _sigterm_as_ctrl_c(), ProgressBar() as bar:
         contents = ask()
         where = device, cluster, _ignore if quiet else bar

@@ -12,7 +12,7 @@ from dtopk.core.order import NAN_RULES
 from dtopk.io.storage.endings import FORMATS
 
 if TYPE_CHECKING:
-    from dtopk.jobs.contents import Contents
+    from dtopk.jobs.outputs.contents import Contents
 
 _RUN_EXAMPLES = """\b
 Examples:
@@ -225,7 +225,7 @@ def knn(
     """
     from dtopk.cli.reporting import carry_out
     from dtopk.io.inputs import open_input
-    from dtopk.jobs.contents import Bare
+    from dtopk.jobs.outputs.contents import Bare
     from dtopk.jobs.searching import Searching
 
     if exclude_key is not None and exclude is None:

@@ -1,10 +1,14 @@
-"""Gives the missing entries of an argument, such as a null among `groups`, their meaning."""
+"""Missing entries: what they mean in an argument, and what stands for them in a result."""
 
 from typing import Any
 
 import numpy as np
 
 from dtopk.arrays import Array, is_dask, is_masked, is_on_gpu
+
+# The attribute that names the blank of integers that float64 would round. Given a `_FillValue`
+# instead, xarray would convert them to that.
+BLANK_ATTRIBUTE = "missing_integer"
 
 # What stands in for a missing entry, so that nothing competes or is excluded on its account.
 # An argument that is not listed cannot do without any entry.
@@ -75,3 +79,21 @@ def _is_null(entry: Any) -> bool:
     """None, or what does not equal itself, as NaN and pandas' NA do not."""
     same = entry == entry
     return entry is None or not (isinstance(same, bool | np.bool) and same)
+
+
+def blank_for(dtype: np.dtype[Any]) -> Any:
+    """What stands for a missing entry where there is no mask. Its dtype holds all of `dtype`.
+
+    No float holds all 64-bit integers, so those get netCDF's default fill value.
+    """
+    if dtype.kind in "iu" and dtype.itemsize == 8:
+        return np.int64(-(2**63) + 2) if dtype.kind == "i" else np.uint64(2**64 - 2)
+    if dtype.kind in "biu":
+        dtype = np.promote_types(dtype, np.float32)
+    return np.array("NaT" if dtype.kind in "mM" else np.nan, dtype)[()]
+
+
+def exceeds_float64(integers: Array) -> bool:
+    """Whether any is beyond the range in which float64 holds every integer."""
+    present = integers.compressed() if is_masked(integers) else integers
+    return bool(present.size) and max(int(present.max()), -int(present.min())) > 2**53

@@ -5,7 +5,7 @@ from itertools import count
 from typing import Any
 
 from dtopk.io.inputs import Input
-from dtopk.jobs.contents import Bare, Contents
+from dtopk.jobs.outputs.contents import Bare, Contents
 from dtopk.jobs.ranking import GroupRanking, Ranking
 
 
@@ -20,7 +20,7 @@ def along_axis(data: Input, axis: int | None, options: dict[str, Any]) -> Conten
 def along_dims(
     data: Input, dims: Sequence[str], groupby: str | None, options: dict[str, Any]
 ) -> Contents:
-    from dtopk.jobs.labels import Labelled  # xarray loads slower than most jobs run
+    from dtopk.jobs.outputs.labels import Labelled  # xarray loads slower than most jobs run
     from dtopk.labelled.selection import Selection
 
     labels = data.labels()

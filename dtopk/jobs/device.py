@@ -30,7 +30,7 @@ def choose(question: Question, share: float, device: str, cores: int, on_cluster
             raise TypeError(f"{data.path} has dtype {data.dtype}, which only the CPU takes")
     reason = next(filter(None, (data.host_only for data in question.operands)), None)
     if reason and device != "cpu":
-        return Choice("cpu", reason=f"the input stays on the host: {reason}")
+        return Choice("cpu", reason=f"only the CPU takes this input: {reason}")
     if on_cluster or device == "cpu":
         return Choice(device, reason="the cluster's workers have it" if device == "auto" else None)
     if device == "gpu":
@@ -52,9 +52,9 @@ def _fastest(size: float, operations: float, cores: int) -> Choice:
 
     # Even looking for a GPU takes a second.
     if on_cpu <= GPU_START_SECONDS:
-        return Choice("cpu", reason="it is done before a GPU would have started")
+        return Choice("cpu", reason="the job is too small to gain from a GPU")
     if on_cpu <= reading + GPU_START_SECONDS:
-        return Choice("cpu", reason="it ranks as fast as a GPU could be fed")
+        return Choice("cpu", reason="the job's time goes to reading, which a GPU cannot speed up")
     if devices.why_no_gpu():
         return Choice("cpu", reason="no GPU is usable")
     gpus = min(1, _usable_gpus(), key=on_gpus)

@@ -6,21 +6,21 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
 from dask.utils import format_bytes
 
-from dtopk.arrays import Array, TopK, with_fill_value
+from dtopk.arrays import Array, with_fill_value
 from dtopk.core import boxes
 from dtopk.core.boxes import Block, Box, extent, whole
 from dtopk.io.storage.paths import Place
-from dtopk.jobs import planning, tables
-from dtopk.jobs.contents import Contents, in_output_order
+from dtopk.jobs import planning
 from dtopk.jobs.device import Choice
+from dtopk.jobs.outputs import tables
+from dtopk.jobs.outputs.contents import Contents
+from dtopk.jobs.outputs.formats import format_of
 from dtopk.jobs.running import Machine
-from dtopk.jobs.spec import Question
+from dtopk.jobs.spec import Question, Result
 from dtopk.jobs.stores import destinations
 from dtopk.jobs.stores.folders import Folder, LocalFolder, RemoteFolder
 from dtopk.jobs.stores.lock import claimed
@@ -55,31 +55,28 @@ class Job:
     def first_rows(self, rows: int, entries: int) -> tuple[list[Sequence[str]], Work]:
         """The head of the result's table, from only the parts of the input that hold it."""
         question = self.question
-        (*shape, k), depth = (*question.batch, *question.answer), len(question.batch)
+        *shape, k = question.batch + (question.answer or (1,))
         corner = [
             min(n, -(-rows // max(1, math.prod(shape[a + 1 :])))) for a, n in enumerate(shape)
         ]
-        box = whole(corner[:depth])
+        box = whole(corner[: len(question.batch)])
         with self.machine_for(share := self._share([box])) as machine:
             result = self._gather(machine, box)
-        columns = self.contents.columns(result, box, as_text=True)
-        row = np.arange(math.prod(result.indices.shape[:-1]) if k else 0)
-        ranks = entries // max(1, min(rows, math.prod(shape)))
-        shown = (row < rows).reshape(*result.indices.shape[:-1], min(k, 1)) & (np.arange(k) < ranks)
-        lines = list(tables.text_lines(columns, np.where(shown, result.indices, -1)))
-        if shown.sum() < question.size:
-            first = f"the first {min(rows, len(row))} of {math.prod(shape)} rows"
-            self.say(f"these are the best {min(k, ranks)} entries of {first}; -o writes all")
-        return [list(columns), *lines], Work(machine.choice, share)
+        rows = min(rows, math.prod(shape))
+        ranks = min(k, entries // max(1, rows))
+        if rows * ranks < question.size:
+            first = f"the first {rows} of {math.prod(shape)} rows"
+            self.say(f"these are {ranks} of {k} entries for each of {first}; -o writes all")
+        return tables.head(self.contents, result, rows, ranks), Work(machine.choice, share)
 
     def write(self, name: str, overwrite: bool) -> Work:
-        ending, place = destinations.ending_of(name), Place.of(name.rstrip("/"))
+        write, place = format_of(name).write, Place.of(name.rstrip("/"))
         if (path := place.on_disk()) is None:
             destinations.check_url(name, self.question.inputs)
             return self._write_store(RemoteFolder(place), overwrite)
         destinations.check_path(path, name, self.question.inputs)
         with claimed(path, name):
-            if ending == ".zarr":
+            if write is None:
                 return self._write_store(LocalFolder(path), overwrite)
             if path.exists() and not overwrite:
                 raise FileExistsError(f"{name} exists; pass --overwrite to replace it")
@@ -87,22 +84,8 @@ class Job:
                 self._check_memory(machine, name)
                 result = self._gather(machine, whole(self.question.batch))
             with destinations.atomically(path) as draft:
-                self._write_file(draft, ending, result)
+                write(draft, self.contents, result)
         return Work(machine.choice, 1)
-
-    def _write_file(self, path: Path, ending: str, result: TopK) -> None:
-        if ending == ".npz":
-            values, indices = map(np.asarray, in_output_order(self.question.output_axes, result))
-            with path.open("wb") as file:
-                np.savez(file, values=values, indices=indices)
-        elif ending == ".nc":
-            from dtopk.jobs.netcdf import write_netcdf
-
-            write_netcdf(path, self.contents, result)
-        else:
-            rows, is_csv = whole(self.question.batch), ending == ".csv"
-            write = tables.write_csv if is_csv else tables.write_parquet
-            write(path, self.contents.columns(result, rows, is_csv), result.indices)
 
     def _write_store(self, folder: Folder, overwrite: bool) -> Work:
         from dtopk.jobs.stores.store import Store  # Zarr loads slower than a small job runs
@@ -147,13 +130,13 @@ class Job:
                 missing[block] = rows
         return len(everything), missing
 
-    def _gather(self, machine: Machine, rows: Box) -> TopK:
+    def _gather(self, machine: Machine, rows: Box) -> Result:
         if not self.question.size:
             return self.question.empty(extent(rows))
-        return TopK(*self._compute(machine, [(rows, _sendable)])[0])
+        return tuple(self._compute(machine, [(rows, _sendable)])[0])
 
     def _compute(
-        self, machine: Machine, blocks: Sequence[tuple[Box, Callable[[TopK], Any]]]
+        self, machine: Machine, blocks: Sequence[tuple[Box, Callable[[Result], Any]]]
     ) -> Any:
         if not blocks:
             return []
@@ -205,11 +188,11 @@ class Job:
         check()
 
 
-def _sendable(result: TopK) -> tuple[Array, Array]:
-    return with_fill_value(result.values), result.indices
+def _sendable(result: Result) -> Result:
+    return tuple(map(with_fill_value, result))
 
 
 def _store_block(
-    progress: "Progress", block: Block, encode: Callable[[TopK], dict[str, Array]], result: TopK
+    progress: "Progress", block: Block, encode: Callable[[Result], dict[str, Array]], result: Result
 ) -> None:
     progress.write(block, encode(result))

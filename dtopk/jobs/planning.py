@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from dtopk.arrays import Array, TopK, is_cupy, is_masked
+from dtopk.arrays import Array, is_cupy, is_masked
 from dtopk.core import boxes, checks, config
 from dtopk.core.boxes import Box, extent
 from dtopk.graph.plain import Graph, Step
-from dtopk.jobs.spec import Candidates, Question
+from dtopk.jobs.spec import Candidates, Question, Result
 
 LEAST_PART_BYTES = 8 << 20  # less is ranked in the time that a task takes to be scheduled
 
@@ -28,7 +28,7 @@ def block_shape(question: Question, device: str) -> tuple[int, ...]:
 
 def plan(
     question: Question,
-    blocks: Sequence[tuple[Box, Callable[[TopK], Any]]],
+    blocks: Sequence[tuple[Box, Callable[[Result], Any]]],
     device: str,
     threads: int,
 ) -> tuple[Graph, Step]:
@@ -58,12 +58,12 @@ def _on_host(roots: Sequence[Candidates]) -> Candidates:
 def _end_block(
     block: Box,
     bands: Sequence[Box],
-    finish: Callable[[Box, Candidates], TopK],
-    deliver: Callable[[TopK], Any],
+    finish: Callable[[Box, Candidates], Result],
+    deliver: Callable[[Result], Any],
     roots: Sequence[Candidates],
 ) -> Any:
     results = map(finish, bands, roots)
-    return deliver(TopK(*(_joined(block, bands, arrays) for arrays in zip(*results, strict=True))))
+    return deliver(tuple(_joined(block, bands, arrays) for arrays in zip(*results, strict=True)))
 
 
 def _joined(block: Box, bands: Sequence[Box], arrays: Sequence[Array]) -> Array:

@@ -15,8 +15,9 @@ from dtopk.core.order import Order, order_for
 from dtopk.core.query import Grouping, Query
 from dtopk.graph.positions import RowSpace
 from dtopk.io.inputs import Input
-from dtopk.jobs.spec import Candidates, Division, Question
+from dtopk.jobs.spec import INDICES, Candidates, Division, Question
 from dtopk.native import approximation
+from dtopk.reductions.base import Output
 
 # What a core could compute in the time that one entry takes to join the winners, or to leave them.
 _OPERATIONS_PER_CANDIDATE = 500
@@ -24,7 +25,9 @@ _OPERATIONS_PER_CANDIDATE = 500
 
 class Ranking(Question):
     def __init__(self, data: Input, axes: tuple[int, ...], options: dict[str, Any]) -> None:
-        self.options, self.inputs, self.dtype = options, [data], data.dtype
+        self.options, self.inputs = options, [data]
+        is_masked = any(shard.may_be_masked for shard in data.shards)
+        self.outputs = Output("values", data.dtype, is_masked=is_masked), INDICES
         self._data, self._axes = data, axes
         self._kept = [axis for axis in range(data.ndim) if axis not in axes]
         self._row = tuple(data.shape[axis] for axis in axes)

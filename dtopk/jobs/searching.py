@@ -12,8 +12,9 @@ from dtopk.core import boxes
 from dtopk.core.boxes import Box
 from dtopk.core.scoring import Search
 from dtopk.io.inputs import Input
-from dtopk.jobs.spec import Candidates, Division, Question
+from dtopk.jobs.spec import INDICES, Candidates, Division, Question
 from dtopk.local import neighbors
+from dtopk.reductions.base import Output
 
 # About two seconds of a core. Less, and a task would spend much of its time reading the base.
 _OPERATIONS_PER_CPU_TASK = 1 << 37
@@ -42,7 +43,7 @@ class Searching(Question):
         else:
             neighbors.check_count(k, base.shape[0], self._exclude_self)
         self.batch, self.answer, self.axis = queries.shape[:1], (k,), 1
-        self.dtype = neighbors.result_dtype(queries.dtype, base.dtype)
+        self.outputs = Output("values", neighbors.result_dtype(queries.dtype, base.dtype)), INDICES
 
     @property
     def operands(self) -> Sequence[Input]:
@@ -76,7 +77,7 @@ class Searching(Question):
             boxes.grid_of(queries.chunks(band_bytes, [1])[:1]),
             parts_of,
             partial(neighbors.merged, search=self._search),
-            partial(_finish, self._search, self.dtype, self._exclude_self),
+            partial(_finish, self._search, self.outputs[0].dtype, self._exclude_self),
         )
 
 

@@ -7,11 +7,14 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from dtopk.arrays import Array, TopK
+from dtopk.arrays import Array
 from dtopk.core.boxes import Box, Grid
 from dtopk.io.inputs import Input
+from dtopk.reductions.base import Output
 
 Candidates: TypeAlias = tuple[Array, ...]  # a plain tuple, which survives any trip between workers
+Result: TypeAlias = tuple[Array, ...]  # an array for each output, of shape `(*batch, *answer)`
+INDICES = Output("indices", np.dtype(np.int64), -1, is_position=True)
 
 
 class Division(NamedTuple):
@@ -20,7 +23,7 @@ class Division(NamedTuple):
     bands: Grid  # of the batch
     parts: Callable[[Box], Iterable[Callable[[], Candidates]]]  # of a band, in order along the row
     merge: Callable[[Sequence[Candidates]], Candidates]
-    finish: Callable[[Box, Candidates], TopK]  # a band, on the host
+    finish: Callable[[Box, Candidates], Result]  # a band, on the host
 
 
 class Question(ABC):
@@ -31,7 +34,7 @@ class Question(ABC):
     batch: tuple[int, ...]
     answer: tuple[int, ...]  # what each row gets: `(k,)`, or `(groups, k)`
     axis: int  # where `answer` stands in an output
-    dtype: np.dtype[Any]
+    outputs: tuple[Output, ...]
 
     @property
     @abstractmethod
@@ -56,12 +59,11 @@ class Question(ABC):
         return math.prod((*self.batch, *self.answer))
 
     def result_bytes(self, batch: Iterable[int]) -> int:
-        return math.prod((*batch, *self.answer)) * (self.dtype.itemsize + 8)
+        return math.prod((*batch, *self.answer)) * sum(o.dtype.itemsize for o in self.outputs)
 
-    def empty(self, batch: Iterable[int]) -> TopK:
+    def empty(self, batch: Sequence[int]) -> Result:
         """A result without entries."""
-        shape = *batch, *self.answer
-        return TopK(np.empty(shape, self.dtype), np.empty(shape, np.int64))
+        return tuple(np.empty((*batch, *self.answer), output.dtype) for output in self.outputs)
 
     def spliced(self, batch: Sequence[Any], answer: Sequence[Any]) -> tuple[Any, ...]:
         """Something for each axis of an output, from the same for `batch` and for `answer`."""

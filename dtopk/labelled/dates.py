@@ -1,13 +1,11 @@
 """Numbers for dates that xarray cannot save: far ones, and missing ones of other calendars."""
 
-from typing import Any
+import warnings
 
 import cftime
 import numpy as np
 import pandas as pd
 import xarray as xr
-
-from dtopk.arrays import Array
 
 _WORDS = {"s": "seconds", "ms": "milliseconds", "us": "microseconds"}
 
@@ -42,16 +40,21 @@ def savable(variable: xr.Variable) -> xr.Variable:
     return xr.Variable(variable.dims, dates.astype(np.int64), variable.attrs | attributes)
 
 
-def keep_readable(numbers: Array, attributes: Any, least: float) -> None:
-    """xarray refuses a whole file in which the first and the last of such dates are both NaN.
+def with_blanks(numbers: xr.Variable) -> xr.Variable:
+    """xarray would read NaN among a calendar's dates as the epoch, so it becomes the year -99999.
 
-    The last then becomes a number below `valid_min`, which CF also calls missing.
+    That lies below `valid_min`, by which CF calls it missing.
     """
-    first, last = (0,) * numbers.ndim, (-1,) * numbers.ndim
-    if numbers.size and np.isnan(numbers[first]) and np.isnan(numbers[last]):
-        attributes["valid_min"] = least
-        numbers[last] = least - 1
-
-
-def least_of(numbers: Array) -> float:
-    return float(np.nanmin(numbers, initial=0))
+    units, calendar = (str(numbers.attrs.get(name, "")) for name in ("units", "calendar"))
+    if numbers.dtype.kind != "f" or " since " not in units or not calendar:
+        return numbers
+    if not (absent := np.isnan(numbers.to_numpy())).any():
+        return numbers
+    try:
+        with warnings.catch_warnings(action="ignore"):  # of years before 1
+            dates = [cftime.datetime(year, 1, 1, calendar=calendar) for year in (-99999, -99998)]
+            blank, least = map(float, cftime.date2num(dates, units, calendar))
+    except ValueError:  # then nobody reads these numbers as dates, as with "months since"
+        return numbers
+    data = np.where(absent, blank, numbers.to_numpy().astype(np.float64))
+    return xr.Variable(numbers.dims, data, numbers.attrs | {"valid_min": least})

@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from dtopk.arrays import Array, TopK, is_dask, is_masked, is_on_gpu
+from dtopk.arrays import Array, TopK, is_dask, is_masked
+from dtopk.cpu.loading import load
+from dtopk.labelled.blanks import as_numpy, blanked
 from dtopk.labelled.grouping import Groups, groups_along
 from dtopk.take import take_along_axis
 
@@ -49,17 +51,24 @@ class Selection:
         return tuple(map(self.dims.index, self.row))
 
     @property
+    def answer_dims(self) -> list[Hashable]:
+        return [self.groups.dim, self.rank_dim] if self.groups else [self.rank_dim]
+
+    @property
     def result_dims(self) -> list[Hashable]:
         return self._ranked(self.dims)
 
     def with_positions(self, dataset: xr.Dataset) -> xr.Dataset:
         """A dimension without labels gets its positions, or nothing would say where a winner was.
 
-        What the groups are named after is left out, as their own labels take its name.
+        What the groups are named after gives its name up to their own labels.
         """
         bare = {d: np.arange(size) for d, size in self.row.items() if d not in dataset.variables}
         dataset = dataset.assign_coords(bare)
         if self.groups and self.groups.dim in dataset.variables:
+            if self.groups.is_coarser:
+                own = dataset.variables[self.groups.dim].to_base_variable()
+                dataset = dataset.assign_coords({f"{self.rank_dim}_{self.groups.dim}": own})
             return dataset.drop_vars([self.groups.dim])
         return dataset
 
@@ -68,43 +77,40 @@ class Selection:
         kept = dataset.drop_dims(self.row, errors="ignore")
         return kept.assign_coords({self.groups.dim: self.groups.labels}) if self.groups else kept
 
-    def found(
-        self, variables: Mapping[Hashable, xr.Variable], result: TopK, blank: Any = None
-    ) -> dict[Hashable, xr.Variable]:
-        """Those of `variables` that lie along the row, at the winners.
-
-        Where a winner is missing they hold `blank`, by default NaN or NaT.
-        """
-        winners, present = xr.Variable(self.result_dims, result.indices), self._present(result)
-        return {
-            name: _where(self._take(variable, winners), present, winners.dims, blank)
-            for name, variable in variables.items()
-            if name != self.by and self.row.keys() & set(variable.dims)
-        }
-
     def label(self, dataset: xr.Dataset, result: TopK) -> xr.Dataset:
         """The `result` of ranking `dataset[by]`, with all else of `dataset` at its winners."""
-        values = xr.Variable(self.result_dims, result.values, dataset.variables[self.by].attrs)
+        dims, attributes = self.result_dims, dataset.variables[self.by].attrs
+        winners, present = xr.Variable(dims, result.indices), self._present(result)
+        values = np.ma.getdata(result.values) if is_masked(result.values) else result.values
+        found = {self.by: xr.Variable(dims, values, attributes)}
+        is_padded = self.groups and self.groups.any_shorter_than(winners.sizes[self.rank_dim])
+        if is_masked(result.values) or (is_padded and values.dtype.kind in "biu"):
+            found[self.by] = blanked(found[self.by], present, dataset.variables[self.by])
         dataset = self.with_positions(dataset)
-        found = {self.by: values} | self.found(dataset.variables, result)
+        for name, variable in dataset.variables.items():
+            if name != self.by and self.row.keys() & set(variable.dims):
+                found[name] = blanked(self._take(variable, winners), present, variable)
         coords = {name: found.pop(name) for name in dataset.coords if name in found}
         return self.kept(dataset).assign_coords(coords).assign(found)
 
     def _ranked(self, dims: Iterable[Hashable]) -> list[Hashable]:
         """As in `topk`, one dimension keeps its place, and several become the last."""
-        new = [self.groups.dim, self.rank_dim] if self.groups else [self.rank_dim]
+        new = self.answer_dims
         if len(self.row) == 1:
             return [one for name in dims for one in (new if name in self.row else [name])]
         return [*(name for name in dims if name not in self.row), *new]
 
-    def _present(self, result: TopK) -> Array | None:
+    def _present(self, result: TopK) -> xr.Variable | None:
         """Which winners are real entries, or None if all must be."""
         values, indices = result
-        if is_masked(values):
-            return np.ma.filled(values == values, False) & (indices >= 0)
-        if values.dtype.kind not in "biu":
-            return values == values  # xarray's `notnull` does not know bfloat16
-        return indices >= 0 if self.groups else None
+        if is_masked(values._meta if is_dask(values) else values):
+            ma = np.ma if is_masked(values) else load("dask.array").ma
+            return xr.Variable(
+                self.result_dims, ma.filled(values == values, False) & (indices >= 0)
+            )
+        if values.dtype.kind not in "biu":  # xarray's `notnull` does not know bfloat16
+            return xr.Variable(self.result_dims, values == values)
+        return xr.Variable(self.result_dims, indices >= 0) if self.groups else None
 
     def _take(self, variable: xr.Variable, winners: xr.Variable) -> xr.Variable:
         """`variable` at the `winners`. It may lack some of their dimensions, and have others."""
@@ -116,7 +122,7 @@ class Selection:
         batch = [name for name in dims if name != self.rank_dim]
         variable = variable.to_base_variable()
         if not isinstance(variable.dtype, np.dtype):  # pandas' own arrays have only one dimension
-            variable = variable.copy(data=np.asarray(variable.data))
+            variable = variable.copy(data=as_numpy(variable.data))
         # The groups may be named after the very dimension that they divide.
         apart = {name: object() for name in along}
         variable = xr.Variable(
@@ -135,22 +141,3 @@ def _project(indices: Array, row: Mapping[Hashable, int], along: list[Hashable])
         if name in along:
             projected = projected * size + indices // math.prod(sizes[number + 1 :]) % size
     return projected
-
-
-def _where(
-    taken: xr.Variable, present: Array | None, dims: tuple[Hashable, ...], blank: Any
-) -> xr.Variable:
-    if present is None:
-        return taken
-    if is_on_gpu(present) and not is_on_gpu(taken.data):  # as labels always are
-        present = _to_host(present)
-    if taken.dtype.name == "bfloat16":
-        blank = np.array(np.nan, taken.dtype)
-    other = {} if blank is None else {"other": blank}
-    blanked: xr.Variable = taken.where(xr.Variable(dims, present), **other)
-    blanked.attrs = taken.attrs
-    return blanked
-
-
-def _to_host(x: Array) -> Array:
-    return x.map_blocks(_to_host, meta=np.empty(0, x.dtype)) if is_dask(x) else x.get()

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
+from xarray import groupers
 
 import dtopk.xarray
 from tests import oracle
@@ -226,3 +227,87 @@ def test_missing_dates_of_any_calendar_can_be_saved(heat, chunks, tmp_path):
     assert saved.time.values[found].tolist() == best.time.values[found].tolist()
     with netCDF4.Dataset(tmp_path / "best.nc") as file:
         np.testing.assert_array_equal(np.ma.getmaskarray(file["time"][:]), ~found)
+
+
+IDS = 2**60 + np.array([1, 2, 3])
+
+
+@pytest.mark.parametrize("lazy", ["none", "score", "id", "both"])
+@pytest.mark.parametrize("ids", [IDS, IDS.astype("u8") + np.uint64(2**63), IDS - 2**60], ids=str)
+def test_an_id_is_never_rounded(ids, lazy):
+    def variable(name, data):
+        return "doc", da.from_array(data, 2) if lazy in (name, "both") else data
+
+    docs = xr.Dataset({"score": variable("score", np.array([1.0, np.nan, 3]))})
+    docs = docs.assign_coords(id=variable("id", ids))
+    first, second, third = docs.dtopk.topk(3, "doc", "score").id.values.tolist()
+    assert (first, second) == (int(ids[2]), int(ids[0]))
+    assert np.isnan(third)
+    assert docs.dtopk.topk(2, "doc", "score").id.values.tolist() == ids[[2, 0]].tolist()
+
+
+def test_nullable_ids_are_never_rounded():
+    table = pd.DataFrame({"score": [1.0, 2, 3], "id": pd.array([IDS[0], None, IDS[2]])})
+    docs = xr.Dataset({name: ("doc", column.array) for name, column in table.items()})
+    best = docs.dtopk.topk(3, "doc", "score").id
+    assert best.fillna(0).values.tolist() == [int(IDS[2]), 0, int(IDS[0])]
+
+
+@pytest.mark.parametrize("chunks", [None, 2])
+@pytest.mark.parametrize("dtype", ["uint8", "bool", "int64"])
+def test_padding_among_integers_is_missing(dtype, chunks):
+    days = xr.date_range("2000-12-30", periods=3, calendar="noleap")
+    counts = xr.DataArray(np.array([0, 1, 1], dtype), {"time": days})
+    best = (counts.chunk(chunks) if chunks else counts).dtopk.topk(2, "time", groupby="time.year")
+    np.testing.assert_array_equal(best.values, [[1, 0], [1, np.nan]])
+    saved = xr.decode_cf(dtopk.xarray.encode_dates(best).to_dataset(name="best"))
+    assert saved.time.dt.year.values.tolist() == [[2000, 2000], [2001, -99999]]
+    assert counts.dtopk.topk(1, "time", groupby="time.year").dtype == dtype
+
+
+@pytest.mark.parametrize("calendar", ["standard", "noleap"])
+@pytest.mark.parametrize(
+    "groupby",
+    [
+        {"time": groupers.TimeResampler("YS-OCT")},
+        {"time": groupers.TimeResampler("QS-DEC")},
+        {"time": groupers.SeasonGrouper(["JJAS", "DJFM"])},
+        {"time": groupers.SeasonResampler(["DJF", "MAM", "JJA", "SON"])},
+        {"flow": groupers.BinGrouper([0, 3, 6, 50, 60])},
+        {"flow": groupers.UniqueGrouper(labels=[4, 2])},
+    ],
+    ids=lambda groupby: type(*groupby.values()).__name__,
+)
+def test_xarrays_own_groupers(groupby, calendar):
+    days = xr.date_range("2000-01-20", periods=100, freq="9D", calendar=calendar)
+    coords = {"time": days, "flow": ("time", np.arange(100) % 9)}
+    rain = xr.DataArray(np.random.default_rng(0).random(100), coords, "time")
+    best = rain.dtopk.topk(2, "time", groupby=groupby)
+    expected = rain.groupby(groupby).max()
+    (dim,) = expected.dims
+    assert best.dims == (dim, "nth")
+    xr.testing.assert_equal(best.isel(nth=0).reset_coords(drop=True), expected)
+    found = best.nth_time if dim == "time" else best.time
+    assert (rain.sel(time=found.values[best.notnull()]).values == best.values[best.notnull()]).all()
+    if "time" in groupby:
+        xr.testing.assert_identical(rain.dtopk.topk(2, "time", groupby=groupby["time"]), best)
+
+
+def test_groups_that_overlap_are_refused():
+    rain = xr.DataArray(np.ones(12), {"time": xr.date_range("2000", periods=12, freq="MS")})
+    with pytest.raises(ValueError, match="overlap"):
+        rain.dtopk.topk(1, "time", groupby=groupers.SeasonGrouper(["DJFM", "MAMJ"]))
+
+
+def test_categories_keep_their_declared_order():
+    sizes = pd.Categorical(["small", "large", "small"], ["small", "large"], ordered=True)
+    prices = xr.DataArray([1.0, 2, 3], {"kind": ("item", sizes)}, "item")
+    assert prices.dtopk.topk(1, "item", groupby="kind").kind.values.tolist() == ["small", "large"]
+    assert xr.DataArray(sizes, dims="item").dtopk.topk(1, "item").values.tolist() == ["large"]
+
+
+def test_an_unknown_group_lists_only_real_names(weather):
+    with pytest.raises(ValueError, match=r"the data has time, weekday, lat, model$"):
+        weather.heat.dtopk.topk(1, "time", groupby="QS-DEC")
+    with pytest.raises(ValueError, match="the data has no coordinates"):
+        xr.DataArray([1], dims="x").dtopk.topk(1, "x", groupby="shop")

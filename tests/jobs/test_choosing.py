@@ -27,8 +27,8 @@ def chosen(monkeypatch, size, operations, gpus, device="auto", share=1):
 @pytest.mark.parametrize(
     ("size", "operations", "gpus", "expected", "reason"),
     [
-        (4 * GIB, 2e9, None, ("cpu", 0), "before a GPU would have started"),
-        (4000 * GIB, 1e12, None, ("cpu", 0), "as fast as a GPU could be fed"),
+        (4 * GIB, 2e9, None, ("cpu", 0), "too small to gain from a GPU"),
+        (4000 * GIB, 1e12, None, ("cpu", 0), "time goes to reading"),
         (4000 * GIB, 1e13, 1, ("cpu", 0), "a GPU would take about"),
         (2 * GIB, SEARCH, 0, ("cpu", 0), "no GPU is usable"),
         (2 * GIB, SEARCH, 8, ("gpu", 1), "the CPU would take about"),

@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from dtopk.arrays import Array
+from dtopk.core.missing import BLANK_ATTRIBUTE
 
 Gap: TypeAlias = tuple[Any, Any]  # a closed range of stored numbers that stand for no value
 
@@ -40,6 +41,8 @@ class Decoding:
         # A fill value of NaN is decoded as it stands.
         packing = {name: value for name, value in packing.items() if np.all(value == value)}
         gaps = _netcdf_gaps(attrs, stored) if netcdf else ()
+        if BLANK_ATTRIBUTE in attrs:
+            gaps += ((attrs[BLANK_ATTRIBUTE],) * 2,)
         units, calendar, dtype = (text(attrs, name) for name in ("units", "calendar", "dtype"))
         # These are the ways in which xarray saves NumPy's types. Other calendars have no dtype.
         if calendar == "proleptic_gregorian" and " since " in units:

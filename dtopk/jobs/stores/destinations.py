@@ -4,29 +4,11 @@ import os
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from importlib.util import find_spec
 from pathlib import Path
 
 from dtopk.io.inputs import Input
 from dtopk.io.storage.paths import is_url
 from dtopk.jobs.stores.replacing import check_replaceable, draft_of, put_in_place
-
-ENDINGS = (".zarr", ".npz", ".nc", ".parquet", ".csv")
-
-
-def ending_of(name: str) -> str:
-    """Which kind of output `name` asks for, if that can be written."""
-    ending = Path(name).suffix.lower()
-    if ending not in ENDINGS:
-        choices = f"{', '.join(ENDINGS[:-1])} or {ENDINGS[-1]}"
-        raise ValueError(f"cannot write {name}: an output must end in {choices}")
-    if "::" in name and is_url(name):
-        raise ValueError(f"cannot write {name}: an output's URL cannot be a chain")
-    if is_url(name) and ending != ".zarr":
-        raise ValueError(f"cannot write {name}: only a .zarr can be written to a URL")
-    if ending == ".parquet" and not find_spec("pyarrow"):
-        raise ImportError(f"cannot write {name} without pyarrow: pip install 'dtopk[parquet]'")
-    return ending
 
 
 def check_path(path: Path, name: str, inputs: Iterable[Input]) -> None:

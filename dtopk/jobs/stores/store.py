@@ -18,7 +18,7 @@ import zarr
 
 from dtopk.arrays import Array
 from dtopk.core.boxes import Block
-from dtopk.jobs.contents import Contents, as_json
+from dtopk.jobs.outputs.contents import Contents, as_json
 from dtopk.jobs.stores.folders import Folder
 
 FORMAT_VERSIONS = (1, 2)

@@ -267,7 +267,9 @@ def test_a_missing_date_of_another_calendar_is_not_the_epoch(files, output):
     if read := {"o.csv": pd.read_csv, "o.parquet": pd.read_parquet}.get(output):
         found = read(output)["time"]
     else:
+        assert load(output).time.dt.year.values.tolist() == [-99999, 2000]
         found = xr.load_dataset(output, decode_times=False)["time"]
+        found = found.where(found >= found.valid_min).assign_attrs(found.attrs)
         assert (found.units, found.calendar) == ("days since 2000-01-01", "noleap")
     np.testing.assert_array_equal(found, [np.nan, 30])
 

@@ -1,0 +1,69 @@
+"""Marks what stands beside a missing winner as missing too, without rounding an integer."""
+
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from dtopk.arrays import Array, is_cupy, is_dask, is_masked, is_on_gpu, namespace
+from dtopk.core.containers import in_memory
+from dtopk.core.missing import exceeds_float64
+from dtopk.cpu.loading import load
+
+
+def blanked(taken: xr.Variable, present: xr.Variable | None, source: xr.Variable) -> xr.Variable:
+    """`taken`, which holds entries of `source`, with NaN or NaT wherever it is not `present`."""
+    if present is None:
+        return taken
+    if is_on_gpu(present.data) and not is_on_gpu(taken.data):  # as labels always are
+        present = present.copy(data=_to_host(present.data))
+    if taken.dtype.kind in "iu" and taken.dtype.itemsize == 8:
+        present = present.set_dims(taken.sizes)
+        return taken.copy(data=_long_integers(taken.data, present.data, source))
+    if taken.dtype.kind == "b":  # xarray would make objects of them
+        taken = taken.astype(np.uint8)
+    blank = {"other": np.array(np.nan, taken.dtype)} if taken.dtype.name == "bfloat16" else {}
+    result: xr.Variable = taken.where(present, **blank)
+    result.attrs = taken.attrs
+    return result
+
+
+def as_numpy(column: Any) -> Array:
+    """One of pandas' own arrays, with NaN for its missing integers."""
+    if not is_masked(array := in_memory(column)):
+        return array
+    return _with_nan(array.data, ~array.mask, exceeds_float64(array))
+
+
+def _long_integers(taken: Array, present: Array, source: xr.Variable) -> Array:
+    """Floats where those are exact, and otherwise Python's integers, as objects."""
+    if is_dask(taken):
+        present = load("dask.array").asarray(present).rechunk(taken.chunks)
+    if source.chunks:  # only the winners can tell, and all their chunks must agree
+        flags = np.empty((0,) * taken.ndim, bool)
+        is_wide = taken.map_blocks(_exceeds, present, chunks=(1,) * taken.ndim, meta=flags).any()
+    else:
+        is_wide = exceeds_float64(source.data if is_cupy(source.data) else in_memory(source.data))
+    if not is_dask(taken):
+        return taken if is_wide and present.all() else _with_nan(taken, present, is_wide)
+    if is_on_gpu(taken) and (is_dask(is_wide) or not is_wide):
+        meta = taken._meta.astype(np.float64)
+    else:
+        meta = np.empty((0,) * taken.ndim, object if is_dask(is_wide) or is_wide else np.float64)
+    return taken.map_blocks(_with_nan, present, is_wide, meta=meta)
+
+
+def _exceeds(integers: Array, present: Array) -> Array:
+    return np.full((1,) * integers.ndim, exceeds_float64(integers[present]))
+
+
+def _with_nan(integers: Array, present: Array, is_wide: bool) -> Array:
+    if is_wide:
+        return np.where(_to_host(present), _to_host(integers).astype(object), np.nan)
+    return namespace(integers).where(present, integers, np.nan)
+
+
+def _to_host(x: Array) -> Array:
+    if is_dask(x):
+        return x.map_blocks(_to_host, meta=np.empty(0, x.dtype))
+    return x.get() if is_cupy(x) else x
