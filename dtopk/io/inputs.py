@@ -63,7 +63,8 @@ def read_array(
         dtype has neither. The chunks of a sparse matrix are SciPy's sparse arrays.
 
     Raises:
-        OSError: A file is missing or cannot be reached.
+        OSError: A file is missing or cannot be reached. Computing the array raises it too if a
+            file has changed since this call.
         ValueError: A file is damaged or holds nothing to rank, or shards do not fit together.
         TypeError: `device` is "gpu" for dates or durations.
 
@@ -140,7 +141,7 @@ class Input:
         if self.dtype.kind in "mM":
             return "it holds dates or durations"
         if any(source.may_be_masked for source in self.shards):
-            return "its integers may be missing"
+            return "it holds integers, some of which may be marked as missing"
         return "it is sparse" if self.is_sparse else None
 
     def chunk_bytes(self, device: str) -> int:

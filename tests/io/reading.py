@@ -1,6 +1,9 @@
 """What the tests of reading share."""
 
+import ctypes
+
 import dask
+import h5py
 import numpy as np
 import pytest
 from dask.array.core import slices_from_chunks
@@ -34,3 +37,9 @@ def refusal(path, key=None, **options):
 def assert_identical(found, expected):
     np.testing.assert_array_equal(np.ma.getmaskarray(found), np.ma.getmaskarray(expected))
     np.testing.assert_array_equal(np.ma.filled(found, 0), np.ma.filled(expected, 0), strict=True)
+
+
+def skip_filters_at_the_edges(settings):
+    """Sets H5D_CHUNK_DONT_FILTER_PARTIAL_CHUNKS, for which h5py has no call."""
+    library = ctypes.CDLL(h5py.h5p.__file__)  # which finds the symbols of h5py's own HDF5
+    assert library.H5Pset_chunk_opts(ctypes.c_int64(settings.id), 2) >= 0

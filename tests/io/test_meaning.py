@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from functools import partial
 from pathlib import Path
 
 import h5py
@@ -14,6 +15,7 @@ import zarr
 
 import dtopk
 from dtopk.io.errors import InputWarning
+from dtopk.io.inputs import open_input
 from tests import commands
 from tests.io.reading import assert_identical, read, refusal
 
@@ -125,6 +127,41 @@ def test_files_join_along_the_dimension_that_differs_in_its_order():
     np.testing.assert_array_equal(found["time"], days.values[places])
 
 
+def test_a_label_in_two_files_is_refused_with_a_way_to_join_them():
+    for name, first, values in ("a", 1, [1, 2, 9]), ("b", 3, [9, 3, 4]):
+        days = xr.date_range(f"2000-01-0{first}", periods=3)
+        xr.DataArray([values], {"city": ["Oslo"], "time": days}, name="x").to_netcdf(f"{name}.nc")
+    job = "run", "?.nc", "--dim", "time", "-k", 2, "-o", "out.nc"
+    line = commands.fail(*job)
+    assert all(word in line for word in ("2000-01-03", "a.nc", "b.nc", "--concat-axis 1"))
+    commands.succeed(*job, "--concat-axis", 1)
+    assert xr.load_dataset("out.nc")["x"].values.tolist() == [[9, 9]]
+
+
+@pytest.mark.parametrize("name", ["nc", "zarr"])
+def test_large_ids_are_never_rounded(name):
+    def labels(*shards):
+        for number, (ids, dtype) in enumerate(shards):
+            data = xr.Dataset({"x": ("id", np.ones(len(ids)))}, {"id": np.array(ids, dtype)})
+            save = data.to_netcdf if name == "nc" else partial(data.to_zarr, consolidated=False)
+            save(f"{number}.{name}", mode="w", encoding={"id": {"_FillValue": 99}})
+        files = [f"{number}.{name}" for number in range(len(shards))]
+        return open_input(files, dims=["id"]).labels().coords["id"].values.tolist()
+
+    large = [2**60 + 1, 2**60 + 2, 2**60 + 3]
+    assert labels((large, "i8")) == large
+    assert labels(([1, 2], "i8"), (large, "u8")) == [1, 2, *large]
+    assert labels(([*large, 99], "i8")) == [*map(str, large), ""]
+    with pytest.raises(ValueError, match="needs uint64"):
+        labels(([-1], "i8"), ([2**63 + 1], "u8"))
+
+
+def test_the_keys_to_choose_from_are_data_variables():
+    xr.Dataset({"a": ("day", [1]), "b": ("day", [2])}, {"day": [0]}).to_netcdf("x.nc")
+    assert refusal("x.nc").endswith("choose a key from: a, b")
+    assert read("x.nc", "day").tolist() == [0]
+
+
 def test_a_shard_without_units_hides_no_difference():
     for name, attributes in ("a", {}), ("b", {"units": "K"}), ("c", {"units": "degC"}):
         xr.DataArray([1.0], dims="day", attrs=attributes).to_netcdf(f"{name}.nc")
@@ -157,7 +194,7 @@ def test_the_checksum_of_an_uncompressed_npz():
     with Path("x.npz").open("r+b") as file:
         file.seek(150_000)
         file.write(b"\xff\xff\x7f\x7f" * 2)
-    assert "Bad CRC-32" in commands.fail("run", "x.npz", "-k", 1)
+    assert "Bad CRC-32" in commands.fail("run", "x.npz", "-k", 1, "-o", "o.npz")
 
 
 @pytest.mark.parametrize("fault", ["dataset", "nested part"])

@@ -278,7 +278,7 @@ class Trap:
         ("pickle.npy", "pickles"),
         ("words.npy", "text of dtype <U3"),
         ("words.h5", "cannot be ranked"),
-        ("table.csv", "text"),
+        ("table.csv", "read_csv('table.csv').to_parquet("),
         ("complex.npy", "complex128"),
         ("scalar.npy", "a single number"),
         ("two.npz", "several arrays; choose a key from: left, right"),

@@ -55,29 +55,29 @@ class Lookup(NamedTuple):
     key: str | None
     labelled: bool  # whether to read the coordinates
     size: int  # of the file
+    format: str | None  # as the user or the file's ending names it
 
 
 def choose(key: str | None, entries: Mapping[str, ArrayInfo]) -> str:
-    """`key`, or else the one array that is no scalar, coordinate, helper or text."""
+    """`key`, or else the only data variable. Scalars, coordinates, bounds and text are none."""
     if not entries:
         raise ValueError("it holds no arrays")
     if key is not None and key.strip("/") in entries:
         return key.strip("/")
-    if key is None:
-        coordinates, helpers = _named(entries, "coordinates"), _named(entries, *_HELPERS)
-        tests: list[Callable[[str, ArrayInfo], bool]] = [
-            lambda name, entry: bool(entry.shape),
-            lambda name, entry: entry.dims != (name,) and name not in coordinates,
-            lambda name, entry: entry.dtype.kind not in "OSTU",
-            lambda name, entry: name not in helpers and not name.endswith(("_bnds", "_bounds")),
-        ]
-        likely = list(entries)
-        for test in tests:
-            likely = [name for name in likely if test(base_name(name), entries[name])] or likely
-        if len(likely) == 1:
-            return likely[0]
+    coordinates, helpers = _named(entries, "coordinates"), _named(entries, *_HELPERS)
+    tests: list[Callable[[str, ArrayInfo], bool]] = [
+        lambda name, entry: bool(entry.shape),
+        lambda name, entry: entry.dims != (name,) and name not in coordinates,
+        lambda name, entry: entry.dtype.kind not in "OSTU",
+        lambda name, entry: name not in helpers and not name.endswith(("_bnds", "_bounds")),
+    ]
+    likely = list(entries)
+    for test in tests:
+        likely = [name for name in likely if test(base_name(name), entries[name])] or likely
+    if key is None and len(likely) == 1:
+        return likely[0]
     problem = "it holds several arrays" if key is None else f"it has no array {key!r}"
-    raise ValueError(f"{problem}; choose a key from: {', '.join(sorted(entries))}")
+    raise ValueError(f"{problem}; choose a key from: {', '.join(sorted(likely))}")
 
 
 def refuse_key(key: str | None) -> None:

@@ -45,7 +45,7 @@ def open_shard(place: Place, lookup: Lookup) -> Shard:
             parts = (source_of(place, f"{key}/{name}", node[name]) for name in CsrSource.PARTS)
             shard = Shard(CsrSource.of(place, key, *layout, *parts))
         else:
-            shard = _dense(place, key, node, lookup.labelled)
+            shard = _dense(place, key, node, lookup)
         if not (frames := anndata.frames(key, _attrs(root))):
             return shard
         coords = _names(place, root, frames) if lookup.labelled else {}
@@ -75,15 +75,20 @@ def _is_array(node: Any) -> bool:
     return not (node.is_scale and _BARE_DIMENSION in bytes(np.bytes_(node.attrs.get("NAME", b""))))
 
 
-def _dense(place: Place, key: str, data: Any, labelled: bool) -> Shard:
+def _dense(place: Place, key: str, data: Any, lookup: Lookup) -> Shard:
     entry, file_attrs, coords = _entry(place, data), _attrs(data.file), {}
-    is_netcdf = format_by_ending(str(place)) == "netcdf" or any(
+    is_netcdf = "netcdf" in (lookup.format, format_by_ending(str(place))) or any(
         _NETCDF_MARKS.intersection(node.attrs) for node in (data.file, data, *_scales(data))
     )
-    source = source_of(place, key, data, _netcdf_shape(data) if is_netcdf else None)
-    source = replace(source, decoding=Decoding.of(entry.attrs, entry.dtype, is_netcdf))
+    prefilled = data.id.get_create_plist().fill_value_defined() == h5py.h5d.FILL_VALUE_USER_DEFINED
+    if is_netcdf and data.dtype.kind in "iuf":
+        blank = data.fillvalue if prefilled else _netcdf_fill(entry)
+        source = source_of(place, key, data, _netcdf_shape(data), blank)
+    else:
+        source = source_of(place, key, data)
+    source = replace(source, decoding=Decoding.of(entry.attrs, entry.dtype, is_netcdf, prefilled))
     name = base_name(key).removeprefix(_NAMESAKE)
-    if labelled and entry.dims:
+    if lookup.labelled and entry.dims:
         nodes = {base_name(scale.name): scale for scale in _scales(data) if _is_array(scale)}
         nodes |= {name: node for name, node in data.parent.items() if _is_array(node)}
         entries = {n.removeprefix(_NAMESAKE): _entry(place, node) for n, node in nodes.items()}
@@ -111,6 +116,16 @@ def _scales(data: Any) -> Iterator[Any]:
     yield data
     for number in data.attrs.get("_Netcdf4Coordinates", ())[1:]:
         yield from (n for n in data.parent.values() if n.attrs.get("_Netcdf4Dimid") == number)
+
+
+def _netcdf_fill(entry: ArrayInfo) -> Any:
+    """What marks a missing entry. With the fill mode off, HDF5 is not told of it."""
+    from netCDF4 import default_fillvals
+
+    fill = entry.attrs.get("_FillValue")
+    return (
+        fill if isinstance(fill, np.number) else default_fillvals.get(entry.dtype.str[1:], np.nan)
+    )
 
 
 def _netcdf_shape(data: Any) -> tuple[int, ...]:

@@ -1,6 +1,7 @@
 """Where the numbers of an HDF5 dataset lie, and the quickest way to them.
 
-h5py reads and decompresses under one lock, so it is left only what nothing else can read.
+h5py reads and decompresses under one lock. So the common layouts are read without it, on all
+cores, and every layout that is not known to be one of those is left to it.
 """
 
 import math
@@ -15,7 +16,7 @@ import h5py
 import numpy as np
 
 from dtopk.arrays import Array
-from dtopk.core.boxes import Block, Box, extent
+from dtopk.core.boxes import Block, Box, extent, whole
 from dtopk.io.errors import check_length, needing
 from dtopk.io.sources.raw import RawSource
 from dtopk.io.sources.source import Source
@@ -43,10 +44,11 @@ def opened(place: Place) -> Iterator[Any]:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class ByH5py(Source):
-    """Read by h5py. In netCDF it may be shorter than its dimension, and end in fill values."""
+    """In netCDF it may be shorter than its dimension."""
 
     tile: tuple[int, ...]
     needs_plugin: bool
+    blank: Any  # for entries that HDF5 has no value for
 
     @property
     def stored_grain(self) -> tuple[int, ...]:
@@ -55,13 +57,15 @@ class ByH5py(Source):
     def fetch(self, box: Box) -> Array:
         if self.needs_plugin:
             _load_plugins()
+        out = self.buffers.empty(extent(box), self.stored)
+        out[...] = self.blank or np.zeros((), self.stored)
         with opened(self.place) as file:
             data = file[self.key]
-            if (block := data[box]).shape == extent(box):
-                return block
-            padded = np.full(extent(box), data.fillvalue, self.stored)
-            padded[tuple(map(slice, block.shape))] = block
-            return padded
+            sides = zip(box, data.shape, strict=True)
+            present = tuple(slice(min(side.start, n), min(side.stop, n)) for side, n in sides)
+            if 0 not in extent(present):
+                data.read_direct(out, present, whole(extent(present)))
+        return out
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -69,20 +73,24 @@ class Hdf5Chunks(TiledSource):
     """Found by h5py, once in each process, and read without it."""
 
     filters: tuple[Codec, ...]  # in the order in which they were applied
+    library: ByH5py
+
+    def fetch_into(self, box: Box, out: Array) -> None:
+        if _index_of(self) is None:
+            self.library.fetch_into(box, out)
+        else:
+            super().fetch_into(box, out)
 
     def locate(self, tiles: Sequence[Block]) -> list[Location | None]:
-        with _indexing:
-            index = _indexes.pop(self.token) if self.token in _indexes else self._index()
-            _indexes[self.token] = index  # last, as the most recent
-            if len(_indexes) > _INDEXES_KEPT:
-                del _indexes[next(iter(_indexes))]
-        return [self._stored(*index[tile].tolist()) for tile in tiles]
+        index = _index_of(self)
+        return [self._location(*index[tile].tolist()) for tile in tiles]
 
-    def _stored(self, start: int, size: int, skipped: int) -> Location | None:
+    def _location(self, start: int, size: int, skipped: int) -> Location | None:
         applied = [codec for bit, codec in enumerate(self.filters) if not skipped >> bit & 1]
         return Location(self.place, start, size, applied[::-1]) if size else None
 
-    def _index(self) -> Array:
+    def index(self) -> Array:
+        """The start, size and filter mask of each chunk, or None if those may mislead."""
         grid = [-(-length // n) for length, n in zip(self.stored_shape, self.tile, strict=True)]
         index = np.zeros((*grid, 3), np.int64)
 
@@ -92,6 +100,12 @@ class Hdf5Chunks(TiledSource):
 
         with opened(self.place) as file:
             file[self.key].id.chunk_iter(note)
+        # A writer may skip the filters for chunks that reach past the end. No mask says so, and
+        # h5py does not show the option, but such chunks then have exactly their size in memory.
+        unfiltered = math.prod(self.tile) * self.stored.itemsize, 0
+        for axis in np.flatnonzero(np.mod(self.stored_shape, self.tile)) if self.filters else ():
+            if (np.moveaxis(index, axis, 0)[-1, ..., 1:] == unfiltered).all(-1).any():
+                return None
         return index
 
 
@@ -99,14 +113,28 @@ _indexes: dict[str, Array] = {}
 _indexing = threading.Lock()
 
 
-def source_of(place: Place, key: str, data: Any, shape: tuple[int, ...] | None = None) -> Source:
-    """`shape` may reach past the end of `data`."""
+def _index_of(source: Hdf5Chunks) -> Array:
+    with _indexing:
+        index = _indexes.pop(source.token) if source.token in _indexes else source.index()
+        _indexes[source.token] = index  # last, as the most recent
+        if len(_indexes) > _INDEXES_KEPT:
+            del _indexes[next(iter(_indexes))]
+    return index
+
+
+def source_of(
+    place: Place, key: str, data: Any, shape: tuple[int, ...] | None = None, blank: Any = 0
+) -> Source:
+    """`shape` may reach past the end of `data`. There, and where HDF5 has no fill, is `blank`."""
     own = data.shape or ()
     common = {"key": key.strip("/"), "stored_shape": shape or own, "stored": data.dtype}
-    is_whole = shape in (None, own)
-    is_standard = data.dtype.kind in "iuf" and data.id.get_type() == h5py.h5t.py_create(data.dtype)
+    is_standard = (
+        shape in (None, own)
+        and data.dtype.kind in "iuf"
+        and data.id.get_type() == h5py.h5t.py_create(data.dtype)
+    )
     holder = place if place.is_remote else Place.of(data.file.filename)
-    if is_standard and is_whole and data.id.get_storage_size() and (offset := data.id.get_offset()):
+    if is_standard and data.id.get_storage_size() and (offset := data.id.get_offset()):
         via = () if holder == place else (str(place),)
         return RawSource(place=holder, offset=offset, indirect=via, **common)
 
@@ -118,6 +146,9 @@ def source_of(place: Place, key: str, data: Any, shape: tuple[int, ...] | None =
     linked = {str(holder), *(str(path) for path, depth, _ in parts if depth == 0)} - {str(place)}
     indirect = {str(path) for path, *_ in parts} - linked - {str(place)}
     common |= {"linked": tuple(sorted(linked)), "indirect": tuple(sorted(indirect))}
+    library = ByH5py(
+        needs_plugin=needs_plugin or any(plugin for *_, plugin in parts), blank=blank, **common
+    )
     is_large = math.prod(common["tile"]) * data.dtype.itemsize >= SMALLEST_TILE
     if (
         is_standard
@@ -125,16 +156,27 @@ def source_of(place: Place, key: str, data: Any, shape: tuple[int, ...] | None =
         and (is_large or needs_plugin)
         and _CODECS.keys() >= set(filters)
         and holder == place
-        and not data.file.userblock_size  # from which HDF5's releases count chunks differently
+        and _lists_chunks_rightly(data)
     ):
         codecs = [
             {"id": _CODECS[code]} | ({"elementsize": data.dtype.itemsize} if code == 2 else {})
             for code in filters
         ]
-        return Hdf5Chunks(fill=data.fillvalue, filters=tuple(codecs), **common)
-    if needs_plugin := needs_plugin or any(plugin for *_, plugin in parts):
+        fill = blank if settings.get_fill_time() == h5py.h5d.FILL_TIME_NEVER else data.fillvalue
+        return Hdf5Chunks(fill=fill, filters=tuple(codecs), library=library, **common)
+    if library.needs_plugin:
         _load_plugins(filters)
-    return ByH5py(needs_plugin=needs_plugin, **common)
+    return library
+
+
+def _lists_chunks_rightly(data: Any) -> bool:
+    """Whether `chunk_iter` is known to give the true place of each chunk.
+
+    It may not where it works that out from a chunk's number and a later axis can grow. With
+    several unlimited axes the places are stored. Releases differ on whether a user block counts.
+    """
+    is_simple = data.maxshape[1:] == data.shape[1:] or data.maxshape.count(None) > 1
+    return is_simple and not data.file.userblock_size
 
 
 def _load_plugins(filters: Sequence[int] = ()) -> None:

@@ -28,7 +28,10 @@ _DAMAGE = zipfile.BadZipFile, zlib.error, EOFError, struct.error
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Uncompressed(RawSource):
-    """The task that reads the first number also tests the checksum, so that a job does so once."""
+    """The task that reads the last number also tests the checksum, which takes all the bytes.
+
+    So a job tests it once, and a preview of the first rows reads only those.
+    """
 
     def fetch(self, box: Box) -> Array:
         self._test(box)
@@ -38,7 +41,7 @@ class Uncompressed(RawSource):
         out[...] = self.fetch(box)
 
     def _test(self, box: Box) -> None:
-        if not any(part.start for part in box):
+        if tuple(part.stop for part in box) == self.stored_shape:
             for _ in _pieces(self, 0):
                 pass
 

@@ -2,16 +2,18 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from importlib import import_module
 from typing import Any
 
 from dtopk.core.order import is_supported
 from dtopk.io.errors import blaming
-from dtopk.io.formats import vectors
 from dtopk.io.formats.catalog import Lookup, Shard
-from dtopk.io.storage.endings import format_by_ending, zarr_metadata
+from dtopk.io.storage.endings import VECTOR_FORMATS, format_by_ending, zarr_metadata
 from dtopk.io.storage.paths import Place
+from dtopk.io.storage.versions import version_of
 
+_TABLES_AS_TEXT = (".csv", ".tsv", ".csv.gz", ".tsv.gz")
 _SIGNATURES = {
     b"\x93NUMPY": "npy",
     b"PK\x03\x04": "npz",
@@ -35,13 +37,13 @@ def open_shard(
     with blaming(path := os.fspath(path)):
         place, named = Place.of(path, options), format or format_by_ending(path)
         size = _size(place, named)
-        lookup = Lookup(key, labelled, size or 0)
+        lookup = Lookup(key, labelled, size or 0, named)
         if size is None:
             if format not in (None, "zarr"):
                 raise IsADirectoryError(f"it is a folder, not a {format} file")
             module = "zarr"
-        elif named in vectors.DTYPES and (format or not _by_signature(place.read(0, 8))):
-            return vectors.open_shard(place, lookup, named)
+        elif named in VECTOR_FORMATS and (format or not _by_signature(place.read(0, 8))):
+            module = "vectors"
         else:
             module = _module_for(place, size, named, format)
         shard: Shard = import_module(f"{__package__}.{module}").open_shard(place, lookup)
@@ -50,7 +52,11 @@ def open_shard(
             raise ValueError(f"it holds {kind} of dtype {dtype}, which cannot be ranked")
         if not shard.source.shape:
             raise ValueError("it holds a single number, not an array")
-    return shard
+        files = shard.source.holders()
+        if size is None:
+            files = [zarr_metadata(folder) or folder for folder in files]
+        versions = tuple((file, version_of(file)) for file in files)
+    return replace(shard, source=replace(shard.source, versions=versions))
 
 
 def _size(place: Place, named: str | None) -> int | None:
@@ -87,6 +93,11 @@ def _module_for(place: Place, size: int, named: str | None, format: str | None) 
         if format and format not in allowed:
             raise ValueError(f"it is {allowed[0]}, not {format}")
         return found
+    if str(place).partition("?")[0].lower().endswith(_TABLES_AS_TEXT):
+        raise ValueError(
+            "CSV and other text is not read; convert it to Parquet, as with "
+            "pandas.read_csv('table.csv').to_parquet('table.parquet'), and name a column with --key"
+        )
     if size < 9 and (named or any(mark.startswith(start) for mark in _SIGNATURES)):
         raise ValueError(f"it is truncated: it has only {size} bytes")
     raise ValueError(

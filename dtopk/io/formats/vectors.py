@@ -49,12 +49,12 @@ class Vecs(Source):
         return records[:, first:][:, box[1]]
 
 
-def open_shard(place: Place, lookup: Lookup, name: str) -> Shard:
+def open_shard(place: Place, lookup: Lookup) -> Shard:
     refuse_key(lookup.key)
     if not lookup.size:
         raise ValueError("it is empty: it may have been truncated")
-    opener = _open_vecs if name.endswith("vecs") else _open_bin
-    return Shard(opener(place, lookup.size, name))
+    name = str(lookup.format)
+    return Shard((_open_vecs if name.endswith("vecs") else _open_bin)(place, lookup.size, name))
 
 
 def _open_vecs(place: Place, size: int, name: str) -> Source:

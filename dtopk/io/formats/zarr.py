@@ -120,7 +120,8 @@ def _entry(node: Any) -> ArrayInfo:
         return ArrayInfo((1, 1), np.dtype(float))
     attrs = dict(node.attrs)
     # xarray keeps `_FillValue` in the metadata of Zarr 2, and in base64 in Zarr 3.
-    if attrs.pop("_ARRAY_DIMENSIONS", None) is not None and node.fill_value is not None:
+    has_dims = attrs.pop("_ARRAY_DIMENSIONS", None) is not None
+    if has_dims and node.metadata.zarr_format == 2 and node.fill_value is not None:
         attrs["_FillValue"] = node.fill_value
     elif isinstance(fill := attrs.get("_FillValue"), str) and node.dtype.kind in "iuf":
         try:

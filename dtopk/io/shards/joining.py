@@ -1,31 +1,26 @@
 """Checks that shards are parts of one array, and puts them in its order."""
 
-import math
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
-import numpy as np
-
-from dtopk.core import config
-from dtopk.io.errors import InputWarning, blaming
+from dtopk.arrays import Array
+from dtopk.io.errors import InputWarning
 from dtopk.io.formats.catalog import Shard, base_name
 from dtopk.io.shards import labels
-from dtopk.io.sources.chunking import box_shape
+from dtopk.io.shards.dtypes import widened
 from dtopk.io.sources.decoding import text
 from dtopk.io.sources.source import Source
 from dtopk.io.sources.sparse import SparseSource
-
-_LOOKS = 16  # into a variable that is too large to be read whole for its dtype
 
 
 def join(
     shards: list[Shard], axis: int | None, dims: Sequence[str]
 ) -> tuple[list[Shard], int, bool]:
     """The shards, alike in all but one axis; that axis; and whether labels gave their order."""
-    shards = _widened(_aligned(shards))
+    shards = widened(_aligned(shards))
     first = shards[0]
     ndim, names = len(first.source.shape), labels.dims_of(shards)
     if unknown := [dim for dim in dims if dim not in names]:
@@ -36,13 +31,18 @@ def join(
         raise ValueError(f"cannot join along axis {axis}: {first.source.path} has {ndim} axes")
     if len(shards) == 1:
         return shards, (axis or 0) % ndim, False
+    may_repeat = axis is not None
     if axis is None:
         axis = _varying_axis(shards, dims) if dims else 0
     axis %= ndim
     shards = _without_shapeless(shards, axis)
     _check(shards, axis, names[axis])
-    ordered = _by_labels(shards, names[axis]) if dims else None
-    return ordered or shards, axis, ordered is not None
+    if not dims or not all(names[axis] in shard.coords for shard in shards):
+        return shards, axis, False
+    found = [variable.values for variable in labels.comparable(names[axis], shards)]
+    labelled = _by_labels(list(zip(found, shards, strict=True)))
+    _check_repeats(labelled, axis, names[axis], may_repeat)
+    return [shard for _, shard in labelled], axis, True
 
 
 def _aligned(shards: list[Shard]) -> list[Shard]:
@@ -62,44 +62,6 @@ def _aligned(shards: list[Shard]) -> list[Shard]:
         return replace(shard, source=source, dims=dims)
 
     return [aligned(shard, model.dims or ()) for shard in shards]
-
-
-def _widened(shards: list[Shard]) -> list[Shard]:
-    """With a wider dtype than xarray's, if some of their numbers are seen to need it."""
-    doubtful = [s.source for s in shards if s.source.decoding.may_need_width(s.source.stored)]
-    if not doubtful:
-        return shards
-    from dask.utils import parse_bytes
-
-    size = parse_bytes(config.get("lookahead")) // len(doubtful)
-    if not any(_needs_width(source, size) for source in doubtful):
-        return shards
-
-    def widened(source: Source) -> Source:
-        return replace(source, decoding=replace(source.decoding, wide=source in doubtful))
-
-    return [replace(shard, source=widened(shard.source)) for shard in shards]
-
-
-def _needs_width(source: Source, size: int) -> bool:
-    """Whether boxes of `size` bytes in all, spread evenly from its start to its end, say so."""
-    shape = source.stored_shape
-    box = box_shape(shape, source.stored_grain, size // _LOOKS // source.stored.itemsize)
-    grid = [-(-length // step) for length, step in zip(shape, box, strict=True)]
-    total = math.prod(grid)
-    looks = (
-        total
-        if source.nbytes <= size
-        else min(total, max(2, size // (math.prod(box) * source.stored.itemsize)))
-    )
-    with blaming(source.path):
-        for look in range(looks):
-            corner = np.unravel_index(look * (total - 1) // max(1, looks - 1), grid)
-            edges = zip(map(int, corner), box, shape, strict=True)
-            part = tuple(slice(at * step, min((at + 1) * step, end)) for at, step, end in edges)
-            if source.decoding.needs_width(source.fetch(part)):
-                return True
-    return False
 
 
 def _without_shapeless(shards: list[Shard], axis: int) -> list[Shard]:
@@ -187,28 +149,31 @@ def _varying_axis(shards: list[Shard], selected: Sequence[str]) -> int:
     return names.index(next((dim for dim in likely if dim in selected), likely[0]))
 
 
-def _by_labels(shards: list[Shard], dim: str) -> list[Shard] | None:
-    """In the order of their labels along `dim`, if they all have some."""
-    if not all(dim in shard.coords for shard in shards):
-        return None
-    found = list(zip(labels.comparable(dim, shards), shards, strict=True))
-    full = [(variable.values, shard) for variable, shard in found if variable.size]
+def _by_labels(found: list[tuple[Array, Shard]]) -> list[tuple[Array, Shard]]:
+    """Shards with their labels, in the order of those. Empty ones come last."""
+    full = [(values, shard) for values, shard in found if values.size]
     descending = {bool(values[0] > values[-1]) for values, _ in full if len(values) > 1} == {True}
     full.sort(key=lambda item: (item[0][0], item[0][-1]), reverse=descending)
+    return full + [(values, shard) for values, shard in found if not values.size]
+
+
+def _check_repeats(found: list[tuple[Array, Shard]], axis: int, dim: str, may_repeat: bool) -> None:
     holders: dict[Any, Shard] = {}
     repeats = [
         (label, holder, shard)
-        for values, shard in full
+        for values, shard in found
         for label in values
         if (holder := holders.setdefault(label, shard)) is not shard
     ]
-    if repeats:
-        label, holder, shard = repeats[0]
-        more = f", and {len(repeats) - 1} more labels repeat" if len(repeats) > 1 else ""
-        warnings.warn(
-            f"{dim} {labels.shown(label)} is in both {holder.source.path} and "
-            f"{shard.source.path}{more}; all of them compete",
-            InputWarning,
-            stacklevel=2,
+    if not repeats:
+        return
+    label, holder, shard = repeats[0]
+    problem = f"{dim} {labels.shown(label)} is in both {holder.source.path} and {shard.source.path}"
+    if len(repeats) > 1:
+        problem += f" (the first of {len(repeats)} repeats)"
+    if not may_repeat:
+        raise ValueError(
+            f"{problem}, so it could win twice; remove it from one of the files, "
+            f"or pass --concat-axis {axis} to join them as they are"
         )
-    return [shard for _, shard in full] + [shard for variable, shard in found if not variable.size]
+    warnings.warn(f"{problem}; both entries compete", InputWarning, stacklevel=2)

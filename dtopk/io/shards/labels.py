@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from dtopk.arrays import Array
 from dtopk.io.errors import InputWarning, blaming
 from dtopk.io.formats.catalog import Coordinate, Shard, base_name
-from dtopk.io.sources.decoding import text
+from dtopk.io.sources.decoding import Decoding, exceeds_float64, text
 
 _ROUNDING = 1e-6  # of the largest label, which is a few steps of float32
 _SHARE_OF_SPACING = 0.01  # by which labels may differ at most, however large they are
@@ -92,7 +93,23 @@ def comparable(name: str, shards: Sequence[Shard]) -> list[Any]:
             )
     if {variable.dtype.kind for variable in found} >= {"M", "O"}:  # some dates are beyond NumPy's
         return [_decoded(name, shard, use_cftime=True) for shard in shards]
-    return found
+    return _with_exact_ids(name, shards, found)
+
+
+def _with_exact_ids(name: str, shards: Sequence[Shard], found: list[Any]) -> list[Any]:
+    """In one type of integer if any has large ids, which a common type of float would round."""
+    large = next((v for v in found if v.dtype.kind in "iu" and exceeds_float64(v.data)), None)
+    if large is None:
+        return found
+    with np.errstate(invalid="ignore"):
+        exact = [variable.astype(large.dtype) for variable in found]
+    for variable, cast, shard in zip(found, exact, shards, strict=True):
+        if not np.array_equal(variable.data, cast.data):
+            raise ValueError(
+                f"cannot join {shard.source.path} to the others: their {name} needs "
+                f"{large.dtype}, which does not hold all of its own"
+            )
+    return exact
 
 
 def difference(name: str, first: Shard, second: Shard) -> str | None:
@@ -143,6 +160,8 @@ def _decoded(name: str, shard: Shard, use_cftime: bool | None = None) -> Any:
 
     with blaming(shard.source.path):
         stored = _written(name, shard)
+        if (ids := _large_ids(stored)) is not None:
+            return ids
         try:
             labels = _through_xarray(stored, CFDatetimeCoder(use_cftime))
         except (ValueError, OverflowError):  # as for "months since", which has no fixed length
@@ -152,6 +171,21 @@ def _decoded(name: str, shard: Shard, use_cftime: bool | None = None) -> Any:
         if is_cftime and (numbers := _through_xarray(stored)).isnull().any():
             return numbers
     return labels
+
+
+def _large_ids(stored: Coordinate) -> Any:
+    """Integers with a fill value, if the float64 that xarray makes of those would round them."""
+    import xarray
+
+    dims, data, attrs = stored
+    decoding = Decoding.of(attrs, data.dtype, netcdf=False)
+    if " since " in text(attrs, "units") or not decoding.rounds(data.dtype):
+        return None
+    if not exceeds_float64(ids := replace(decoding, wide=True).apply(data)):
+        return None
+    if np.ma.is_masked(ids):  # only text can be both exact and blank
+        ids = np.where(ids.mask, "", ids.data.astype(str))
+    return xarray.Variable(dims, ids, _without(attrs, _ENCODING))
 
 
 def _through_xarray(stored: Coordinate, decode_times: Any = False) -> Any:

@@ -21,6 +21,7 @@ _FILLS = ("_FillValue", "missing_value")
 _PACKING = ("scale_factor", "add_offset", "_Unsigned", *_FILLS)
 _MASKING = ("valid_min", "valid_max", "valid_range", "_Unsigned", *_FILLS)
 _EXACT_IN_FLOAT64 = 2**53
+_DECIMALS_IN_FLOAT64 = 10**15  # below this many units, each decimal has a float64 of its own
 _NANOSECOND_DATES = np.array(["1677-09-22", "2262-04-11"], "M8[us]")
 _LOOK_FURTHER = "raise dtopk.lookahead in Dask's config, so that it gets a dtype that does"
 _asking = threading.Lock()
@@ -31,16 +32,20 @@ class Decoding:
     packing: dict[str, Any] = field(default_factory=dict)  # the attributes that xarray decodes by
     gaps: tuple[Gap, ...] = ()
     bfloat16: bool = False
+    decimals: int = 0  # the digits after the point, where integers stand for decimals
     wide: bool = False  # whether dates are in microseconds, and 64-bit integers stay integers
 
     @classmethod
-    def of(cls, attrs: Mapping[str, Any], stored: np.dtype[Any], netcdf: bool) -> "Decoding":
+    def of(
+        cls, attrs: Mapping[str, Any], stored: np.dtype[Any], netcdf: bool, prefilled: bool = True
+    ) -> "Decoding":
+        """`prefilled` is netCDF's fill mode, without which no byte stands for a missing entry."""
         if stored.kind not in "iuf":
             return cls()
         packing = {name: attrs[name] for name in _PACKING if name in attrs}
         # A fill value of NaN is decoded as it stands.
         packing = {name: value for name, value in packing.items() if np.all(value == value)}
-        gaps = _netcdf_gaps(attrs, stored) if netcdf else ()
+        gaps = _netcdf_gaps(attrs, stored, prefilled) if netcdf else ()
         if BLANK_ATTRIBUTE in attrs:
             gaps += ((attrs[BLANK_ATTRIBUTE],) * 2,)
         units, calendar, dtype = (text(attrs, name) for name in ("units", "calendar", "dtype"))
@@ -58,19 +63,21 @@ class Decoding:
 
     @property
     def changes_nothing(self) -> bool:
-        return not (self.packing or self.gaps)
+        return not (self.packing or self.gaps or self.decimals)
 
     def may_need_width(self, stored: np.dtype[Any]) -> bool:
-        """Whether xarray's dtype, of nanoseconds or float64, may be too narrow for the values."""
-        return "calendar" in self.packing or self._rounds(stored)
+        """Whether the usual dtype, of nanoseconds or float64, may be too narrow for the values."""
+        return "calendar" in self.packing or self.rounds(stored) or self.decimals > 0
 
     def needs_width(self, block: Array) -> bool:
         block = _native(block)
+        if self.decimals:
+            return _exceeds(block, _DECIMALS_IN_FLOAT64)
         if "calendar" not in self.packing:
             return exceeds_float64(replace(self, wide=True).apply(block))
         present = block[~(_inside(block, self.gaps + _fill_gaps(self.packing)) | (block != block))]
         ends = np.array([present.min(), present.max()]) if present.size else present
-        return _is_beyond_nanoseconds(_dates(ends, self.packing, "us"))
+        return is_beyond_nanoseconds(_dates(ends, self.packing, "us"))
 
     def apply(self, block: Array) -> Array:
         block = _native(block)
@@ -79,8 +86,12 @@ class Decoding:
             import ml_dtypes
 
             return block.view(ml_dtypes.bfloat16)
+        if self.decimals and not self.wide:
+            if self.needs_width(block):
+                raise ValueError(f"float64 does not hold all its decimals; {_LOOK_FURTHER}")
+            return np.where(np.ma.getmask(block), np.nan, np.asarray(block) / 10.0**self.decimals)
         packing, gaps = self.packing, self.gaps
-        if self._rounds(block.dtype):
+        if self.rounds(block.dtype):
             if self.wide:
                 packing, gaps = {}, gaps + _fill_gaps(packing)
             elif self.needs_width(block):
@@ -97,7 +108,8 @@ class Decoding:
         blank = np.array("NaT" if values.dtype.kind in "mM" else "nan", values.dtype)
         return np.where(missing, blank, values)
 
-    def _rounds(self, stored: np.dtype[Any]) -> bool:
+    def rounds(self, stored: np.dtype[Any]) -> bool:
+        """Whether xarray makes float64 of 64-bit integers, only to have NaN for their fill."""
         is_long = stored.kind in "iu" and stored.itemsize == 8
         return is_long and bool(self.packing) and self.packing.keys() <= set(_FILLS)
 
@@ -113,8 +125,7 @@ class Decoding:
             return _dates(block, packing, "ns")
         except (ValueError, OverflowError):  # even if only the epoch is out of reach
             dates = _dates(block, packing, "us")
-        if _is_beyond_nanoseconds(dates):
-            raise ValueError(f"datetime64[ns] does not hold all its dates; {_LOOK_FURTHER}")
+        check_nanoseconds(dates)
         return dates.astype("M8[ns]")
 
 
@@ -157,15 +168,24 @@ def _dates(block: Array, packing: dict[str, Any], unit: Any) -> Array:
     return _through_xarray(block, packing, decode_times=coder)
 
 
-def _is_beyond_nanoseconds(dates: Array) -> bool:
+def is_beyond_nanoseconds(dates: Array) -> bool:
     first, last = _NANOSECOND_DATES
     return bool(((dates < first) | (dates > last)).any())
 
 
+def check_nanoseconds(dates: Array) -> None:
+    if is_beyond_nanoseconds(dates):
+        raise ValueError(f"datetime64[ns] does not hold all its dates; {_LOOK_FURTHER}")
+
+
 def exceeds_float64(integers: Array) -> bool:
     """Whether any is beyond the range in which float64 holds every integer."""
+    return _exceeds(integers, _EXACT_IN_FLOAT64)
+
+
+def _exceeds(integers: Array, limit: int) -> bool:
     present = np.ma.compressed(integers)
-    return bool(present.size) and max(int(present.max()), -int(present.min())) > _EXACT_IN_FLOAT64
+    return bool(present.size) and max(int(present.max()), -int(present.min())) > limit
 
 
 def _inside(block: Array, gaps: tuple[Gap, ...]) -> Array:
@@ -181,18 +201,20 @@ def _fill_gaps(packing: Mapping[str, Any]) -> tuple[Gap, ...]:
     return tuple((fill, fill) for some in fills if some.dtype.kind in "iuf" for fill in some)
 
 
-def _netcdf_gaps(attrs: Mapping[str, Any], stored: np.dtype[Any]) -> tuple[Gap, ...]:
+def _netcdf_gaps(
+    attrs: Mapping[str, Any], stored: np.dtype[Any], prefilled: bool
+) -> tuple[Gap, ...]:
     found = {name: np.asarray(attrs[name]) for name in _MASKING if name in attrs}
     frozen = tuple((name, value.dtype.str, value.tobytes()) for name, value in found.items())
     # The C library is not thread-safe, and xarray may be reading through it.
     backend = sys.modules.get("xarray.backends.netCDF4_")
     with _asking, getattr(backend, "NETCDF4_PYTHON_LOCK", nullcontext()):
-        return _ask_netcdf(stored.newbyteorder("="), frozen)
+        return _ask_netcdf(stored.newbyteorder("="), frozen, prefilled)
 
 
 @cache
 def _ask_netcdf(
-    dtype: np.dtype[Any], frozen: tuple[tuple[str, str, bytes], ...]
+    dtype: np.dtype[Any], frozen: tuple[tuple[str, str, bytes], ...], prefilled: bool
 ) -> tuple[Gap, ...]:
     """What the netCDF4 library masks in a variable with these attributes.
 
@@ -218,7 +240,9 @@ def _ask_netcdf(
         with netCDF4.Dataset("probe", "w", memory=0, format="NETCDF3_64BIT_DATA") as file:
             file.createDimension("points", len(points))
             fills = attrs.pop("_FillValue", np.empty(0))
-            fill = fills.astype(dtype)[0] if fills.size and fills.dtype.kind in "iuf" else None
+            fill = None if prefilled else False
+            if fills.size and fills.dtype.kind in "iuf":
+                fill = fills.astype(dtype)[0]
             variable = file.createVariable("probe", dtype, "points", fill_value=fill)
             variable[:] = points
             variable.setncatts(simplified(attrs))

@@ -3,7 +3,8 @@
 import math
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -18,6 +19,7 @@ from dtopk.io.sources.buffers import Buffers, shared_buffers
 from dtopk.io.sources.chunking import steps
 from dtopk.io.sources.decoding import Decoding
 from dtopk.io.storage.paths import Place
+from dtopk.io.storage.versions import version_of
 
 Item = TypeVar("Item")
 
@@ -33,6 +35,7 @@ class Source(ABC):
     linked: tuple[str, ...] = ()  # other files that hold some of the data
     indirect: tuple[str, ...] = ()  # yet others, which a store of version 1 does not stamp
     compressed_bytes: int | None = None  # None unless it is compressed
+    versions: tuple[tuple[Place, str], ...] = ()  # of the files that this was parsed from
     buffers: Buffers = field(default_factory=shared_buffers, repr=False)
     # Names what a process remembers of the file, which may have changed when it is next opened.
     token: str = field(default_factory=lambda: uuid.uuid4().hex, repr=False)
@@ -78,6 +81,17 @@ class Source(ABC):
     def may_be_masked(self) -> bool:
         return self.dtype.kind in "iu" and (bool(self.decoding.gaps) or self.decoding.wide)
 
+    @property
+    def may_need_width(self) -> bool:
+        """Whether `dtype` may be too narrow for some values, which only reading them can tell."""
+        return self.decoding.may_need_width(self.stored)
+
+    def needs_width(self, box: Box) -> bool:
+        return self.decoding.needs_width(self.fetch(box))
+
+    def widened(self) -> Self:
+        return replace(self, decoding=replace(self.decoding, wide=True))
+
     def holders(self) -> list[Place]:
         """The files or folders that hold its data, besides the `linked` and `indirect` ones."""
         return [self.place]
@@ -96,7 +110,7 @@ class Source(ABC):
     def read(self, box: Box) -> Array:
         if 0 in extent(box):
             return np.empty(extent(box), self.dtype)
-        with blaming(self.path, OSError):
+        with self._reading():
             block = self.decoding.apply(self.fetch(self._as_stored(box)))
         return block.transpose(self.order) if self.order else block
 
@@ -106,9 +120,19 @@ class Source(ABC):
             out[...] = block = self.read(box)
             return np.ma.getmaskarray(block) if np.ma.isMaskedArray(block) else None
         if out.size:
-            with blaming(self.path, OSError):
+            with self._reading():
                 self.fetch_into(box, out.view(self.stored))
         return None
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        """Fails if the file has changed, since this description would misread the new one."""
+        with blaming(self.path, OSError):
+            try:
+                yield
+            finally:
+                if any(version_of(file) != version for file, version in self.versions):
+                    raise OSError("it has changed since it was opened")
 
     def _for_user(self, stored: tuple[Item, ...]) -> tuple[Item, ...]:
         return tuple(stored[axis] for axis in self.order) if self.order else stored

@@ -8,7 +8,7 @@ import numpy as np
 
 from dtopk.arrays import Array
 from dtopk.core.boxes import Box, extent
-from dtopk.io.errors import as_damage, blaming, needing
+from dtopk.io.errors import as_damage, needing
 from dtopk.io.sources.source import Source
 from dtopk.io.storage.paths import Place
 
@@ -41,7 +41,7 @@ class SparseSource(Source):
 
         if 0 in extent(box):
             return scipy.sparse.csr_array(extent(box), dtype=self.dtype)
-        with blaming(self.path, OSError):
+        with self._reading():
             block = self.fetch(self._as_stored(box))
         return block.T if self.order else block
 

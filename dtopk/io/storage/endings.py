@@ -31,5 +31,9 @@ def zarr_metadata(place: Place) -> Place | None:
             (place / name).size()
         except (FileNotFoundError, NotADirectoryError):
             continue
+        except PermissionError:
+            if place.is_remote:  # as a server may answer for any name that it does not have
+                continue
+            raise
         return place / name
     return None

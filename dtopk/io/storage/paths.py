@@ -68,6 +68,11 @@ def _may_pass(error: BaseException | None) -> bool:
     )
 
 
+def _summary(error: BaseException | None) -> str:
+    """Without its text, which repeats the URL."""
+    return f"HTTP {status}" if (status := getattr(error, "status", 0)) else type(error).__name__
+
+
 def each(work: Callable[[Item], Result], items: Iterable[Item], remote: bool) -> list[Result]:
     """`work` for all `items`: one after another, or several at once if they wait for a network."""
     items = list(items)
@@ -123,7 +128,16 @@ class Place:
         """Calls a method of the fsspec file system, past its cache of listings."""
         filesystem, path = self.located()
         filesystem.invalidate_cache(path)
-        return retrying(getattr(filesystem, question), path, *arguments, **options)
+        try:
+            return retrying(getattr(filesystem, question), path, *arguments, **options)
+        except FileNotFoundError as error:
+            # fsspec reports any failure of HTTP as a missing file, but only a 404 says that.
+            cause = error.__cause__
+            if _may_pass(cause):
+                raise ConnectionError(f"the request failed ({_summary(cause)})") from cause
+            if type(cause).__module__.startswith("aiohttp") and getattr(cause, "status", 0) != 404:
+                raise PermissionError(f"the request was refused ({_summary(cause)})") from cause
+            raise
 
     def on_disk(self) -> Path | None:
         """Where it lies on this file system, if it does. For a member, that is its archive."""
