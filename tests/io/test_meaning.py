@@ -15,7 +15,6 @@ import zarr
 
 import dtopk
 from dtopk.io.errors import InputWarning
-from dtopk.io.inputs import open_input
 from tests import commands
 from tests.io.reading import assert_identical, read, refusal
 
@@ -146,14 +145,18 @@ def test_large_ids_are_never_rounded(name):
             save = data.to_netcdf if name == "nc" else partial(data.to_zarr, consolidated=False)
             save(f"{number}.{name}", mode="w", encoding={"id": {"_FillValue": 99}})
         files = [f"{number}.{name}" for number in range(len(shards))]
-        return open_input(files, dims=["id"]).labels().coords["id"].values.tolist()
+        commands.succeed("run", *files, "--dim", "id", "-k", 3, "-o", "o.csv", "--overwrite")
+        return pd.read_csv("o.csv", dtype=str, keep_default_na=False)["id"].tolist()
 
     large = [2**60 + 1, 2**60 + 2, 2**60 + 3]
-    assert labels((large, "i8")) == large
-    assert labels(([1, 2], "i8"), (large, "u8")) == [1, 2, *large]
-    assert labels(([*large, 99], "i8")) == [*map(str, large), ""]
-    with pytest.raises(ValueError, match="needs uint64"):
-        labels(([-1], "i8"), ([2**63 + 1], "u8"))
+    first, second, third = map(str, large)
+    assert labels((large, "i8")) == [first, second, third]
+    assert labels(([1], "i8"), (large, "u8")) == ["1", first, second]
+    assert labels(([large[0], 99, large[1]], "i8")) == [first, "", second]
+    assert labels(([1, 99], "i4"), (large, "i8")) == ["1", "", first]
+    labels(([-1, -2, -3], "i8"))
+    xr.Dataset({"x": ("id", [1.0])}, {"id": np.uint64([2**63 + 1])}).to_netcdf("u.nc")
+    assert "needs uint64" in commands.fail("run", f"0.{name}", "u.nc", "--dim", "id", "-k", 1)
 
 
 def test_the_keys_to_choose_from_are_data_variables():

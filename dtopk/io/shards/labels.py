@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dtopk.arrays import Array
+from dtopk.core.missing import BLANK_ATTRIBUTE, blank_for, exceeds_float64
 from dtopk.io.errors import InputWarning, blaming
 from dtopk.io.formats.catalog import Coordinate, Shard, base_name
-from dtopk.io.sources.decoding import Decoding, exceeds_float64, text
+from dtopk.io.sources.decoding import Decoding, text
 
 _ROUNDING = 1e-6  # of the largest label, which is a few steps of float32
 _SHARE_OF_SPACING = 0.01  # by which labels may differ at most, however large they are
@@ -101,14 +102,20 @@ def _with_exact_ids(name: str, shards: Sequence[Shard], found: list[Any]) -> lis
     large = next((v for v in found if v.dtype.kind in "iu" and exceeds_float64(v.data)), None)
     if large is None:
         return found
-    with np.errstate(invalid="ignore"):
-        exact = [variable.astype(large.dtype) for variable in found]
-    for variable, cast, shard in zip(found, exact, shards, strict=True):
-        if not np.array_equal(variable.data, cast.data):
+    exact, blank = [], blank_for(large.dtype)
+    for variable, shard in zip(found, shards, strict=True):
+        ids = variable.values
+        absent = (ids != ids) | (ids == variable.attrs.get(BLANK_ATTRIBUTE, np.nan))
+        with np.errstate(invalid="ignore"):
+            cast = np.where(absent, blank, ids.astype(large.dtype))
+        if not (absent | (cast == ids)).all():
             raise ValueError(
-                f"cannot join {shard.source.path} to the others: their {name} needs "
-                f"{large.dtype}, which does not hold all of its own"
+                f"cannot join {shard.source.path} to the other files: their {name} needs "
+                f"{large.dtype}, which does not hold all labels of this file"
             )
+        exact.append(variable.copy(data=cast))
+    if any((variable.values == blank).any() for variable in exact):
+        exact[0].attrs[BLANK_ATTRIBUTE] = blank  # the joined labels take the first's attributes
     return exact
 
 
@@ -183,9 +190,9 @@ def _large_ids(stored: Coordinate) -> Any:
         return None
     if not exceeds_float64(ids := replace(decoding, wide=True).apply(data)):
         return None
-    if np.ma.is_masked(ids):  # only text can be both exact and blank
-        ids = np.where(ids.mask, "", ids.data.astype(str))
-    return xarray.Variable(dims, ids, _without(attrs, _ENCODING))
+    blank = blank_for(ids.dtype)
+    marked = {BLANK_ATTRIBUTE: blank} if np.ma.is_masked(ids) else {}
+    return xarray.Variable(dims, np.ma.filled(ids, blank), _without(attrs, _ENCODING) | marked)
 
 
 def _through_xarray(stored: Coordinate, decode_times: Any = False) -> Any:

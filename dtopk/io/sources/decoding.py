@@ -13,14 +13,13 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from dtopk.arrays import Array
-from dtopk.core.missing import BLANK_ATTRIBUTE
+from dtopk.core.missing import BLANK_ATTRIBUTE, exceeds_float64
 
 Gap: TypeAlias = tuple[Any, Any]  # a closed range of stored numbers that stand for no value
 
 _FILLS = ("_FillValue", "missing_value")
 _PACKING = ("scale_factor", "add_offset", "_Unsigned", *_FILLS)
 _MASKING = ("valid_min", "valid_max", "valid_range", "_Unsigned", *_FILLS)
-_EXACT_IN_FLOAT64 = 2**53
 _DECIMALS_IN_FLOAT64 = 10**15  # below this many units, each decimal has a float64 of its own
 _NANOSECOND_DATES = np.array(["1677-09-22", "2262-04-11"], "M8[us]")
 _LOOK_FURTHER = "raise dtopk.lookahead in Dask's config, so that it gets a dtype that does"
@@ -72,7 +71,7 @@ class Decoding:
     def needs_width(self, block: Array) -> bool:
         block = _native(block)
         if self.decimals:
-            return _exceeds(block, _DECIMALS_IN_FLOAT64)
+            return bool(np.ma.filled(abs(block.astype(float)) > _DECIMALS_IN_FLOAT64, False).any())
         if "calendar" not in self.packing:
             return exceeds_float64(replace(self, wide=True).apply(block))
         present = block[~(_inside(block, self.gaps + _fill_gaps(self.packing)) | (block != block))]
@@ -176,16 +175,6 @@ def is_beyond_nanoseconds(dates: Array) -> bool:
 def check_nanoseconds(dates: Array) -> None:
     if is_beyond_nanoseconds(dates):
         raise ValueError(f"datetime64[ns] does not hold all its dates; {_LOOK_FURTHER}")
-
-
-def exceeds_float64(integers: Array) -> bool:
-    """Whether any is beyond the range in which float64 holds every integer."""
-    return _exceeds(integers, _EXACT_IN_FLOAT64)
-
-
-def _exceeds(integers: Array, limit: int) -> bool:
-    present = np.ma.compressed(integers)
-    return bool(present.size) and max(int(present.max()), -int(present.min())) > limit
 
 
 def _inside(block: Array, gaps: tuple[Gap, ...]) -> Array:
