@@ -56,6 +56,33 @@ def topk(x, k, axis=-1, largest=True, nan="last", by_magnitude=False):
     return np.moveaxis(values, -1, axis), np.moveaxis(indices, -1, axis)
 
 
+def topk_logprobs(x, k, axis=-1, temperature=1.0):
+    """The plain formula, in float64."""
+    rows, axis = as_rows(x, axis)
+    indices = ranking(rows)[..., :k]
+    with np.errstate(all="ignore"):
+        logits = np.ascontiguousarray(rows, np.float64)
+        logits = (logits - logits.max(-1, keepdims=True, initial=-np.inf)) / temperature
+        logprobs = logits - np.log(np.exp(logits).sum(-1, keepdims=True))
+    values = np.take_along_axis(logprobs, indices, -1)
+    return np.moveaxis(values, -1, axis), np.moveaxis(indices, -1, axis)
+
+
+def assert_logprobs(result, expected, dtype):
+    """`dtype` is that of the logits."""
+    values, indices = map(to_host, result)
+    np.testing.assert_array_equal(indices, expected[1])
+    assert values.dtype == (np.float64 if dtype.itemsize == 8 else np.float32)
+    with np.errstate(all="ignore"):
+        wanted = np.where(
+            np.isinf(rounded := expected[0].astype(values.dtype)), rounded, expected[0]
+        )
+        scale = np.where(np.isfinite(wanted), np.maximum(abs(wanted), 1), 1)
+    tolerance = 1e-12 if dtype.itemsize == 8 else 2e-6
+    np.testing.assert_allclose(values / scale, wanted / scale, rtol=0, atol=tolerance, strict=True)
+    assert not (values > 0).any()
+
+
 def lap_shift(seed, lap):
     if lap == 0:
         return 0

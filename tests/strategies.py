@@ -42,6 +42,22 @@ def make(pattern, shape, dtype, seed=0):
     return x.reshape(shape).astype(dtype)
 
 
+def logits(shape, dtype, seed=0):
+    """Pairs of logits and a temperature. Some trouble a softmax, and some rows have none."""
+    rng, n = np.random.default_rng(seed), shape[-1]
+    normal, least = rng.standard_normal(shape), float(ml_dtypes.finfo(dtype).min)
+    yield (4 * normal).astype(dtype), 1.0
+    yield (normal - 1000).astype(dtype), 0.07
+    yield np.sort(30 * normal).astype(dtype), 1.3  # which keeps raising the greatest so far
+    yield np.where(np.arange(n) == n // 3, np.log(n), 0 * normal).astype(dtype), 1.0
+    yield np.where(normal < 2, -np.inf, normal).astype(dtype), 0.7
+    yield np.where(normal < 2, least, normal).astype(dtype), 0.5
+    for everywhere in -np.inf, least, np.nan:
+        yield np.full(shape, everywhere).astype(dtype), 1.0
+    for rare in np.nan, np.inf:
+        yield np.where(rng.random(shape) < 1 / n, rare, normal).astype(dtype), 1.0
+
+
 orders = st.fixed_dictionaries(
     {"largest": st.booleans(), "nan": st.sampled_from(["last", "largest", "total"])}
 )

@@ -23,7 +23,7 @@ from dtopk.arrays import Array, namespace
 from dtopk.core import checks
 
 NAN_RULES = ("last", "largest", "total")
-_MANTISSA_BITS = {"float16": 10, "bfloat16": 7, "float32": 23, "float64": 52}
+MANTISSA_BITS = {"float16": 10, "bfloat16": 7, "float32": 23, "float64": 52}
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,7 +63,7 @@ class Order:
         """
         with np.errstate(all="ignore"):
             cast = values.astype(self.dtype)
-            if {values.dtype.name, self.dtype.name} <= _MANTISSA_BITS.keys():
+            if {values.dtype.name, self.dtype.name} <= MANTISSA_BITS.keys():
                 kept = np.isinf(cast) == np.isinf(values)
             else:
                 # Integers of either sign come back whole, and large ones compare as floats.
@@ -95,7 +95,7 @@ class Order:
 
 
 def is_supported(dtype: np.dtype[Any]) -> bool:
-    return dtype.kind in "biumM" or dtype.type.__name__ in _MANTISSA_BITS
+    return dtype.kind in "biumM" or dtype.type.__name__ in MANTISSA_BITS
 
 
 def check_nan_rule(nan: object) -> None:
@@ -124,7 +124,7 @@ def _derive(dtype: np.dtype[Any], largest: bool, nan: str) -> Order:
     negative_flip, rotation, floor, ceiling = 0, 0, 0, ones
     nan_leads = largest and nan == "largest"
 
-    if mantissa := _MANTISSA_BITS.get(dtype.name):
+    if mantissa := MANTISSA_BITS.get(dtype.name):
         negative_flip = sign - 1
         padding = sign - (1 << mantissa - 1)  # the quiet NaN
         nans_per_sign = (1 << mantissa) - 1
@@ -156,7 +156,7 @@ def _derive_by_magnitude(dtype: np.dtype[Any], largest: bool, nan: str) -> Order
     if dtype.kind in "bu":
         return replace(plain, by_magnitude=True)
     sign = 1 << 8 * dtype.itemsize - 1
-    mask = sign - 1 if dtype.name in _MANTISSA_BITS else 2 * sign - 1
+    mask = sign - 1 if dtype.name in MANTISSA_BITS else 2 * sign - 1
     order = replace(plain, by_magnitude=True, magnitude_mask=mask, negative_flip=0)
     if dtype.kind == "i":
         order = replace(order, flip=plain.flip ^ sign, padding=0 if largest else sign)

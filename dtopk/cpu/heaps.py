@@ -15,7 +15,8 @@ from dtopk.cpu import threads, tiles
 from dtopk.cpu.compiling import Key, Pointer, inlined, kernel, routine
 from dtopk.cpu.integers import Integers, integer_at
 from dtopk.cpu.keys import Constants, bits_behind, clamp, constants_of
-from dtopk.cpu.ranges import Block, best_of_parts, blocks_of
+from dtopk.cpu.ranges import best_of_parts
+from dtopk.cpu.tiles import Block, blocks_of
 from dtopk.cpu.vectors import LANES, advance, pointer_to, prefetch, row_at, to_keys
 
 BATCH = 256

@@ -3,7 +3,6 @@
 Either way a range is a short row of its own, for which `rows.py` makes a plan on the spot.
 """
 
-from collections.abc import Iterator
 from itertools import pairwise, product
 from typing import NamedTuple
 
@@ -18,9 +17,8 @@ from dtopk.cpu.integers import Integers, integer_at
 from dtopk.cpu.keys import Constants, bits_behind, constants_of
 from dtopk.cpu.ranking import Space
 from dtopk.cpu.rows import AHEAD, Flags, allocate_up_to, plan_in_kernel, select_in_row
+from dtopk.cpu.tiles import TILES_PER_THREAD, Block, blocks_of
 from dtopk.cpu.vectors import LANES, advance, pointer_at, pointer_to, prefetch, row_at
-
-TILES_PER_THREAD = 8  # rows differ in length, so threads need several to finish together
 
 
 class Tile(NamedTuple):
@@ -120,19 +118,6 @@ def best_of_parts(bits: Array, positions: Array, k: int, order: Order) -> Candid
 
 def _entries(array: Array | None, which: slice) -> Array | None:
     return None if array is None else array[which]
-
-
-Block = tuple[int, tuple[slice, slice]]  # the number of its first row, and where it lies
-
-
-def blocks_of(rows: Array, height: int, thread_count: int) -> Iterator[Block]:
-    """Runs of at most about `height` rows: whole planes, or some rows of one."""
-    outers, inners, _ = rows.shape
-    if thread_count > 1 and height >= outers * inners:
-        height = -(-outers * inners // (TILES_PER_THREAD * thread_count))
-    planes = max(1, height // inners)
-    for outer, inner in product(range(0, outers, planes), range(0, inners, height)):
-        yield outer * inners + inner, (slice(outer, outer + planes), slice(inner, inner + height))
 
 
 @inlined

@@ -1,6 +1,6 @@
 """Cuts rows into tiles that a kernel can take, and shares those out among threads."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import pairwise, product
 from typing import TypeAlias
 
@@ -13,10 +13,12 @@ from dtopk.cpu.vectors import LANES, prefetch, row_at
 
 # Fills a contiguous pair of results from a tile, which begins at the given position of its rows.
 Work: TypeAlias = Callable[[Array, int, Pair], None]
+Block: TypeAlias = tuple[int, tuple[slice, slice]]  # the number of its first row, and where it lies
 
 LONGEST_PART = 1 << 30  # some kernels count positions in 32 bits
 PACKED_BYTES = 1 << 19  # a copy of this size is still in cache when the kernel reads it
 REDUCTION = 32  # a part is worth its merge if it is this many times as long as its result
+TILES_PER_THREAD = 8  # rows differ in length, so threads need several to finish together
 BAND = 8  # cache lines that are read side by side
 
 
@@ -71,6 +73,16 @@ def run(work: Work, rows: Array, length: int, parts: int, height: int, thread_co
     every_tile = list(product(blocks, enumerate(slices(n, parts))))
     threads.for_each(run_tile, every_tile, thread_count, long=long)
     return bits, positions
+
+
+def blocks_of(rows: Array, height: int, thread_count: int) -> Iterator[Block]:
+    """Runs of at most about `height` rows: whole planes, or some rows of one."""
+    outers, inners, _ = rows.shape
+    if thread_count > 1 and height >= outers * inners:
+        height = -(-outers * inners // (TILES_PER_THREAD * thread_count))
+    planes = max(1, height // inners)
+    for outer, inner in product(range(0, outers, planes), range(0, inners, height)):
+        yield outer * inners + inner, (slice(outer, outer + planes), slice(inner, inner + height))
 
 
 def slices(size: int, count: int) -> list[slice]:

@@ -12,7 +12,7 @@ _INDEX = np.dtype(np.int64)
 
 
 def solve(rows: Array, problem: Problem, length: int, **others: Array) -> Candidates:
-    """`length` winners of each row or segment. `others` are `Program.run`'s further inputs."""
+    """`length` winners of each row or segment. `others` are `Program.run`'s further buffers."""
     cupy, memory = sys.modules["cupy"], rows.data
     program = program_for(problem, memory.device_id)
     outer, inner, _ = problem.shape

@@ -36,11 +36,13 @@ class Program:
         where: int = 0,
         segments: int = 0,
         labels: int = 0,
+        logprobs: int = 0,
+        sums: int = 0,
     ) -> None:
         """Launches on the current GPU, given a stream's handle and the buffers' addresses."""
         on = driver.pack_stream(stream)
         pointers = pack_pointers(
-            x, values, indices, workspace, starts, lengths, where, segments, labels
+            x, values, indices, workspace, starts, lengths, where, segments, labels, logprobs, sums
         )
         for launch in self._launchers:
             launch(on, pointers)

@@ -1,8 +1,10 @@
 """A problem for the GPU, and the recipe that solves it: kernel launches and their workspace."""
 
+import math
+import struct
 from typing import NamedTuple
 
-from dtopk.core.order import Order
+from dtopk.core.order import MANTISSA_BITS, Order
 from dtopk.core.windows import Windows
 from dtopk.gpu.nvrtc import Kernel
 from dtopk.gpu.params import FIELDS, KernelParams, Params
@@ -44,6 +46,7 @@ class Problem(NamedTuple):
     start: int = 0
     limits: Limits | None = None  # with either of these, k may exceed n
     segments: Segments | None = None
+    temperature: float | None = None  # of a softmax, for sorted winners of whole rows
 
 
 class Launch(NamedTuple):
@@ -104,6 +107,11 @@ class RecipeBuilder:
         self.set(segment_count=segments.per_row if segments else 1, blocks_per_row=1, parts=1)
         if segments:
             self.set(bound_bytes=segments.bound_bytes, label_bytes=segments.label_bytes)
+        self.mantissa_bits = 0  # of the logits, if there is a softmax
+        if problem.temperature:
+            self.mantissa_bits = MANTISSA_BITS[order.dtype.name]
+            rate = struct.pack("d", 1 / (problem.temperature * math.log(2)))
+            self.set(rate=struct.unpack("Q", rate)[0])
         self._launches: list[Launch] = []
         self._region_ends: dict[str, int] = {}
         self._next_region = 0

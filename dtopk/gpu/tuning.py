@@ -24,6 +24,7 @@ class Tuning(NamedTuple):
 
     # The sieve takes contiguous rows from this k on, up to so long that a few blocks read one.
     sieve_k: int = 384
+    softmax_sieve_k: int = 1025  # where it needs a second read for the exponentials
     sieve_threads: int = 128  # at least
     sieve_residents: int = 1024
     sieve_loads: int = 4  # in flight in each thread, at most

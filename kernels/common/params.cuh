@@ -26,6 +26,7 @@ using Entry = Unsigned<ENTRY_BYTES>::Type;                    // a key and its p
 // Whether a row may have fewer than k competitors.
 constexpr bool kMayFallShort = RAGGED || SEGMENTED;
 
+struct Exponentials;
 struct Extent;
 struct Piece;
 
@@ -48,6 +49,8 @@ struct KernelParams {
   const void *starts, *lengths;
   const unsigned char* where;
   const void *segments, *labels;
+  void* logprobs;  // these two are the results of a softmax, and either may be null
+  double* sums;
 
   // The rows, with strides in elements.
   u64 rows;  // of the result
@@ -92,6 +95,10 @@ struct KernelParams {
   u64 lead;       // the places of that lap before the start
   u64 laps, parts, aggregate;
 
+  // A softmax.
+  double rate;       // 1 / (temperature * log(2))
+  u64 summed_parts;  // of each row
+
   Region<Bits> maxima;
   Region<Entry> samples;
   Region<Position> tallies;
@@ -100,6 +107,7 @@ struct KernelParams {
   Region<Extent> groups_found;
   Region<Position> members;
   Region<Piece> pieces;
+  Region<Exponentials> exponentials;
 
   template <class T> __device__ T* operator[](Region<T> region) const {
     return reinterpret_cast<T*>(workspace + region.offset);

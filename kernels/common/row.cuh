@@ -109,6 +109,17 @@ struct Row {
     }
   }
 
+  // One thread loads the vectors `first`, `first + step` and so on, all in flight at once.
+  template <int Loads>
+  __device__ void load_spread(Position first, Position step, Vector (&vectors)[Loads]) const {
+    static_assert(!MASKED || !Loads);
+    const bool whole = is_whole(first, (Loads - 1) * step + 1);
+#pragma unroll
+    for (int i = 0; whole && i < Loads; ++i) vectors[i] = aligned()[first + i * step];
+#pragma unroll
+    for (int i = 0; !whole && i < Loads; ++i) vectors[i] = load(first + i * step);
+  }
+
   __device__ void prefetch_tile(Position first, u32 count) const {
     if (VECTOR_BYTES % 16) return;  // shorter vectors are not aligned for it
     if (is_whole(first, count)) prefetch(aligned() + first, count * sizeof(Vector));

@@ -1,6 +1,15 @@
 // Span maxima: the best key in each run of SPAN vectors. This is the one read of the input.
 #pragma once
 #include "common/row.cuh"
+#if MANTISSA_BITS
+#include "softmax/exponentials.cuh"
+#else
+// Without a softmax there is nothing to sum.
+struct Exponentials {
+  template <class Vectors> __device__ void add(const Row&, Position, Position, Vectors&) {}
+  template <int Lanes> __device__ void store(const Row&, u32) {}
+};
+#endif
 
 constexpr int kTile = LOADS * kWarp;  // the vectors that a warp has in flight
 
@@ -10,7 +19,8 @@ constexpr int kLoads = SPAN / kLanes;
 constexpr int kParts = LOADS / kLoads;
 
 // A warp stores the maxima of the spans in the tile that starts at vector `first`.
-__device__ inline void store_tile_maxima(const Row& row, Position first, Bits* maxima) {
+__device__ inline void store_tile_maxima(const Row& row, Position first, Bits* maxima,
+                                         Exponentials& exponentials) {
   Vector tile[LOADS];
   row.load_tile(first, tile);
   Key best[kParts] = {};
@@ -18,6 +28,7 @@ __device__ inline void store_tile_maxima(const Row& row, Position first, Bits* m
   for (int i = 0; i < LOADS; ++i) {
     best[i / kLoads] = larger(best[i / kLoads], best_raw_key(row.params, tile[i]));
   }
+  exponentials.add(row, first + lane_id(), kWarp, tile);
 
   // Two lanes that share two spans finish one each, which halves the shuffles at every step.
   // In the end `best[i]` is the whole maximum of part `i + lane_id() % kSharers`.

@@ -27,9 +27,11 @@ __device__ Position find_candidates(const Row& row, Entry* list, Entry* spare) {
   const Position span_count = ceil_div<Position>(row.end, kSpan);
 #if FUSED
   Bits* const maxima = reinterpret_cast<Bits*>(spare + capacity);
+  Exponentials exponentials;
   for (Position first = warp_id() * kTile; first < row.vectors(); first += kWarps * kTile) {
-    store_tile_maxima(row, first, maxima);
+    store_tile_maxima(row, first, maxima, exponentials);
   }
+  exponentials.store<kWarp>(row, warp_id());
   __syncthreads();
 #else
   const Bits* const maxima = params[params.maxima] + row.number * params.spans;

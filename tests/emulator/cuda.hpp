@@ -19,6 +19,8 @@
 #define __launch_bounds__(...)
 #define __shared__ thread_local  // blocks that run at the same time have a host thread each
 
+using std::exp2, std::fmax;
+
 struct alignas(16) uint4 { unsigned x, y, z, w; };
 struct Index { unsigned x; };
 thread_local Index threadIdx, blockIdx, gridDim;
@@ -158,7 +160,10 @@ template <class T> T __shfl_sync(unsigned, T x, int lane, int width = 32) {
   return emulator::exchange(x)[(threadIdx.x % 32 & -width) + (lane & (width - 1))];
 }
 template <class T> T __shfl_xor_sync(unsigned, T x, int distance) {
-  return emulator::exchange(x)[threadIdx.x % 32 ^ distance];
+  unsigned long long bits = 0;
+  memcpy(&bits, &x, sizeof(x));  // floats too
+  memcpy(&x, emulator::exchange(bits) + (threadIdx.x % 32 ^ distance), sizeof(x));
+  return x;
 }
 template <class T> T __shfl_up_sync(unsigned, T x, int distance) {
   const int lane = threadIdx.x % 32;

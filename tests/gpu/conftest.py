@@ -18,11 +18,13 @@ def run_on_gpu(recipe, rows, **others):
         memory = cupy.asarray(store.reshape(-1).view(np.uint8)).data
         return memory + (view.ctypes.data - store.ctypes.data)
 
-    x, others = uploaded(rows), {name: uploaded(array) for name, array in others.items()}
+    x, copies = uploaded(rows), {name: uploaded(array) for name, array in others.items()}
     params = recipe.launches[0].params
     shape, index_dtype = (1, params.rows, params.k), f"i{params.index_bytes}"
     bits, indices = cupy.full(shape, 85, rows.dtype), cupy.full(shape, 85, index_dtype)
     workspace = cupy.full(recipe.workspace_bytes, 0xA5, np.uint8)
-    pointers = {name: memory.ptr for name, memory in others.items()}
+    pointers = {name: memory.ptr for name, memory in copies.items()}
     Program(recipe, 0)(x.ptr, bits.data.ptr, indices.data.ptr, workspace.data.ptr, **pointers)
+    for name in others.keys() & {"logprobs", "sums"}:  # which are further results
+        others[name][...] = cupy.ndarray(others[name].shape, others[name].dtype, copies[name]).get()
     return bits.get(), indices.get(), workspace.get()

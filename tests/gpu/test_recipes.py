@@ -14,7 +14,7 @@ from dtopk.gpu import neighbors, nvrtc, recipe, sampling, strategy
 from dtopk.gpu.neighbors.params import FIELDS as SEARCH_FIELDS
 from dtopk.gpu.params import FIELDS, POINTERS
 from dtopk.gpu.recipe import Limits, Problem, Segments
-from dtopk.gpu.strategy import approximate, pruning, radix, segments, sieving
+from dtopk.gpu.strategy import approximate, pruning, radix, segments, sieving, softmax
 from dtopk.gpu.tuning import Device
 
 CARDS = {
@@ -26,7 +26,7 @@ CARDS = {
     "sm_100": Device(148, 2048, 227 * 1024, 100),
     "sm_120": Device(170, 1536, 99 * 1024, 120),
 }
-STRATEGIES = "approximate", "pruning", "radix", "segments", "sieving"
+STRATEGIES = "approximate", "pruning", "radix", "segments", "sieving", "softmax"
 # Between them these launch every kernel: (batch, n, k, strided), and the problem's other fields.
 PROBLEMS = [
     ((10**6, 200, 8, False), {}),
@@ -37,6 +37,8 @@ PROBLEMS = [
     ((1, 10**4, 400, False), {}),
     ((1, 10**5, 400, False), {}),
     ((1, 2**33, 10**7, False), {}),
+    ((500, 10**5, 50, False), {"temperature": 1.0}),
+    ((50, 300, 8, False), {"temperature": 1.0}),
     ((1, 2**24, 100, False), {"windows": Windows(4096, 0)}),
     ((1, 2**18, 400, False), {"windows": Windows(2**14, 0)}),
     ((1, 10**6, 3, False), {"segments": Segments(1000, 4, True)}),
@@ -45,7 +47,7 @@ PROBLEMS = [
 
 
 def recipe_for(card, dtype, batch, n, k, strided, **fields):
-    order = order_for(np.dtype(dtype))
+    order = order_for(np.dtype("f2" if "temperature" in fields and dtype[0] != "f" else dtype))
     size = order.dtype.itemsize
     strides = (0, size, batch * size) if strided else (0, n * size, size)
     return strategy.choose(Problem((1, batch, n), strides, order, k, **fields), CARDS[card])
@@ -133,6 +135,7 @@ def further_fields(n, k):
     windows = [Windows(count, 0) for count in (max(k, 128), 20 * k) if count < n]
     return st.one_of(
         st.just({}),
+        st.just({"temperature": 1.0}),
         st.fixed_dictionaries({"windows": st.sampled_from([None, *windows])}),
         st.fixed_dictionaries({"limits": st.builds(Limits, st.just(8), st.just(4))}),
         st.fixed_dictionaries({"segments": st.builds(Segments, sizes(20), st.just(8))}),
@@ -193,6 +196,7 @@ def test_the_host_reads_the_params_as_the_compiler_does(monkeypatch, struct, ker
     ("kernel", "copies"),
     [
         ("short_rows", {"kWarp": recipe.WARP, "kQuad": pruning.QUAD}),
+        ("normalise", {"sizeof(Exponentials)": softmax.PART_BYTES}),
         ("deal", {"kOwned": approximate.OWNED_WINDOWS}),
         ("filter", {"kOutbox * sizeof(Entry)": radix.OUTBOX_BYTES}),
         (

@@ -8,7 +8,7 @@ import numpy as np
 from dtopk.arrays import Array
 from dtopk.core.scoring import FRAME_SAMPLE, SHORTEST_QUERY, TAME, TYPICAL_NORM, Bound
 from dtopk.cpu.compiling import Pointer, kernel, routine
-from dtopk.cpu.neighbors.floats import (
+from dtopk.cpu.floats import (
     floats,
     minus,
     narrow,

@@ -12,7 +12,7 @@ from dtopk import cpu
 from dtopk.arrays import Array
 from dtopk.core.scoring import METRICS, Prepared, Search, slices
 from dtopk.cpu.compiling import Pointer, inlined, kernel, routine
-from dtopk.cpu.neighbors.floats import floats, lanes_reaching, plus, stored, times_plus
+from dtopk.cpu.floats import floats, lanes_reaching, plus, stored, times_plus
 from dtopk.cpu.neighbors.proposals import Proposer, proposer_for
 from dtopk.cpu.neighbors.scores import score_lists
 from dtopk.cpu.vectors import LANES, advance, lowest_bit, pointer_to, row_at

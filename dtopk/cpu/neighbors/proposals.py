@@ -10,8 +10,8 @@ from dtopk.arrays import Array, Pair
 from dtopk.core.scoring import HALF_LONGEST, HALF_ROUNDING, HALF_TINY, Bound, Prepared, slices
 from dtopk.cpu import threads
 from dtopk.cpu.compiling import Pointer, inlined, kernel, scratch
+from dtopk.cpu.floats import floats, stored, times_plus, total
 from dtopk.cpu.neighbors import panels
-from dtopk.cpu.neighbors.floats import floats, stored, times_plus, total
 from dtopk.cpu.neighbors.frames import AHEAD, RAW_COSINE, Frame, row_terms
 from dtopk.cpu.vectors import (
     LANES,

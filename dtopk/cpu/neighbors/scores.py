@@ -8,7 +8,7 @@ import numpy as np
 from dtopk.arrays import Array
 from dtopk.core.scoring import METRICS, RESCALE, RESCALINGS
 from dtopk.cpu.compiling import Pointer, inlined, kernel, routine
-from dtopk.cpu.neighbors.floats import floats, minus, plus, times, total_in_pairs, widen
+from dtopk.cpu.floats import floats, minus, plus, times, total_in_pairs, widen
 from dtopk.cpu.vectors import LANES, advance, pointer_to, repeat, row_at
 
 L2, INNER_PRODUCT, COSINE = range(len(METRICS))

@@ -12,6 +12,7 @@ from dtopk.gpu.recipe import (
     power_below,
     round_up,
 )
+from dtopk.gpu.strategy import softmax
 from dtopk.gpu.strategy.radix import radix_shared_bytes
 
 SECTOR_BYTES = 32
@@ -61,12 +62,15 @@ def try_block_per_row(builder: RecipeBuilder) -> bool:
         return False
 
     builder.set(spans=spans, capacity=capacity)
-    if span and not fused:
+    if fused:
+        softmax.reserve_parts(builder, threads // WARP)
+    elif span:
         _span_maxima(builder, span)
     builder.launch(
         *("pruning/prune", rows, threads, shared_bytes),
         SPAN=span,
         FUSED=fused,
+        MANTISSA_BITS=builder.mantissa_bits if fused else 0,
         LOADS=max(tuning.fused_loads, span // WARP) if fused else 0,
         BLOCKS=builder.blocks_for(tuning.prune_residents, threads),
     )
@@ -99,6 +103,10 @@ def _span_maxima(builder: RecipeBuilder, span: int) -> None:
         loads = max(builder.tuning.maxima_loads, span // WARP)
         per_row = ceil_div(spans * span, threads * loads)
         builder.set(blocks_per_row=per_row)
+        softmax.reserve_parts(builder, per_row * threads // WARP)
         builder.launch(
-            "pruning/row_maxima", builder.rows * per_row, threads, SPAN=span, LOADS=loads
+            *("pruning/row_maxima", builder.rows * per_row, threads),
+            SPAN=span,
+            LOADS=loads,
+            MANTISSA_BITS=builder.mantissa_bits,
         )

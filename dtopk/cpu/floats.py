@@ -1,5 +1,6 @@
 """Vectors of floats, in the manner of `dtopk.cpu.vectors`."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -115,6 +116,22 @@ def times_plus(builder: Any, left: Any, right: Any, addend: Any) -> Any:
     """Rounds once or twice, as the machine prefers, so it has no place in a score."""
     arguments = left, like(builder, right, left.type), addend
     return _call(builder, f"fmuladd.{_suffix(left.type)}", left.type, *arguments)
+
+
+@operation(lambda powers: powers)
+def power_of_two(builder: Any, powers: Any) -> Any:
+    """For float32 powers up to 0, to a relative 3e-7. NaN stays, and the least result is 2^-100."""
+    least, shift = _SINGLES(-100.0), _SINGLES(1.5 * 2**23 + 127)
+    powers = builder.select(builder.fcmp_ordered(">", least, powers), least, powers)
+    # Adding the shift rounds to a whole power, and leaves its biased exponent in the lowest bits.
+    shifted = builder.fadd(powers, shift)
+    whole = builder.bitcast(builder.shl(builder.bitcast(shifted, _INTS), _INTS(23)), _SINGLES)
+    fraction, series = builder.fsub(powers, builder.fsub(shifted, shift)), None
+    for degree in range(6, -1, -1):
+        term = _SINGLES(math.log(2) ** degree / math.factorial(degree))
+        name = f"fmuladd.{_suffix(_SINGLES)}"
+        series = term if series is None else _call(builder, name, _SINGLES, series, fraction, term)
+    return builder.fmul(series, whole)
 
 
 @operation(lambda vector: vector.dtype)
