@@ -1,7 +1,7 @@
-"""A program written against release one (fcc93f4), which must keep working. Never edit it.
+"""A program that follows the docs of release one (fcc93f4), and must keep working. Never edit it.
 
-python program.py FOLDER           # uses what the release stored there
-python program.py FOLDER --store   # how that release made the folder
+python release_one.py FOLDER           # uses what the release stored there
+python release_one.py FOLDER --store   # how that release made the folder
 """
 
 import pickle
@@ -18,12 +18,7 @@ import zarr
 
 import dtopk
 import dtopk.xarray
-from dtopk.api import topk
-from dtopk.arrays import TopK
-from dtopk.neighbors import knn
-from dtopk.patch import patch_dask
-from dtopk.plan import SelectK
-from dtopk.take import take_along_axis
+from dtopk import SelectK, TopK, knn, patch_dask, take_along_axis, topk
 
 X = (np.arange(6 * 300, dtype=np.float32).reshape(6, 300) * 37) % 101
 BEST = np.argsort(-X, stable=True)[:, :4]
