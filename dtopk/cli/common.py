@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 import click
 
 from dtopk.core import config
+from dtopk.io.storage.redaction import redacted
 from dtopk.launch.devices import DEVICES
 
 if TYPE_CHECKING:
@@ -23,7 +24,7 @@ device_option = click.option(
 
 
 def say(message: str) -> None:
-    click.echo(message, err=True)
+    click.echo(redacted(message), err=True)
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[Any]], right: bool = False) -> None:

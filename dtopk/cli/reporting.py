@@ -11,6 +11,7 @@ import click
 from dask.utils import format_bytes
 
 from dtopk.cli.common import ProgressBar, print_table, say
+from dtopk.io.storage.redaction import redacted
 from dtopk.jobs.job import Job, Work
 from dtopk.jobs.outputs.contents import Contents
 from dtopk.jobs.outputs.formats import format_of
@@ -50,7 +51,7 @@ def carry_out(
             "seconds": round(seconds, 6),
             "input_bytes": contents.question.input_bytes,
             "read_bytes": size,
-            "output": output,
+            "output": output and redacted(output),
             "shape": contents.shape,
             "blocks": work.of_blocks,
             "blocks_written": work.blocks if output else 0,

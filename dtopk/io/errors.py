@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from dtopk.io.storage.redaction import redacted
+
 
 class InputWarning(UserWarning):
     """An input can be read, but may not be what was meant."""
@@ -15,14 +17,16 @@ def blaming(path: str, kind: type[Exception] = ValueError) -> Iterator[None]:
         yield
     except MemoryError:
         raise
-    except OSError as error:
-        # The classes of other libraries have constructors of their own.
-        builtin = next(c for c in type(error).__mro__ if c.__module__ == "builtins")
-        raise builtin(f"cannot read {path}: {error.strerror or error}") from error
-    except (ValueError, ImportError) as error:  # fsspec imports a package for each kind of URL
-        raise kind(f"cannot read {path}: {error}") from error
     except Exception as error:
-        raise kind(f"cannot read {path}: {type(error).__name__}: {error}") from error
+        cause = f"{type(error).__name__}: {error}"
+        if isinstance(error, OSError):
+            # The classes of other libraries have constructors of their own.
+            kind = next(c for c in type(error).__mro__ if c.__module__ == "builtins")
+            cause = str(error.strerror or error)
+        elif isinstance(error, ValueError | ImportError):  # fsspec imports a package for each URL
+            cause = str(error)
+        shown = redacted(message := f"cannot read {path}: {cause}")
+        raise kind(shown) from (error if shown == message else None)  # a traceback shows the cause
 
 
 @contextmanager

@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from dask.utils import format_bytes
 
 from dtopk.arrays import Array, with_fill_value
-from dtopk.core import boxes
-from dtopk.core.boxes import Block, Box, extent, whole
+from dtopk.core.boxes import Box, extent, whole
 from dtopk.io.storage.paths import Place
 from dtopk.jobs import planning
 from dtopk.jobs.device import Choice
@@ -22,11 +21,12 @@ from dtopk.jobs.outputs.formats import format_of
 from dtopk.jobs.running import Machine
 from dtopk.jobs.spec import Question, Result
 from dtopk.jobs.stores import destinations
-from dtopk.jobs.stores.folders import Folder, LocalFolder, RemoteFolder
+from dtopk.jobs.stores.folders import Folder, LocalFolder, RemoteFolder, blamed
 from dtopk.jobs.stores.lock import claimed
+from dtopk.jobs.stores.replacing import drafted
 
 if TYPE_CHECKING:
-    from dtopk.jobs.stores.store import Progress, Store
+    from dtopk.jobs.stores.draft import Draft
 
 # Gathering holds a result's blocks, their concatenation and the copy that is sent or written.
 _COPIES_WHILE_GATHERING = 3
@@ -83,7 +83,7 @@ class Job:
             with self.machine_for(1) as machine, self._watching(self._describe_inputs()):
                 self._check_memory(machine, name)
                 result = self._gather(machine, whole(self.question.batch))
-            with destinations.atomically(path) as draft:
+            with blamed(path), drafted(path, like=path) as draft:
                 write(draft, self.contents, result)
         return Work(machine.choice, 1)
 
@@ -92,43 +92,32 @@ class Job:
 
         question, described = self.question, self._describe_inputs()
         job = question.options | {"inputs": [shard for data in described for shard in data]}
-        store = None if overwrite else Store.resume(folder, job, self.contents, self._matches)
-        if store:
-            blocks, missing = self._blocks(store)
-        share = self._share(missing.values()) if store else 1
+        store = Store(folder, job, self.contents)
+        is_resumed = not overwrite and store.resume(self._matches)
+        share = self._share(self._rows_of(store.missing())) if is_resumed else 1
         with self.machine_for(share) as machine:
-            if not store:
+            if not is_resumed:
                 rows = planning.block_shape(question, machine.choice.device)
-                chunks = question.spliced(rows, question.answer)
-                store = Store.create(folder, job, self.contents, chunks)
-                blocks, missing = self._blocks(store)
+                store.begin(question.spliced(rows, question.answer))
+            blocks, missing = len(store.blocks()), store.missing()
             if missing and (finished := blocks - len(missing)):
                 self.say(f"resuming: {finished} of {blocks} blocks are already finished")
-            with self._watching(described, store.progress.forget):
-                write, encoder = partial(_store_block, store.progress), self.contents.encoder
-                writes = [(rows, partial(write, b, encoder(rows))) for b, rows in missing.items()]
-                self._compute(machine, writes)
+            if draft := store.draft:
+                with self._watching(described, draft.forget):
+                    writes = [(rows, self._writer(draft, rows)) for rows in self._rows_of(missing)]
+                    self._compute(machine, writes)
         store.finish()
         return Work(machine.choice, share, len(missing), blocks)
 
-    def _blocks(self, store: "Store") -> tuple[int, dict[Block, Box]]:
-        """How many blocks a store has, and the rows of those that are missing.
+    def _rows_of(self, blocks: Iterable[Box]) -> list[Box]:
+        """The rows that blocks of the output belong to. Several blocks may share theirs."""
+        start, stop = self.question.axis, self.question.axis + len(self.question.answer)
+        rows = (block[:start] + block[stop:] for block in blocks)
+        return list({tuple(side.start for side in box): box for box in rows}.values())
 
-        Its blocks are all alike, and may have been sized for another device.
-        """
-        question, chunks = self.question, store.chunks()
-        if not question.size:
-            return 0, {}
-        steps = [chunks[question.output_axes.index(axis)] for axis in range(len(question.batch))]
-        everything = boxes.cut(whole(question.batch), boxes.even_grid(question.batch, steps))
-        if store.is_complete:
-            return len(everything), {}
-        finished, missing = store.finished(), {}
-        for rows in everything:
-            number = [side.start // step for side, step in zip(rows, steps, strict=True)]
-            if (block := question.spliced(number, [0] * len(question.answer))) not in finished:
-                missing[block] = rows
-        return len(everything), missing
+    def _writer(self, draft: "Draft", rows: Box) -> Callable[[Result], None]:
+        box = self.question.spliced(rows, whole(self.question.answer))
+        return partial(_write_blocks, draft, box, self.contents.encoder(rows))
 
     def _gather(self, machine: Machine, rows: Box) -> Result:
         if not self.question.size:
@@ -176,7 +165,7 @@ class Job:
         def check() -> None:
             for data, before in zip(self.question.inputs, described, strict=True):
                 if not data.matches(before):
-                    on_change()  # it may yet be put back, with its old size and time
+                    on_change()  # it may yet be put back as it was
                     which = data.path if len(data.shards) == 1 else f"a shard beside {data.path}"
                     raise OSError(f"{which} changed during the job, so the result is of no use")
 
@@ -192,7 +181,7 @@ def _sendable(result: Result) -> Result:
     return tuple(map(with_fill_value, result))
 
 
-def _store_block(
-    progress: "Progress", block: Block, encode: Callable[[Result], dict[str, Array]], result: Result
+def _write_blocks(
+    draft: "Draft", box: Box, encode: Callable[[Result], dict[str, Array]], result: Result
 ) -> None:
-    progress.write(block, encode(result))
+    draft.write(box, encode(result))

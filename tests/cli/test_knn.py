@@ -7,7 +7,6 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
-import zarr
 
 from tests import oracle
 from tests.commands import fail, read_npz, read_store, succeed
@@ -45,7 +44,6 @@ def test_a_sharded_base(device, metric):
     job = *KNN, "--metric", metric, "--device", device.name, "-o", "o.zarr"
     succeed(*job, "--exclude-self")
     assert_nearest(read_store("o.zarr"), metric, np.eye(200, 500, dtype=bool))
-    assert zarr.open_group("o.zarr").attrs["dtopk"]["format_version"] == 1
     assert "nothing was left to do" in succeed(*job, "--exclude-self").err
     assert "exclude_self was True" in fail(*job)
 
@@ -106,7 +104,6 @@ def test_exclusions_are_an_input_of_the_job():
     succeed(*job, "o.csv")
     assert pd.read_csv("o.csv")["index"].value_counts().to_dict() == {0: 200, 2: 200}
     succeed(*job, "o.zarr")
-    assert zarr.open_group("o.zarr").attrs["dtopk"]["format_version"] == 2
     np.save("seen.npy", np.full((200, 2), 3))
     assert "has changed" in fail(*job, "o.zarr")
     assert "holds 3, which is neither -1 nor" in fail(*job, "o.npz")

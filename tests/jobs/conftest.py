@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from dtopk.cli.common import ProgressBar
-from dtopk.jobs.stores.store import Progress
+from dtopk.jobs.stores.draft import Draft
 from tests.commands import X, fail
 
 
@@ -22,7 +22,7 @@ def interrupt(monkeypatch):
     """Runs a command whose store's disk goes away after some blocks."""
 
     def run(arguments, blocks):
-        write, left = Progress.write, iter(range(blocks))
+        write, left = Draft.write, iter(range(blocks))
 
         def flaky(*arguments):
             if next(left, None) is None:
@@ -30,7 +30,7 @@ def interrupt(monkeypatch):
             write(*arguments)
 
         with monkeypatch.context() as patch, dask.config.set({"dtopk.threads": 1}):
-            patch.setattr(Progress, "write", flaky)
+            patch.setattr(Draft, "write", flaky)
             assert "the disk went away" in fail(*arguments)
 
     return run

@@ -62,7 +62,7 @@ def address_of(folder):
 
 
 def finished_blocks():
-    return list(Path("o.zarr").glob("finished-*/*"))
+    return list(Path("o.zarr").glob("draft-*/[0-9]*"))
 
 
 def test_status_shows_the_workers(cluster):

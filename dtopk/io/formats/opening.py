@@ -54,7 +54,7 @@ def open_shard(
             raise ValueError("it holds a single number, not an array")
         files = shard.source.holders()
         if size is None:
-            files = [zarr_metadata(folder) or folder for folder in files]
+            files = [zarr_metadata(folder) or zarr_metadata(place) or folder for folder in files]
         versions = tuple((file, version_of(file)) for file in files)
     return replace(shard, source=replace(shard.source, versions=versions))
 

@@ -14,7 +14,7 @@ import zarr
 
 from dtopk.arrays import TopK
 from dtopk.io.errors import as_damage
-from dtopk.io.formats import anndata
+from dtopk.io.formats import anndata, results
 from dtopk.io.formats.catalog import (
     ArrayInfo,
     Coordinate,
@@ -25,7 +25,7 @@ from dtopk.io.formats.catalog import (
     coordinates_of,
     refuse_key,
 )
-from dtopk.io.formats.zarr_storage import source_of, store_of
+from dtopk.io.formats.zarr_storage import ZarrChunks, source_of, store_of
 from dtopk.io.sources.decoding import Decoding, text
 from dtopk.io.sources.sparse import CsrSource
 from dtopk.io.storage.paths import Place, retrying
@@ -39,17 +39,17 @@ def open_shard(place: Place, lookup: Lookup) -> Shard:
     if isinstance(root, zarr.Array):
         refuse_key(lookup.key)
         folder, _, name = place.root.rstrip("/").rpartition("/")
-        is_result, group = name in TopK._fields, None
-        if is_result or (lookup.labelled and _dims(root)):
+        may_be_result, group = folder.lower().endswith(".zarr") or name in TopK._fields, None
+        if may_be_result or (lookup.labelled and _dims(root)):
             with suppress(PermissionError):
                 group = _node(replace(place, root=folder))
-        if is_result and group is not None:
-            _refuse_unfinished(group)
         return _dense(place, None, name.removesuffix(".zarr"), root, group, lookup.labelled)
 
-    _refuse_unfinished(root)
+    is_result = results.is_result(root)
     key = _key(root, lookup.key or anndata.default_key(root.attrs, root))
-    node, folder = _existing(place, key), key.strip("/").rpartition("/")[0]
+    # A job publishes its result in the root's metadata, and in the arrays' own only afterwards.
+    node = root[key] if is_result else _existing(place, key)
+    folder = key.strip("/").rpartition("/")[0]
     if layout := anndata.sparse_layout(node.attrs):
         paths = [f"{key.strip('/')}/{name}" for name in CsrSource.PARTS]
         parts = (source_of(place, path, _existing(place, path)) for path in paths)
@@ -69,6 +69,10 @@ def _node(place: Place, key: str = "") -> Any:
             return retrying(zarr.open, store_of(place), path=key, mode="r")
     except FileNotFoundError:
         return None
+    except ValueError as error:
+        if results.UNFINISHED in str(error):
+            raise ValueError(results.NOT_FINISHED) from None
+        raise
 
 
 def _existing(place: Place, key: str) -> Any:
@@ -112,6 +116,9 @@ def _dense(place: Place, key: str | None, name: str, data: Any, group: Any, labe
         entries = {n: _entry(node) for n, node in nodes.items() if isinstance(node, zarr.Array)}
         coords = coordinates_of(name, entries | {name: entry}, file_attrs)
     source = replace(source_of(place, key, data), decoding=decoding)
+    is_result = isinstance(group, zarr.Group) and results.is_result(group)
+    if is_result and isinstance(source, ZarrChunks):
+        source = replace(source, is_whole=results.holds_winners(name, entry.dims or ()))
     return Shard(source, entry.dims, entry.attrs, coords, file_attrs, name)
 
 
@@ -149,9 +156,3 @@ def _names(root: Any, frames: Mapping[str, str]) -> dict[str, Coordinate]:
         if names is not None:
             found[dim] = Coordinate((dim,), _load(names), {})
     return found
-
-
-def _refuse_unfinished(group: Any) -> None:
-    record = group.attrs.get("dtopk")
-    if isinstance(record, dict) and not record.get("complete"):
-        raise ValueError("the job that writes it has not finished")

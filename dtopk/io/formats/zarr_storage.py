@@ -72,6 +72,7 @@ class ZarrChunks(TiledSource, InStore):
     codecs: tuple[Codec, ...]
     naming: str  # a format that makes the name of a file of its numbers along the stored axes
     metadata: str  # the name of the file that shows the array to be there
+    is_whole: bool = False  # whether its writer left out no chunk
 
     def locate(self, tiles: Sequence[Block]) -> list[Location | None]:
         folder = self.folder
@@ -80,6 +81,8 @@ class ZarrChunks(TiledSource, InStore):
         ]
 
     def check_absence(self) -> None:
+        if self.is_whole:
+            raise FileNotFoundError("this result of dtopk has lost a chunk, or has been replaced")
         (self.folder / self.metadata).size()
 
 

@@ -19,6 +19,7 @@ from dtopk.io.sources.buffers import Buffers, shared_buffers
 from dtopk.io.sources.chunking import steps
 from dtopk.io.sources.decoding import Decoding
 from dtopk.io.storage.paths import Place
+from dtopk.io.storage.redaction import redacted
 from dtopk.io.storage.versions import version_of
 
 Item = TypeVar("Item")
@@ -54,7 +55,8 @@ class Source(ABC):
 
     @property
     def path(self) -> str:
-        return self.place.root
+        """For messages and records."""
+        return redacted(self.place.root)
 
     @property
     def shape(self) -> tuple[int, ...]:

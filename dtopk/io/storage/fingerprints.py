@@ -12,14 +12,19 @@ from dtopk.io.errors import blaming
 from dtopk.io.sources.source import Source
 from dtopk.io.storage.endings import zarr_metadata
 from dtopk.io.storage.paths import Place
+from dtopk.io.storage.redaction import redacted
 
 # Each kind of server has its own name for a version, or for a time. The first found counts.
 _VERSIONS = ("ETag", "etag", "generation", "sha", "blob_id", "md5Hash", "Content-MD5", "Digest")
 _TIMES = ("LastModified", "last_modified", "Last-Modified", "updated", "mtime", "created")
+_SAMPLE_BYTES = 1 << 16
 
 
 def describe(source: Source) -> dict[str, Any]:
-    """`stamp` is as in stores of version 1, and `linked` covers the files that it leaves out."""
+    """`stamp` is as in stores of version 1, and `linked` covers the files that it leaves out.
+
+    `identity` tells apart files that have the same size and time.
+    """
     about = {
         "path": source.path,
         "key": source.key,
@@ -29,16 +34,21 @@ def describe(source: Source) -> dict[str, Any]:
     if not (holders := source.local_holders()):
         with blaming(source.path):
             marks = (mark for place in source.holders() for mark in _remote_marks(place))
-            return about | {"stamp": _digest(marks)}
+            return about | {"stamp": _digest(marks), "identity": _sample(source.place)}
     files, links = _walk([*holders, *map(Path, source.linked)])
     others, _ = _walk([*_targets(links), *map(Path, source.indirect)])
-    about["stamp"] = _digest(_marks(files))
-    return about | {"linked": _digest(_marks(others))} if others else about
+    own, linked = _statuses(files), _statuses(others)
+    about["stamp"] = _digest(_marks(own))
+    # No program can set back the time at which a file's status last changed.
+    about["identity"] = _digest(f"{status.st_ino} {status.st_ctime_ns}" for status in own + linked)
+    return about | {"linked": _digest(_marks(linked))} if others else about
 
 
 def agree(recorded: dict[str, Any], now: dict[str, Any]) -> bool:
-    """An older record may lack `linked`, and the stamp of a remote input."""
-    unknown = {"linked"} - recorded.keys() | ({"stamp"} if recorded.get("stamp") is None else set())
+    """An older record may lack some fields and the stamp of a remote input, or hold a secret."""
+    recorded = recorded | {"path": redacted(recorded["path"])}
+    unknown = set() if "identity" in recorded else {"identity", "linked"} - recorded.keys()
+    unknown |= {"stamp"} if recorded.get("stamp") is None else set()
     return all(recorded.get(name) == now.get(name) for name in (now | recorded).keys() - unknown)
 
 
@@ -80,11 +90,25 @@ def _targets(links: list[Path], files_too: bool = False) -> list[Path]:
     return list(found)
 
 
-def _marks(files: list[str]) -> Iterator[str]:
+def _statuses(files: list[str]) -> list[os.stat_result]:
+    found = []
     for file in files:
         with suppress(FileNotFoundError, NotADirectoryError):
-            if stat.S_ISREG((status := os.stat(file)).st_mode):  # noqa: PTH116
-                yield f"{status.st_size} {status.st_mtime_ns}"
+            found.append(os.stat(file))  # noqa: PTH116
+    return [status for status in found if stat.S_ISREG(status.st_mode)]
+
+
+def _marks(statuses: list[os.stat_result]) -> Iterator[str]:
+    return (f"{status.st_size} {status.st_mtime_ns}" for status in statuses)
+
+
+def _sample(place: Place) -> str | None:
+    """Both ends of a web server's file. The query string that may have chosen it is not kept."""
+    if not place.root.startswith(("http://", "https://")) or "?" not in place.root:
+        return None
+    size = place.size() or 0
+    starts = sorted({0, max(0, size - _SAMPLE_BYTES)})
+    return _digest(place.read(at, min(size, at + _SAMPLE_BYTES)).hex() for at in starts)
 
 
 def _remote_marks(place: Place) -> Iterator[str]:

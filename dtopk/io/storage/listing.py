@@ -12,6 +12,7 @@ from typing import Any
 from dtopk.io.errors import InputWarning, blaming
 from dtopk.io.storage.endings import format_by_ending, zarr_metadata
 from dtopk.io.storage.paths import Place, is_url
+from dtopk.io.storage.redaction import redacted
 
 # What lies beside the shards of a data set, and is none.
 _COMPANIONS = (".crc", ".json", ".log", ".md", ".md5", ".sha256", ".txt", ".yaml", ".yml")
@@ -41,7 +42,7 @@ def warn_of_disorder(paths: Sequence[str]) -> None:
         words = [natural(path)[0] for path in (first, second)]
         if words[0][::2] == words[1][::2] and words[0] > words[1]:
             warnings.warn(
-                f"{first} is taken before {second}, in the order given; "
+                f"{redacted(first)} is taken before {redacted(second)}, in the order given; "
                 "for the order of their numbers, put the glob in quotes",
                 InputWarning,
                 stacklevel=2,
@@ -119,7 +120,9 @@ def _inside(path: str, format: str | None, options: Mapping[str, Any] | None) ->
         raise FileNotFoundError("there is no Zarr array or group there, and no shard in the folder")
     if left := [names[file] for file in sorted(set(visible) - set(shards), key=natural)]:
         shown = ", ".join(left[:_NAMES_SHOWN]) + (", ..." if len(left) > _NAMES_SHOWN else "")
-        warnings.warn(f"not taken as shards of {path}: {shown}", InputWarning, stacklevel=2)
+        warnings.warn(
+            redacted(f"not taken as shards of {path}: {shown}"), InputWarning, stacklevel=2
+        )
     return [f for s in shards for f in (_inside(s, format, options) if found[s] else [s])]
 
 

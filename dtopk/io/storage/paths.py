@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import IO, Any, ParamSpec, TypeVar
 
 from dtopk.io.errors import check_length
+from dtopk.io.storage.redaction import redacted
 
 Arguments = ParamSpec("Arguments")
 Item = TypeVar("Item")
@@ -85,7 +86,7 @@ def each(work: Callable[[Item], Result], items: Iterable[Item], remote: bool) ->
 @dataclass(frozen=True)
 class Place:
     root: str  # absolute, or a URL
-    options: Mapping[str, Any] = field(default_factory=dict, repr=False)  # which may be secret
+    options: Mapping[str, Any] = field(default_factory=dict)  # which may be secret
     name: str = ""  # within the root; a chained URL cannot simply be extended
 
     @classmethod
@@ -97,6 +98,9 @@ class Place:
 
     def __str__(self) -> str:
         return f"{self.root.rstrip('/')}/{self.name}" if self.name else self.root
+
+    def __repr__(self) -> str:
+        return f"Place({redacted(str(self))!r})"
 
     def __getstate__(self) -> dict[str, Any]:
         return {"root": self.root, "options": self.options, "name": self.name}

@@ -126,12 +126,6 @@ class Labelled(Contents):
         # xarray would hand a path to Zarr as text, which takes that for a URL.
         frame.to_zarr(LocalStore(path), zarr_format=3, consolidated=False)
 
-    def end_store(self, group: Any) -> None:
-        import zarr
-
-        super().end_store(group)
-        zarr.consolidate_metadata(group.store)  # xarray warns of a store without
-
     @property
     def _has_gaps(self) -> bool:
         """Whether a winner can be missing, so that its labels need a blank."""

@@ -1,14 +1,13 @@
-"""What all outputs share, and how one that is written whole appears all at once."""
+"""Checks, before any work, that an output can be written where the user asked for it."""
 
-import os
 import tempfile
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from pathlib import Path
 
 from dtopk.io.inputs import Input
 from dtopk.io.storage.paths import is_url
-from dtopk.jobs.stores.replacing import check_replaceable, draft_of, put_in_place
+from dtopk.io.storage.redaction import redacted
+from dtopk.jobs.stores.replacing import check_replaceable
 
 
 def check_path(path: Path, name: str, inputs: Iterable[Input]) -> None:
@@ -31,7 +30,7 @@ def check_path(path: Path, name: str, inputs: Iterable[Input]) -> None:
 
 def check_url(url: str, inputs: Iterable[Input]) -> None:
     def folder(name: str) -> str:
-        return name.rpartition("::")[2].partition("://")[2].rstrip("/") + "/"
+        return redacted(name).rpartition("::")[2].partition("://")[2].rstrip("/") + "/"
 
     for data in inputs:
         for read in (folder(source.path) for source in data.shards if is_url(source.path)):
@@ -45,25 +44,3 @@ def _identity(path: Path) -> tuple[int, int] | None:
     except OSError:
         return None
     return status.st_dev, status.st_ino
-
-
-@contextmanager
-def atomically(path: Path) -> Iterator[Path]:
-    """A file to write, which then takes the place of `path`."""
-    draft = draft_of(path)
-    try:
-        yield draft
-        flush(draft)
-        put_in_place(draft, path)
-    except (OSError, RuntimeError) as error:  # netCDF reports a full disk as the second
-        raise OSError(
-            f"cannot write {path}: {getattr(error, 'strerror', None) or error}"
-        ) from error
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-def flush(path: Path) -> None:
-    """A machine that loses power must not keep the news of a file and lose its contents."""
-    with path.open("r+b") as file:
-        os.fsync(file.fileno())

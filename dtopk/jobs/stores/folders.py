@@ -1,18 +1,17 @@
-"""The two places that a store can lie in: a folder of this file system, or one at a URL."""
+"""The two places that a store can lie in: a folder of this file system, or one at a URL.
 
-import shutil
-import tempfile
-from collections.abc import Callable, Iterator
+In both a file appears all at once. `swap` writes a file only if it still has the contents that the
+caller expects (None if it should not exist), and says whether the file has the new contents now.
+"""
+
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from pathlib import Path
-from typing import TypeVar
+from pathlib import Path, PurePosixPath
+from typing import Any
 
 from dtopk.io.storage.paths import Place, retrying
-from dtopk.jobs.stores.destinations import flush
-from dtopk.jobs.stores.replacing import draft_of, put_in_place, stray_in
-
-Result = TypeVar("Result")
+from dtopk.jobs.stores.replacing import drafted, files_in
 
 
 @dataclass(frozen=True)
@@ -22,127 +21,93 @@ class LocalFolder:
     def __str__(self) -> str:
         return str(self.path)
 
-    @property
-    def for_zarr(self) -> Path:
-        """Zarr takes text for a URL, and cuts it off at a ";", "?" or "#"."""
-        return self.path
+    def files(self) -> set[str]:
+        return {""} if self.path.is_file() else set(files_in(self.path))
 
-    def attempt(self, action: Callable[[], Result]) -> Result:
-        return action()
+    def read(self, name: str) -> bytes | None:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            return (self.path / name).read_bytes()
+        return None
 
-    def is_vacant(self) -> bool:
-        return not self.path.exists() or (self.path.is_dir() and not self.names(""))
+    def write(self, name: str, data: bytes) -> None:
+        (file := self.path / name).parent.mkdir(parents=True, exist_ok=True)
+        if not data:
+            return file.touch()
+        with drafted(file, like=self.path / "zarr.json") as draft:
+            draft.write_bytes(data)
+        return None
 
-    def names(self, folder: str) -> list[str]:
-        return [entry.name for entry in (self.path / folder).iterdir()]
+    def swap(self, name: str, old: bytes | None, new: bytes) -> bool:
+        """The lock beside the folder keeps other runs from coming between the two steps."""
+        if (found := self.read(name)) == old:
+            self.write(name, new)
+        return found in (old, new)
 
-    def has(self, folder: str) -> bool:
-        return (self.path / folder).is_dir()
-
-    def make(self, folder: str) -> None:
-        (self.path / folder).mkdir(exist_ok=True)
-
-    def is_built(self, progress: str) -> bool:
-        """Whether a store that has a record was created to the end. A rename sees to that."""
-        return True
-
-    def touch(self, file: str) -> None:
-        (self.path / file).touch()
-
-    def flush(self, file: str) -> None:
-        flush(self.path / file)
-
-    def remove(self, folder: str) -> None:
-        shutil.rmtree(self.path / folder, ignore_errors=True)
-
-    @contextmanager
-    def replaced(self) -> Iterator[Path]:
-        """A local folder to fill, which then takes this one's place."""
-        draft = draft_of(self.path)
-        try:
-            yield draft
-            for file in draft.rglob("*"):
-                if file.is_file():
-                    flush(file)
-            put_in_place(draft, self.path)
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
+    def delete(self, names: Collection[str]) -> None:
+        for name in names:
+            (self.path / name).unlink(missing_ok=True)
+        folders = {folder for name in names for folder in PurePosixPath(name).parents[:-1]}
+        for folder in sorted(folders, reverse=True):
+            with suppress(OSError):  # it is not empty
+                (self.path / folder).rmdir()
 
 
 @dataclass(frozen=True)
 class RemoteFolder:
-    """Object stores have neither renames nor empty folders, but each object appears at once."""
-
     place: Place
 
     def __str__(self) -> str:
         return str(self.place)
 
-    @property
-    def for_zarr(self) -> str:
-        return str(self.place)
+    def files(self) -> set[str]:
+        root = self.place.located()[1].rstrip("/")
+        paths = (path for path in self.place.ask("find") if not path.endswith("/"))
+        return {path.removeprefix(root).lstrip("/") for path in paths}
 
-    def attempt(self, action: Callable[[], Result]) -> Result:
-        return retrying(action)
+    def read(self, name: str) -> bytes | None:
+        with suppress(FileNotFoundError):
+            return (self.place / name).read()
+        return None
 
-    def is_vacant(self) -> bool:
-        return not self._files()
+    def write(self, name: str, data: bytes, **condition: Any) -> None:
+        if not self.place.located()[0].async_impl:  # unlike object stores, those have real folders
+            (self.place / name.rpartition("/")[0]).ask("makedirs", exist_ok=True)
+        (self.place / name).ask("pipe_file", data, **condition)
 
-    def names(self, folder: str) -> list[str]:
-        paths = (self.place / folder).ask("ls", detail=False)
-        return [path.rstrip("/").rpartition("/")[2] for path in paths]
-
-    def has(self, folder: str) -> bool:
+    def swap(self, name: str, old: bytes | None, new: bytes) -> bool:
+        condition = {"mode": "create"}
+        if old is not None:
+            # fsspec has no common way to replace only a certain version of an object.
+            is_s3 = "s3" in self.place.located()[0].protocol
+            condition = {"IfMatch": (self.place / name).ask("info")["ETag"]} if is_s3 else {}
+            if (found := self.read(name)) != old:
+                return found == new
         try:
-            (self.place / folder / "begun").read()  # `exists` takes any failure for a no
-        except FileNotFoundError:
-            return False
+            self.write(name, new, **condition)
+        except Exception:  # each library reports a failed condition in its own way
+            if (found := self.read(name)) == old:
+                raise
+            return found == new  # as after an attempt whose reply was lost
         return True
 
-    def make(self, folder: str) -> None:
-        self.touch(f"{folder}/begun")
-
-    def is_built(self, progress: str) -> bool:
-        return self.has(progress)
-
-    def touch(self, file: str) -> None:
-        self._put(file, b"")
-
-    def flush(self, file: str) -> None:
-        pass
-
-    def remove(self, folder: str) -> None:
-        with suppress(FileNotFoundError):
-            (self.place / folder).ask("rm", recursive=True)
-
-    @contextmanager
-    def replaced(self) -> Iterator[Path]:
-        """The record goes first, so that whatever a kill leaves is known as this job's store."""
-        if stray := stray_in(self._files()):
-            raise FileExistsError(f"it holds {stray}, which is no part of a Zarr store")
-        with tempfile.TemporaryDirectory() as name:
-            yield (draft := Path(name, "draft"))
-            self._put("zarr.json", (draft / "zarr.json").read_bytes())
-            # Chunks go before their array's metadata, without which they would look foreign.
-            old = [file for file in self._files() if file != "zarr.json"]
-            for last in False, True:
-                self._delete([f for f in old if f.endswith(("zarr.json", ".zarray")) == last])
-            new = [file for file in draft.glob("*/**/*") if file.is_file()]
-            for file in sorted(new, key=lambda file: file.name != "zarr.json"):
-                self._put(file.relative_to(draft).as_posix(), file.read_bytes())
-
-    def _files(self) -> list[str]:
-        root = self.place.located()[1].rstrip("/")
-        return [path.removeprefix(root).lstrip("/") for path in self.place.ask("find")]
-
-    def _put(self, file: str, contents: bytes) -> None:
-        if not self.place.located()[0].async_impl:  # unlike object stores, those have real folders
-            (self.place / file.rpartition("/")[0]).ask("makedirs", exist_ok=True)
-        (self.place / file).ask("pipe_file", contents)
-
-    def _delete(self, files: list[str]) -> None:
-        if paths := [(self.place / file).located()[1] for file in files]:
-            retrying(self.place.located()[0].rm, paths)
+    def delete(self, names: Collection[str]) -> None:
+        filesystem = self.place.located()[0]
+        paths = [(self.place / name).located()[1] for name in names]
+        # Object stores take many in one request. The others would stop at a missing file.
+        for some in [paths] if paths and filesystem.async_impl else paths:
+            with suppress(FileNotFoundError):
+                retrying(filesystem.rm, some)
 
 
 Folder = LocalFolder | RemoteFolder
+
+
+@contextmanager
+def blamed(folder: Folder | Path) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:  # each library has its own, and none names the output
+        cause = getattr(error, "strerror", None) or error
+        raise OSError(f"cannot write {folder}: {cause}") from error

@@ -3,11 +3,11 @@
 import os
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
-from dtopk.jobs.stores.replacing import drafts_of, remove
+from dtopk.jobs.stores.replacing import remove_drafts
 
 
 @contextmanager
@@ -22,9 +22,8 @@ def claimed(path: Path, name: str) -> Iterator[None]:
             try:
                 file.truncate(0)
                 print(f"process {os.getpid()} on {socket.gethostname()}", file=file, flush=True)
-                for draft in drafts_of(path) if is_locked else ():
-                    with suppress(OSError):  # another user's, say
-                        remove(draft)
+                if is_locked:
+                    remove_drafts(path)
                 yield
             finally:
                 lock.unlink(missing_ok=True)

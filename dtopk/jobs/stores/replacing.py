@@ -5,81 +5,91 @@ import re
 import shutil
 import uuid
 from collections.abc import Collection, Iterator
-from pathlib import Path, PurePosixPath
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
-_ARRAY = {"zarr.json", ".zarray"}
-_METADATA = _ARRAY | {".zgroup", ".zattrs", ".zmetadata"}
-# Below an array: a chunk, or the draft of one that Zarr was killed in writing.
-_CHUNK = re.compile(r"(c|(c[./])?\d+([./]\d+)*)(\.\w+\.partial)?")
-_OURS = re.compile(r"finished-\w{8}/([\d.]+|begun)|(.*/)?zarr\.\w+\.partial")
+_METADATA = {"zarr.json", ".zarray", ".zgroup", ".zattrs", ".zmetadata"}
+_CHUNK = re.compile(r"c|(c[./])?\d+([./]\d+)*")
+_PROGRESS = re.compile(r"(draft-\d+|finished-\w{8})/.+")
+# What a kill leaves of a file that we were writing, or that Zarr was.
+_PARTIAL = re.compile(r"(.*/)?(\..+\.[0-9a-f]{8}|.+\.[0-9a-f]{32})\.partial")
 
 
-def draft_of(path: Path) -> Path:
-    """A name beside `path`, from which a rename makes it appear all at once."""
+@contextmanager
+def drafted(path: Path, like: Path) -> Iterator[Path]:
+    """A file to write, which then takes the place of `path`, with the permissions of `like`."""
+    draft, is_modelled = _draft_of(path), like.is_file()
+    try:
+        draft.touch(0o600 if is_modelled else 0o666)
+        yield draft
+        # A machine that loses power must not keep the name of a file and lose its contents.
+        with draft.open("r+b") as file:
+            os.fsync(file.fileno())
+        if is_modelled:
+            with suppress(OSError, AttributeError):  # not every system has groups and modes
+                shutil.copymode(like, draft)
+                os.chown(draft, -1, like.stat().st_gid)
+        if path.is_dir():
+            check_replaceable(path, str(path))  # hours may have passed since the job began
+            folder = path.rename(_draft_of(path))
+            draft.rename(path)
+            shutil.rmtree(folder)
+        else:
+            draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _draft_of(path: Path) -> Path:
     return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
 
 
-def drafts_of(path: Path) -> list[Path]:
+def remove_drafts(path: Path) -> None:
     pattern = re.compile(rf"\.{re.escape(path.name)}\.[0-9a-f]{{8}}\.partial")
-    return [other for other in path.parent.iterdir() if pattern.fullmatch(other.name)]
-
-
-def put_in_place(draft: Path, path: Path) -> None:
-    check_replaceable(path, str(path))  # hours may have passed since the job began
-    if not path.exists() or not (path.is_dir() or draft.is_dir()):
-        draft.replace(path)
-        return
-    replaced = path.rename(draft_of(path))
-    draft.rename(path)
-    try:
-        remove(replaced)
-    except OSError as error:
-        raise OSError(
-            f"cannot remove what was at {path}, which is now {replaced}: {error.strerror}"
-        ) from error
-
-
-def remove(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
-    path.unlink(missing_ok=True)
+    for draft in (other for other in path.parent.iterdir() if pattern.fullmatch(other.name)):
+        with suppress(OSError):  # another user's, say
+            shutil.rmtree(draft) if draft.is_dir() else draft.unlink()
 
 
 def check_replaceable(path: Path, name: str) -> None:
     if path.is_dir():
-        files = list(_files_in(path))
-        links = (file for file in files if (path / file).is_symlink())
-        if stray := next(links, None) or stray_in(files):
+        files = set(files_in(path))
+        if strays := {file for file in files if (path / file).is_symlink()} or strays_in(files):
             raise FileExistsError(
-                f"cannot write {name}: it holds {stray}, which is no part of a Zarr store"
+                f"cannot write {name}: it holds {min(strays)}, which is no part of a Zarr store"
             )
     elif path.exists() and not path.is_file():
         raise FileExistsError(f"cannot write {name}: it is neither a file nor a folder")
 
 
-def stray_in(files: Collection[str]) -> str | None:
-    """The first of a folder's `files` that Zarr or a job did not put there."""
-    paths = [PurePosixPath(file) for file in files]
-    if not _METADATA.intersection(files):
-        return min(files, default=None)
-    arrays = {path.parent for path in paths if path.name in _ARRAY}
-    for path in paths:
-        in_arrays = (str(path.relative_to(array)) for array in path.parents if array in arrays)
-        is_chunk = any(map(_CHUNK.fullmatch, in_arrays))
-        if not (is_chunk or path.name in _METADATA or _OURS.fullmatch(str(path))):
-            return str(path)
-    return None
+def strays_in(files: Collection[str]) -> set[str]:
+    """Those of a folder's `files` that neither Zarr nor a job put there."""
+    files = {file for file in files if not _PARTIAL.fullmatch(file)}
+    if _METADATA.isdisjoint(files):
+        return files
+    has_draft = any(map(_PROGRESS.fullmatch, files))
+
+    def is_chunk(file: str) -> bool:
+        starts = [0, *(slash.end() for slash in re.finditer("/", file))]
+        return any(
+            _CHUNK.fullmatch(file, start)
+            # The arrays of a draft have no metadata yet.
+            and (
+                (has_draft and depth == 1)
+                or not files.isdisjoint(file[:start] + name for name in ("zarr.json", ".zarray"))
+            )
+            for depth, start in enumerate(starts)
+        )
+
+    known = (f for f in files if f.rpartition("/")[2] in _METADATA or _PROGRESS.fullmatch(f))
+    return {file for file in files.difference(known) if not is_chunk(file)}
 
 
-def _files_in(folder: Path) -> Iterator[str]:
-    return (Path(entry).relative_to(folder).as_posix() for entry in _entries(folder))
-
-
-def _entries(folder: Path) -> Iterator[os.DirEntry[str]]:
+def files_in(folder: Path) -> Iterator[str]:
     """The files and links below `folder`, if it is one."""
-    if folder.is_dir():
+    with suppress(FileNotFoundError):
         for entry in list(os.scandir(folder)):
             if entry.is_dir(follow_symlinks=False):
-                yield from _entries(Path(entry))
+                yield from (f"{entry.name}/{file}" for file in files_in(Path(entry)))
             else:
-                yield entry
+                yield entry.name

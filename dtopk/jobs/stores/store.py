@@ -1,192 +1,218 @@
 """A `.zarr` output, which workers fill block by block, and which a later run can finish.
 
-The group's attribute `dtopk` records the job. While that is incomplete, a folder in the store has
-an empty file for each block whose arrays have all been stored for good.
+A run claims the next generation (see `layout`) by creating `draft-N/job.json`. It writes its chunks
+under names that no reader knows yet, and publishes them by replacing the root's `zarr.json`, if
+that is still what the run found at its start. Only then does it remove the old result.
 """
 
+import json
 import re
 import uuid
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from itertools import product
 from pathlib import PurePosixPath
 from typing import Any
 
-import numpy as np
-import zarr
+from dtopk.core import boxes
+from dtopk.core.boxes import Box
+from dtopk.io.formats.results import UNFINISHED
+from dtopk.jobs.outputs.contents import Contents
+from dtopk.jobs.stores import layout
+from dtopk.jobs.stores.draft import Draft
+from dtopk.jobs.stores.folders import Folder, blamed
+from dtopk.jobs.stores.replacing import strays_in
 
-from dtopk.arrays import Array
-from dtopk.core.boxes import Block
-from dtopk.jobs.outputs.contents import Contents, as_json
-from dtopk.jobs.stores.folders import Folder
-
-FORMAT_VERSIONS = (1, 2)
-# A job with any other field has version 2, which an older dtopk refuses by its number.
-_FIELDS_OF_VERSION_1 = {
-    *("command", "inputs", "k", "axis", "largest", "nan", "metric", "exclude_self"),
-    *("recall_target", "reduction_input_size_override", "seed"),
-}
-
-
-@dataclass(frozen=True)
-class Progress:
-    """What a worker needs of a store. The record can be large, and stays with the client."""
-
-    folder: Folder
-    name: str
-
-    def write(self, block: Block, arrays: Mapping[str, Array]) -> None:
-        with _blamed(self.folder):
-            for name, chunk in arrays.items():
-                self._check()
-                self.folder.attempt(partial(self._write_chunk, name, block, chunk))
-            self._check()
-            self.folder.touch(f"{self.name}/{'.'.join(map(str, block))}")
-
-    def forget(self) -> None:
-        self.folder.remove(self.name)
-
-    def _check(self) -> None:
-        if not self.folder.has(self.name):
-            raise FileNotFoundError(
-                "another run has replaced or finished it, or a worker does not share its folder"
-            )
-
-    def _write_chunk(self, name: str, block: Block, chunk: Array) -> None:
-        # Zarr would leave out a chunk that equals the fill value, as -0.0 does.
-        array = _array(self.folder, name).with_config({"write_empty_chunks": True})
-        chunk = np.ascontiguousarray(chunk)  # Zarr writes strings in the order of their memory
-        array.blocks[block] = chunk.view(np.uint16) if chunk.dtype.name == "bfloat16" else chunk
-        self.folder.flush(f"{name}/{array.metadata.encode_chunk_key(block)}")
+FORMAT_VERSION = 3
+# The root until there is a result. Zarr's readers must refuse a field that they do not know.
+_NO_RESULT = layout.group_file({}, **{UNFINISHED: {"must_understand": True}})
+_DELETED_AT_ONCE = 1000
+_OWNER = re.compile(r"(draft|finished)-\w+/owner")
+_OVERTAKEN = "another run is writing it, or has just done so"
 
 
-@dataclass(frozen=True)
 class Store:
-    folder: Folder
-    record: dict[str, Any]
-    contents: Contents
+    draft: Draft | None = None  # None until `begin`, and if `resume` finds the job complete
 
-    @classmethod
-    def resume(
-        cls, folder: Folder, job: dict[str, Any], contents: Contents, matches: Callable[[Any], bool]
-    ) -> "Store | None":
-        """The store that `job` began in `folder`, or None if there is nothing to go on with.
+    def __init__(self, folder: Folder, job: dict[str, Any], contents: Contents) -> None:
+        self._folder, self._job, self._contents = folder, job, contents
+        with blamed(folder):
+            self._root, self._files = folder.read("zarr.json"), folder.files()
+            self._record: dict[str, Any] = {}
+            self._arrays: dict[str, layout.Metadata] = {}
+            with suppress(ValueError, LookupError, TypeError, AttributeError):  # it is not ours
+                self._arrays = layout.arrays_in(root := json.loads(self._root or ""))
+                self._record = dict(root["attributes"]["dtopk"])
+            is_current = self._record.get("format_version") == FORMAT_VERSION
+            if is_current and self._record.get("generation") == _newest_draft(self._files):
+                self._tidy(self._files)  # for a run that was killed just after it had published
+
+    def resume(self, matches: Callable[[Any], bool]) -> bool:
+        """Takes up what the same job has left, and says whether there was any.
 
         `matches` says whether a record of the inputs still holds.
         """
-        with _blamed(folder):
-            if folder.is_vacant():
-                return None
-            try:
-                group = folder.attempt(partial(_group, folder, "r"))
-                record: Any = group.attrs["dtopk"]
-                version, store = record["format_version"], cls(folder, record, contents)
-            except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
-                problem = "is not a result of dtopk"
-            else:
-                if version not in FORMAT_VERSIONS:
-                    problem = f"has format version {version}, which needs a later dtopk"
-                elif difference := _difference(record["job"], job, matches):
-                    problem = f"belongs to another job ({difference})"
-                elif not (store.is_complete or folder.is_built(store.progress.name)):
-                    return None
-                elif lost := folder.attempt(lambda: [n for n in contents.names if n not in group]):
-                    problem = f"has lost its {' and '.join(lost)}"
-                else:
-                    return store
-        raise FileExistsError(f"{folder} {problem}; pass --overwrite to replace it")
+        with blamed(self._folder):
+            result, unfinished = self._record, self._unfinished()
+            if unfinished and not (problem := _objection(unfinished, self._job, matches)):
+                self._take(unfinished)
+                return True
+            if result.get("complete"):
+                if not (problem := _objection(result, self._job, matches) or self._loss()):
+                    return True
+            elif result and not unfinished:
+                problem = _objection(result, self._job, matches)
+            elif not unfinished:
+                problem = None if self._is_vacant else "is not a result of dtopk"
+        if problem:
+            raise FileExistsError(f"{self._folder} {problem}; pass --overwrite to replace it")
+        return False
 
-    @classmethod
-    def create(
-        cls, folder: Folder, job: dict[str, Any], contents: Contents, chunks: tuple[int, ...]
-    ) -> "Store":
-        """Replaces what is in `folder` with an empty store."""
-        record = {
-            "format_version": 1 if job.keys() <= _FIELDS_OF_VERSION_1 else 2,
-            "job": job,
-            # A new name each time, so that a task left over from a replaced job cannot write here.
-            "progress": f"finished-{uuid.uuid4().hex[:8]}",
-            "complete": False,
-        }
-        with _blamed(folder), folder.replaced() as draft:
-            contents.begin_store(draft)
-            group = zarr.open_group(draft, mode="a", zarr_format=3)
-            group.attrs["dtopk"] = record
-            for name, (dtype, attributes, fill_value) in contents.fields().items():
-                is_bfloat16 = dtype.name == "bfloat16"  # which Zarr has no type for
-                group.create_array(
-                    name,
-                    shape=contents.shape,
-                    dtype=np.uint16 if is_bfloat16 else str if dtype.kind in "UO" else dtype,
-                    chunks=tuple(max(size, 1) for size in chunks),
-                    attributes=as_json(attributes) | ({"dtype": "bfloat16"} if is_bfloat16 else {}),
-                    dimension_names=contents.dims,
-                    fill_value=fill_value,
-                )
-        return cls(folder, record, contents)
+    def begin(self, chunks: Iterable[int]) -> None:
+        """Starts a new result, whose blocks have the shape `chunks`."""
+        with blamed(self._folder):
+            if self._files == {""}:  # a file is in the folder's place
+                self._folder.delete([self._files.pop()])
+            if strays := strays_in(self._files):
+                raise FileExistsError(f"it holds {min(strays)}, which is no part of a Zarr store")
+            published = -1 if self._is_vacant else self._record.get("generation", 0)
+            if self._is_vacant and not self._root:
+                self._swap("zarr.json", None, _NO_RESULT)
+                self._root = _NO_RESULT
+            first = max(published, _newest_draft(self._files)) + 1
+            old = self._arrays.values() or self._old_arrays().values()
+            generation = layout.free_generation(first, old, len(self._contents.shape))
+            record = {"format_version": FORMAT_VERSION, "job": self._job, "chunks": list(chunks)}
+            self._take(record | {"generation": generation, "progress": f"draft-{generation}"})
 
-    @property
-    def is_complete(self) -> bool:
-        return bool(self.record["complete"])
+    def blocks(self) -> list[Box]:
+        """All blocks of the result, as boxes along its axes."""
+        shape, name = self._contents.shape, self._contents.names[0]
+        steps = layout.chunk_shape((self.draft.fields if self.draft else self._arrays)[name])
+        return boxes.cut(boxes.whole(shape), boxes.even_grid(shape, steps)) if all(shape) else []
 
-    @property
-    def progress(self) -> Progress:
-        return Progress(self.folder, PurePosixPath(self.record["progress"]).name)
-
-    def chunks(self) -> tuple[int, ...]:
-        with _blamed(self.folder):
-            return tuple(
-                self.folder.attempt(lambda: _array(self.folder, self.contents.names[0])).chunks
-            )
-
-    def finished(self) -> set[Block]:
-        with _blamed(self.folder):
-            self.folder.make(self.progress.name)  # a copy may have left out an empty folder
-            markers = [name.split(".") for name in self.folder.names(self.progress.name)]
-        return {tuple(map(int, marker)) for marker in markers if all(map(str.isdigit, marker))}
+    def missing(self) -> list[Box]:
+        if not (draft := self.draft):
+            return []
+        chunks = [layout.chunk_files(*field) for field in draft.fields.items()]
+        return [
+            box
+            for block, box in zip(chunks[0], self.blocks(), strict=True)
+            if not self._files.issuperset([draft.marker(block), *(c[block] for c in chunks)])
+        ]
 
     def finish(self) -> None:
-        with _blamed(self.folder):
-            if not self.is_complete:
-                self.folder.attempt(self._mark_complete)
-            for name in self.folder.names(""):
-                if re.fullmatch(r"finished-\w{8}", name):
-                    self.folder.remove(name)
+        if not (draft := self.draft):
+            return
+        with blamed(self._folder):
+            draft.check()
+            final = layout.completed(self._contents, self._layout, self._folder.read)
+            for file, data in final.chunks.items():
+                draft.put(file, data)
+            files = self._folder.files()
+            draft.check()
+            if _newest_draft(files) != self._generation:
+                raise FileExistsError(_OVERTAKEN)
+            if lost := _chunks_of(final.arrays) - files:
+                raise FileNotFoundError(f"it has lost {min(lost)}; run the command again")
+            record = {"format_version": FORMAT_VERSION, "job": self._job, "complete": True}
+            record |= {"generation": self._generation, "arrays": list(final.arrays)}
+            self._swap("zarr.json", self._root, final.root(record))
+            self._arrays = final.arrays
+            self._tidy(files)
 
-    def _mark_complete(self) -> None:
-        if _group(self.folder, "r").attrs["dtopk"] != self.record:
-            raise FileExistsError("another run has replaced or finished it")
-        self.contents.end_store(_group(self.folder, "r+"))
-        # Without its random name, a finished store is the same however its job went.
-        ending: dict[str, Any] = {"progress": "finished", "complete": True}
-        zarr.open_group(self.folder.for_zarr, mode="r+").attrs["dtopk"] = self.record | ending
-        self.folder.flush("zarr.json")
+    @property
+    def _is_vacant(self) -> bool:
+        is_empty = all(re.fullmatch(r"\.zarr\.json\.\w+\.partial", file) for file in self._files)
+        return self._root == _NO_RESULT or (is_empty and not self._root)
+
+    def _unfinished(self) -> dict[str, Any] | None:
+        """The record of the newest job that has not published its result."""
+        published = self._record.get("generation", 0) if self._record.get("complete") else -1
+        if (generation := _newest_draft(self._files)) > published:
+            if not (record := self._folder.read(f"draft-{generation}/job.json")):
+                raise FileExistsError(_OVERTAKEN)
+            return dict(json.loads(record))
+        # Versions 1 and 2 keep that record in the root, and the shape of a block in the arrays.
+        progress = PurePosixPath(self._record.get("progress", "")).name
+        if published >= 0 or not any(re.fullmatch(rf"{progress}/[\d.]+", f) for f in self._files):
+            return None
+        old, names = self._old_arrays(), self._contents.names
+        new = layout.lay_out(self._contents, self._contents.shape, 0).arrays
+        aspects = product(names, ("data_type", "attributes"))
+        if any(old.get(name, {}).get(key) != new[name][key] for name, key in aspects):
+            return None  # its blocks were encoded in another way
+        chunks = layout.chunk_shape(old[names[0]])
+        return self._record | {"chunks": chunks, "generation": 0, "progress": progress}
+
+    def _take(self, record: dict[str, Any]) -> None:
+        """Makes the draft that `record` describes this run's own, so that other runs stop."""
+        self._generation = generation = record["generation"]
+        self._layout = layout.lay_out(self._contents, record["chunks"], generation)
+        if (file := f"draft-{generation}/job.json") not in self._files:
+            self._swap(file, None, layout.json_file(record | {"job": self._job}))
+        if self._folder.read("zarr.json") != self._root:  # this generation may be the result by now
+            raise FileExistsError(_OVERTAKEN)
+        fields = {name: self._layout.arrays[name] for name in self._contents.names}
+        name, owner = PurePosixPath(record["progress"]).name, uuid.uuid4().hex.encode()
+        self.draft = Draft(self._folder, name, owner, fields)
+        self._folder.delete(list(filter(_OWNER.fullmatch, self._files)))
+        self.draft.claim()
+
+    def _swap(self, file: str, old: bytes | None, new: bytes) -> None:
+        if not self._folder.swap(file, old, new):
+            raise FileExistsError(_OVERTAKEN)
+
+    def _old_arrays(self) -> dict[str, layout.Metadata]:
+        """The fields in a store of version 1 or 2, whose root need not describe them."""
+        names = self._contents.names if self._record else []
+        found = {name: self._folder.read(f"{name}/zarr.json") for name in names}
+        return {name: json.loads(data) for name, data in found.items() if data}
+
+    def _loss(self) -> str | None:
+        self._arrays = self._arrays or self._old_arrays()
+        names = self._record.get("arrays", self._contents.names)
+        arrays = {name: array for name, array in self._arrays.items() if name in names}
+        lost = ({f"{name}/zarr.json" for name in names} | _chunks_of(arrays)) - self._files
+        return f"has lost {min(lost)}" if lost else None
+
+    def _tidy(self, files: set[str]) -> None:
+        """Brings the folder in line with the root. Until that is done, the draft stays."""
+        folder, draft = self._folder, f"draft-{_newest_draft(files)}/job.json"
+        wanted = {f"{name}/zarr.json": layout.json_file(a) for name, a in self._arrays.items()}
+        right = {file for file in files & wanted.keys() if folder.read(file) == wanted[file]}
+        # Whoever opens the arrays one by one must never get an old one together with a new one.
+        folder.delete(files & wanted.keys() - right)
+        for file in wanted.keys() - right:
+            folder.swap(file, None, wanted[file])
+        kept = {"zarr.json", *wanted, *_chunks_of(self._arrays), *strays_in(files)}
+        old = list(files - kept - {draft})
+        for start in range(0, len(old), _DELETED_AT_ONCE):
+            if not folder.read(draft):  # a later run has done the rest, and may reuse the names
+                break
+            folder.delete(old[start : start + _DELETED_AT_ONCE])
+        folder.delete([draft])
+        self._files = files & kept | wanted.keys()
 
 
-def _group(folder: Folder, mode: Any) -> zarr.Group:
-    return zarr.open_group(folder.for_zarr, mode=mode, zarr_format=3, use_consolidated=False)
+def _newest_draft(files: Iterable[str]) -> int:
+    matches = (re.fullmatch(r"draft-(\d+)/job\.json", file) for file in files)
+    return max((int(match[1]) for match in matches if match), default=-1)
 
 
-def _array(folder: Folder, name: str) -> Any:
-    return zarr.open_array(folder.for_zarr, path=name, mode="r+", zarr_format=3)
+def _chunks_of(arrays: dict[str, layout.Metadata]) -> set[str]:
+    return {file for array in arrays.items() for file in layout.chunk_files(*array).values()}
 
 
-@contextmanager
-def _blamed(folder: Folder) -> Iterator[None]:
-    try:
-        yield
-    except MemoryError:
-        raise
-    except Exception as error:  # each kind of storage has its own, and none names the store
-        cause = getattr(error, "strerror", None) or error
-        raise OSError(f"cannot write {folder}: {cause}") from error
-
-
-def _difference(
-    recorded: dict[str, Any], job: dict[str, Any], matches: Callable[[Any], bool]
+def _objection(
+    record: dict[str, Any], job: dict[str, Any], matches: Callable[[Any], bool]
 ) -> str | None:
-    for name in job | recorded:
-        if name != "inputs" and (was := recorded.get(name)) != (now := job.get(name)):
-            return f"{name} was {was}, and is now {now}"
-    return None if matches(recorded["inputs"]) else "its input is another, or has changed since"
+    """Why `job` cannot go on with what `record` describes."""
+    if (version := record.get("format_version")) not in range(1, FORMAT_VERSION + 1):
+        return f"has format version {version}, which needs a later dtopk"
+    for name in job | record["job"]:
+        if name != "inputs" and (was := record["job"].get(name)) != (now := job.get(name)):
+            return f"belongs to another job ({name} was {was}, and is now {now})"
+    if not matches(record["job"]["inputs"]):
+        return "belongs to another job (its input is another, or has changed since)"
+    return None

@@ -27,7 +27,7 @@ def half_done(interrupt):
 
 def test_a_second_run_writes_only_the_missing_blocks(half_done):
     assert "has not finished" in fail("run", "o.zarr", "--key", "values", "-k", 1)
-    assert "has not finished" in fail("run", "o.zarr/values", "-k", 1)
+    assert "no Zarr array" in fail("run", "o.zarr/values", "-k", 1)
     written = {file: file.stat().st_mtime_ns for file in Path("o.zarr").glob("*/c/*/*")}
     assert "wrote 2 of 6 blocks" in succeed(*half_done).err
     assert written == {file: file.stat().st_mtime_ns for file in written}
@@ -35,7 +35,7 @@ def test_a_second_run_writes_only_the_missing_blocks(half_done):
     assert {path.name for path in Path("o.zarr").iterdir()} == {"values", "indices", "zarr.json"}
     assert "nothing was left to do" in succeed(*half_done).err
     shutil.rmtree("o.zarr/indices")
-    assert "has lost its indices" in fail(*half_done)
+    assert "has lost indices/" in fail(*half_done)
 
 
 def test_a_job_resumes_with_chunks_of_another_size(half_done):
@@ -72,15 +72,18 @@ def test_a_store_of_format_version_1_is_understood():
     assert "wrote 1 of 3 blocks" in succeed(*arguments, "old.zarr").err
     oracle.assert_same(read_store("old.zarr"), oracle.topk(x, 2))
 
-    metadata["attributes"]["dtopk"]["format_version"] = 3
+    metadata["attributes"]["dtopk"]["format_version"] = 4
     Path("old.zarr/zarr.json").write_text(json.dumps(metadata))
-    assert "format version 3" in fail(*arguments, "old.zarr")
+    assert "format version 4" in fail(*arguments, "old.zarr")
 
 
-def test_a_store_has_version_1_where_that_describes_it():
-    for flags, version in ("", 1), ("--recall-target 0.9", 1), ("--dim dim_1", 2):
-        succeed(*RUN, *flags.split(), "-o", "o.zarr", "--overwrite")
-        assert zarr.open_group("o.zarr").attrs["dtopk"]["format_version"] == version
+@pytest.mark.parametrize("swap", [Path.replace, shutil.copy2])
+def test_an_input_swapped_for_one_of_the_same_size_and_time(swap):
+    np.save("other.npy", -X)
+    shutil.copystat("x.npy", "other.npy")
+    succeed(*RUN, "-o", "o.zarr")
+    swap(Path("other.npy"), "x.npy")
+    assert "has changed" in fail(*RUN, "-o", "o.zarr")
 
 
 def test_a_resumed_store_is_the_same_to_the_byte(half_done):
@@ -115,7 +118,7 @@ def test_an_input_that_is_replaced_during_the_job(meanwhile, output, rows):
     meanwhile(lambda: Path("other.npy").replace("x.npy"))
     assert "x.npy changed during the job" in fail(*RUN, "-o", output)
     assert not Path("o.npz").exists()
-    assert output == "o.npz" or not zarr.open_group(output).attrs["dtopk"]["complete"]
+    assert output == "o.npz" or "has not finished" in fail("run", output, "-k", 1)
 
 
 def test_blocks_from_missing_chunks_do_not_count_once_those_are_back(meanwhile):

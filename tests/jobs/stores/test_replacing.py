@@ -88,6 +88,20 @@ def test_a_failed_write_leaves_the_earlier_file():
     assert Path("o.csv").read_text() == "earlier"
 
 
+@pytest.mark.parametrize("output", ["o.npz", "o.csv", "o.nc", "o.parquet", "o.zarr"])
+def test_overwrite_keeps_the_permissions(output):
+    def modes():
+        paths = Path(output), *filter(Path.is_file, Path(output).glob("**/*"))
+        return {(path.is_dir(), path.stat().st_mode & 0o777) for path in paths}
+
+    succeed(*RUN, "-o", output)
+    for path in Path(output), *Path(output).glob("**/*"):
+        path.chmod(0o700 if path.is_dir() else 0o600)
+    before = modes()
+    succeed(*RUN, "-o", output, "--overwrite")
+    assert modes() == before
+
+
 def test_sigterm_during_a_write_leaves_no_draft(monkeypatch):
     monkeypatch.setattr(np, "savez", lambda *_, **__: signal.raise_signal(signal.SIGTERM))
     assert invoke(*RUN, "-o", "O.NPZ").status == 130

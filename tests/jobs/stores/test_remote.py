@@ -12,7 +12,6 @@ import pytest
 import xarray as xr
 import zarr
 
-from dtopk.io.storage.paths import Place
 from tests import oracle
 from tests.commands import (
     DTOPK,
@@ -83,24 +82,6 @@ def test_nothing_but_a_store_is_replaced(s3, job):
     assert "overwrite the input" in fail(*job[:-1], s3.url("x.zarr/best.zarr"), "--overwrite")
     assert "bucket does not exist" in fail(*job[:-1], f"s3://{s3.name}-not/o.zarr")
     assert objects(s3, "") == before
-
-
-def test_a_store_that_was_cut_short_in_the_making_is_made_anew(s3, job, monkeypatch):
-    succeed(*job)
-    calm, ask = objects(s3, "o.zarr"), Place.ask
-    for allowed in range(1, 4):
-        puts = iter(range(allowed))
-
-        def flaky(place, question, *arguments, puts=puts, **options):
-            if question == "pipe_file" and next(puts, None) is None:
-                raise PermissionError("cut short")
-            return ask(place, question, *arguments, **options)
-
-        with monkeypatch.context() as patch:
-            patch.setattr(Place, "ask", flaky)
-            assert "cut short" in fail(*job, "--overwrite")
-        succeed(*job)
-        assert objects(s3, "o.zarr") == calm
 
 
 @pytest.fixture

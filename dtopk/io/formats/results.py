@@ -1,0 +1,22 @@
+"""What a reader must know of the Zarr stores that our own jobs write."""
+
+from typing import Any
+
+# A field of the root's metadata until there is a result. Zarr's readers refuse it by this name.
+UNFINISHED = "the_dtopk_job_has_not_finished"
+NOT_FINISHED = "the job that writes it has not finished"
+
+
+def is_result(group: Any) -> bool:
+    """Raises an error for a store of version 1 or 2 that is yet to become one."""
+    if not isinstance(record := group.attrs.get("dtopk"), dict):
+        return False
+    if not record.get("complete"):
+        raise ValueError(NOT_FINISHED)
+    return True
+
+
+def holds_winners(name: str, dims: tuple[str, ...]) -> bool:
+    """Whether a job wrote this array of a result, and so left out none of its chunks."""
+    has_ranks = any(dim.partition("_")[0] == "nth" for dim in dims)
+    return name in ("values", "indices") or (has_ranks and name not in dims)
