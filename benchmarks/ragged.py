@@ -1,6 +1,6 @@
 """Rows that are not full: lengths, masks, sparse matrices and groups, each beside its yardstick.
 
-    python -m benchmarks.ragged cpu [lengths] [where] [csr] [groups]
+    python -m benchmarks.ragged cpu [lengths] [where] [csr] [products] [groups]
     python -m benchmarks.ragged gpu [lengths] [where] [csr] [groups]
 
 Prints Markdown tables, and checks every result that it times. On the CPU every contestant has one
@@ -197,6 +197,23 @@ def csr(device, k=10):
     return table(title, headings, [line])
 
 
+def products(device, n=20_000, k=10):
+    """SciPy's products have unsorted indices. Counts also have many ties."""
+    if device.name == "gpu":
+        return None
+    factor, lines = (
+        import_module("scipy.sparse").random_array((n, n), density=1e-3, rng=0).tocsr(),
+        [],
+    )
+    for name, entries in ("floats", factor), ("counts", factor.sign()):
+        matrices = (product := entries @ entries), product.sorted_indices()
+        np.testing.assert_array_equal(*(dtopk.topk(matrix, k).indices for matrix in matrices))
+        unsorted, ordered = device.times(*(partial(dtopk.topk, matrix, k) for matrix in matrices))
+        lines.append((name, ordered, unsorted, unsorted / ordered))
+    headings = ["entries", "sorted, ms", "unsorted, ms", "times that"]
+    return table(f"A product of two CSR matrices of {n:,} x {n:,}, k = {k}", headings, lines)
+
+
 def groups(device, n=10**7, count=10**5, k=3):
     x, labels = device.rng.standard_normal(n), device.rng.integers(0, count, n)
     call = partial(
@@ -235,7 +252,7 @@ def groups(device, n=10**7, count=10**5, k=3):
 
 def main(name="cpu", *wanted):
     device = {"cpu": Cpu, "gpu": Gpu}[name]()
-    for workload in lengths, where, csr, groups:
+    for workload in lengths, where, csr, products, groups:
         if workload.__name__ in wanted or not wanted:
             workload(device)
 

@@ -67,17 +67,17 @@ def select(
 
 
 @inlined
-def _is_worse(key: Key, position: int, other_key: Key, other_position: int) -> bool:
+def is_worse(key: Key, position: int, other_key: Key, other_position: int) -> bool:
     return (key < other_key) | (key == other_key) & (position > other_position)  # type: ignore[no-any-return]
 
 
 @inlined
-def _sink(keys: Pointer, positions: Pointer, size: int, place: int, key: Key, at: int) -> None:
+def sink(keys: Pointer, positions: Pointer, size: int, place: int, key: Key, at: int) -> None:
     """Puts an entry into a heap whose root is its worst, at the free `place` or below it."""
     while 2 * place + 1 < size:
         left, right = 2 * place + 1, min(2 * place + 2, size - 1)
-        child = left + _is_worse(keys[right], positions[right], keys[left], positions[left])
-        if _is_worse(key, at, keys[child], positions[child]):
+        child = left + is_worse(keys[right], positions[right], keys[left], positions[left])
+        if is_worse(key, at, keys[child], positions[child]):
             break
         keys[place], positions[place] = keys[child], positions[child]
         place = child
@@ -85,9 +85,9 @@ def _sink(keys: Pointer, positions: Pointer, size: int, place: int, key: Key, at
 
 
 @routine
-def _make_heap(keys: Pointer, positions: Pointer, size: int) -> None:
+def make_heap(keys: Pointer, positions: Pointer, size: int) -> None:
     for place in range(size // 2 - 1, -1, -1):
-        _sink(keys, positions, size, place, keys[place], positions[place])
+        sink(keys, positions, size, place, keys[place], positions[place])
 
 
 @routine
@@ -127,9 +127,9 @@ def _fill_heaps(
                 keys[size], positions[size], sizes[group] = key, at, size + 1
                 if size + 1 < k:
                     continue
-                _make_heap(keys, positions, k)
+                make_heap(keys, positions, k)
             elif key > keys[0]:
-                _sink(keys, positions, k, 0, key, at)
+                sink(keys, positions, k, 0, key, at)
             bars[group] = keys[0] + (keys[0] < order.ceiling)
 
 
@@ -139,7 +139,7 @@ def _sort(keys: Pointer, positions: Pointer, size: int) -> None:
     for last in range(size - 1, 0, -1):
         key, at = keys[last], positions[last]
         keys[last], positions[last] = keys[0], positions[0]
-        _sink(keys, positions, last, 0, key, at)
+        sink(keys, positions, last, 0, key, at)
 
 
 @kernel
@@ -166,7 +166,7 @@ def _select(
             for group in range(tile.num_groups):
                 size = sizes[group]
                 if size < tile.k:
-                    _make_heap(keys, positions, size)
+                    make_heap(keys, positions, size)
                 _sort(keys, positions, size)
                 for place in range(size):
                     keys[place] = bits_behind(keys[place], row, positions[place] * step, order)

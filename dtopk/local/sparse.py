@@ -10,8 +10,10 @@ from contextlib import nullcontext
 
 import numpy as np
 
+from dtopk import cpu
 from dtopk.arrays import Array, Candidates, is_on_gpu, namespace
 from dtopk.core.query import Grouping, Query, Within, clipped
+from dtopk.cpu.loading import load
 from dtopk.local import dense
 from dtopk.local.candidates import pad
 from dtopk.local.positions import ravel, unravel
@@ -29,7 +31,7 @@ def select(x: Array, axes: tuple[int, ...], query: Query, within: Within | None)
         elif axes == (0, 1) and x.ndim == 2:
             found = _select_in_all(_canonical(x.tocsr()), query)
         else:
-            found = _select_in_rows(_as_matrix(x, axes), query)
+            found = _try_unsorted(x, axes, query) or _select_in_rows(_as_matrix(x, axes), query)
     return found[0].reshape(*batch, query.length), found[1].reshape(*batch, query.length)
 
 
@@ -55,6 +57,20 @@ def _select_in_rows(matrix: Array, query: Query) -> Candidates:
         return _select(matrix.data, query, Grouping(count, offsets=matrix.indptr), matrix.indices)
     bits, places = _select(matrix.data, query, Grouping(count, matrix.indices))
     return bits, _lines_of(places, matrix)
+
+
+def _try_unsorted(x: Array, axes: tuple[int, ...], query: Query) -> Candidates | None:
+    """Spares sorting SciPy's products, which are out of order but have no duplicates."""
+    if is_on_gpu(x) or x.ndim != 2 or len(axes) != 1 or x.format not in ("csr", "csc"):
+        return None
+    lines, matrix = x if x.format == "csr" else x.T, x if axes == (1,) else x.T
+    if x.nnz <= max(cpu.SMALL, lines.shape[1] // 8) or x.has_canonical_format:
+        return None
+    if lines.shape[1] > (unsorted := load("dtopk.cpu.unsorted")).MOST_COLUMNS:
+        return None
+    is_along_lines = matrix.format == "csr"  # across them, entries come in order anyway
+    found: Candidates | None = unsorted.select(lines, query.length * is_along_lines, query.order)
+    return found if is_along_lines or not found else _select_in_rows(matrix, query)
 
 
 def _select_in_all(matrix: Array, query: Query) -> Candidates:

@@ -107,6 +107,15 @@ def test_vmap_over_a_sharded_batch():
     assert_bits_equal(found, jax.lax.top_k(x, 3))
 
 
+@pytest.mark.parametrize("spec", [P("a", None, "b"), P("a", "b"), P(None, "a", "b")], ids=str)
+def test_vmap_over_an_explicit_mesh_of_two_axes(spec):
+    x = strategies.make("normal", (2, 4, 100), np.float32).round(1)
+    sharded = jax.device_put(x, jax.NamedSharding(mesh_of(2, 2, kind="Explicit"), spec))
+    mapped = jax.vmap(lambda rows: xla.top_k(rows, 3))
+    for call in mapped, jax.jit(jax.vmap(mapped)):
+        assert_bits_equal(call(sharded), jax.lax.top_k(x, 3))
+
+
 def test_inside_shard_map():
     x = strategies.make("normal", (8, 100), np.float32)
 

@@ -49,7 +49,8 @@ def select_along(
         mesh=mesh,
         in_specs=(whole[1], Within(batch[1], batch[1], whole[1])),
         out_specs=batch[1],
-        axis_names=set(mesh.axis_names) - set(mesh.manual_axes),
+        # The default leaves out the axes that `vmap` maps over, which only JAX knows.
+        axis_names=set(mesh.axis_names) - set(mesh.manual_axes) if mesh.manual_axes else set(),
         check_vma=False,  # it cannot tell that all devices have gathered the same
     )(
         placed(x, *whole),
