@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from dtopk.arrays import Array, is_cupy, is_masked, is_sparse, namespace, on_device_of
+from dtopk.core.missing import filled
 from dtopk.core.order import order_for
 from dtopk.core.query import Query
 from dtopk.core.scoring import Exclusions, element_of
@@ -48,7 +49,7 @@ def exclusions_of(exclude: Array, like: Array, n: int) -> Exclusions:
             return Exclusions(rows, bounds[:-1], bounds[1:], most)
 
         count, most = exclude.shape
-        rows = moved(exclude, like)
+        rows = moved(filled("exclude", exclude), like)
         if rows.size:
             rows = _sorted(rows)
             for end in int(rows[:, 0].min()), int(rows[:, -1].max()):

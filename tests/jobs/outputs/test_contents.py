@@ -72,6 +72,14 @@ def test_a_null_among_large_integers(output):
         assert values(output)[2] is None
 
 
+def test_a_null_among_exclusions_excludes_nothing():
+    np.save("base.npy", [[0.0], [1], [2]])
+    np.save("queries.npy", [[0.0]])
+    pq.write_table(pa.table({"seen": [[None, 1]]}), "seen.parquet")
+    succeed("knn", "queries.npy", "base.npy", "-k", 2, "--exclude", "seen.parquet", "-o", "o.npz")
+    assert read("o.npz", "indices") == [0, 2]
+
+
 def test_an_entry_is_never_taken_for_the_blank():
     pq.write_table(pa.table({"x": pa.array([2**64 - 2, None], "uint64")}), "x.parquet")
     assert "write a .parquet instead" in fail("run", "x.parquet", "-k", 2, "-o", "o.zarr")
