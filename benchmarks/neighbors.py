@@ -126,7 +126,7 @@ class OnTheCpu(Benchmark):
                 flat = (faiss.IndexFlatL2 if metric == "l2" else faiss.IndexFlatIP)(384)
                 flat.add(base.astype(np.float32))
                 calls = [partial(flat.search, queries.astype(np.float32), 10)]
-                for index in (None, dtopk.Index(base, metric))[: 1 + (count == 1)]:
+                for index in (None, dtopk.Index(base, metric, copy=False))[: 1 + (count == 1)]:
                     calls.append(self._checked(queries, base, 10, metric, index=index))
                 theirs, ours, *through_an_index = self._times(*calls)
                 plain[metric], indexed[metric] = (ours, theirs), (*through_an_index, theirs)
@@ -197,7 +197,7 @@ class OnAGpu(Benchmark):
             for is_indexed in (False, True)[: 1 + (dtype == "float32")]:
                 pairs = {}
                 for metric in METRICS:
-                    index = dtopk.Index(base, metric) if is_indexed else None
+                    index = dtopk.Index(base, metric, copy=False) if is_indexed else None
                     call = self._checked(queries, base, 10, metric, index=index)
                     pairs[metric] = self._times(call, partial(read, base))
                 name = f"{_name(queries, base)}, against a read"

@@ -88,9 +88,19 @@ def _any(x: Any) -> Any:
 
 def _sequence(x: Sequence[Any]) -> Any:
     if not x or np.isscalar(x[0]) or isinstance(x[0], list | tuple):
-        return np.asarray(x)
+        return _unrounded(x)
     rows = [in_memory(row) if hasattr(row, "__array__") else row for row in x]
     return np.ma.stack(rows) if any(map(_has_mask, rows)) else np.asarray(rows)
+
+
+def _unrounded(x: Sequence[Any]) -> Any:
+    """NumPy makes floats of integers that have no dtype in common, or that stand beside a float."""
+    array = np.asarray(x)
+    if array.dtype == np.float64 and (large := np.abs(array) >= 2**53).any():
+        for entry in np.array(x, object)[large]:
+            if isinstance(entry, int | np.integer) and int(entry) != int(float(entry)):
+                raise _refusal(x, f"float64 would round its {entry}; pass entries of one dtype")
+    return array
 
 
 def _labelled(x: Any) -> Any:

@@ -17,6 +17,8 @@ def blanked(taken: xr.Variable, present: xr.Variable | None, source: xr.Variable
         return taken
     if is_on_gpu(present.data) and not is_on_gpu(taken.data):  # as labels always are
         present = present.copy(data=_to_host(present.data))
+    if may_be_masked(taken.data):
+        present = present & taken.copy(data=unmasked(taken.data))
     if taken.dtype.kind in "iu" and taken.dtype.itemsize == 8:
         present = present.set_dims(taken.sizes)
         return taken.copy(data=_long_integers(taken.data, present.data, source))
@@ -26,6 +28,15 @@ def blanked(taken: xr.Variable, present: xr.Variable | None, source: xr.Variable
     result: xr.Variable = taken.where(present, **blank)
     result.attrs = taken.attrs
     return result
+
+
+def may_be_masked(x: Array) -> bool:
+    """Lazy integers may have masked chunks without declaring it, as those of `read_array` do."""
+    return is_masked(x) or (is_dask(x) and x.dtype.kind in "biu" and not is_on_gpu(x))
+
+
+def unmasked(x: Array) -> Array:
+    return ~(load("dask.array") if is_dask(x) else np).ma.getmaskarray(x)
 
 
 def as_numpy(column: Any) -> Array:

@@ -9,8 +9,7 @@ import numpy as np
 import xarray as xr
 
 from dtopk.arrays import Array, TopK, is_dask, is_masked
-from dtopk.cpu.loading import load
-from dtopk.labelled.blanks import as_numpy, blanked
+from dtopk.labelled.blanks import as_numpy, blanked, may_be_masked, unmasked
 from dtopk.labelled.grouping import Groups, groups_along
 from dtopk.take import take_along_axis
 
@@ -81,7 +80,7 @@ class Selection:
         """The `result` of ranking `dataset[by]`, with all else of `dataset` at its winners."""
         dims, attributes = self.result_dims, dataset.variables[self.by].attrs
         winners, present = xr.Variable(dims, result.indices), self._present(result)
-        values = np.ma.getdata(result.values) if is_masked(result.values) else result.values
+        values = _data_of(result.values) if is_masked(result.values) else result.values
         found = {self.by: xr.Variable(dims, values, attributes)}
         is_padded = self.groups and self.groups.any_shorter_than(winners.sizes[self.rank_dim])
         if is_masked(result.values) or (is_padded and values.dtype.kind in "biu"):
@@ -103,14 +102,16 @@ class Selection:
     def _present(self, result: TopK) -> xr.Variable | None:
         """Which winners are real entries, or None if all must be."""
         values, indices = result
-        if is_masked(values._meta if is_dask(values) else values):
-            ma = np.ma if is_masked(values) else load("dask.array").ma
-            return xr.Variable(
-                self.result_dims, ma.filled(values == values, False) & (indices >= 0)
-            )
+        has_masks = is_masked(values._meta if is_dask(values) else values)
+        if values.dtype.kind in "biu" and not (self.groups or has_masks):
+            return None
+        present = indices >= 0
+        if has_masks or may_be_masked(values):
+            present = present & unmasked(values)
         if values.dtype.kind not in "biu":  # xarray's `notnull` does not know bfloat16
-            return xr.Variable(self.result_dims, values == values)
-        return xr.Variable(self.result_dims, indices >= 0) if self.groups else None
+            data = _data_of(values) if has_masks else values
+            present = present & (data == data)
+        return xr.Variable(self.result_dims, present)
 
     def _take(self, variable: xr.Variable, winners: xr.Variable) -> xr.Variable:
         """`variable` at the `winners`. It may lack some of their dimensions, and have others."""
@@ -132,6 +133,10 @@ class Selection:
         indices = winners.set_dims([*batch, self.rank_dim]).data
         taken = take_along_axis(data, indices, tuple(range(len(batch), data.ndim)))
         return xr.Variable([*batch, self.rank_dim], taken, variable.attrs).transpose(*dims)
+
+
+def _data_of(x: Array) -> Array:
+    return x.map_blocks(np.asarray, meta=np.asarray(x._meta)) if is_dask(x) else np.asarray(x)
 
 
 def _project(indices: Array, row: Mapping[Hashable, int], along: list[Hashable]) -> Array:

@@ -311,3 +311,15 @@ def test_an_unknown_group_lists_only_real_names(weather):
         weather.heat.dtopk.topk(1, "time", groupby="QS-DEC")
     with pytest.raises(ValueError, match="the data has no coordinates"):
         xr.DataArray([1], dims="x").dtopk.topk(1, "x", groupby="shop")
+
+
+@pytest.mark.parametrize("dtype", ["int16", "int64"])
+def test_lazy_integers_may_be_masked_without_declaring_it(dtype):
+    chunk = np.ma.masked_equal(np.array([-5, 0, -7], dtype), 0)
+    counts = da.from_delayed(dask.delayed(chunk), (3,), dtype)
+    data = xr.Dataset({"score": ("x", [1.0, 3, 2]), "n": ("x", counts)}, {"g": ("x", [0, 0, 1])})
+    np.testing.assert_array_equal(data.dtopk.topk(3, "x", "score").n.values, [np.nan, -7, -5])
+    best = data.n.dtopk.topk(2, "x", groupby="g").compute()
+    np.testing.assert_array_equal(
+        [best, best.x], [[[-5, np.nan], [-7, np.nan]], [[0, np.nan], [2, np.nan]]]
+    )

@@ -1,4 +1,4 @@
-"""Declared orders and names are honoured."""
+"""Declared orders and names are honoured, and ids are never rounded."""
 
 import dask
 import dask.array as da
@@ -118,3 +118,10 @@ def test_an_index_can_borrow_its_base():
 def test_a_ragged_exclude_is_told_how_to_pad():
     with pytest.raises(ValueError, match=r"rows of exclude differ in length; pad them with -1"):
         dtopk.knn(np.eye(2), np.eye(2), 1, exclude=[[0], []])
+
+
+def test_a_list_never_rounds_an_id():
+    for ids in [2**63 + 1, -1], [[2**60 + 1, np.nan]]:
+        with pytest.raises(TypeError, match="float64 would round its"):
+            dtopk.topk(ids, 1)
+    assert dtopk.topk([2**60, 1e300, 0.5], 1).indices.tolist() == [1]
