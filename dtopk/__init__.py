@@ -43,17 +43,16 @@ _ON_FIRST_USE = {
     "patch_torch": "patch",
     "read_array": "io.inputs",
 }
-_MODULES = "neighbors", "patch", "plan", "xla"
 
 if not TYPE_CHECKING:  # a checker that saw this would accept any misspelt name
 
     def __getattr__(name: str) -> object:
-        if name in _MODULES:
-            return import_module(f"dtopk.{name}")
+        if name == "xla":
+            return import_module("dtopk.xla")
         if name not in _ON_FIRST_USE:
             raise AttributeError(f"module 'dtopk' has no attribute {name!r}")
         globals()[name] = getattr(import_module(f"dtopk.{_ON_FIRST_USE[name]}"), name)
         return globals()[name]
 
     def __dir__() -> list[str]:
-        return list({*globals(), *_ON_FIRST_USE, *_MODULES})
+        return list({*globals(), *_ON_FIRST_USE, "xla"})

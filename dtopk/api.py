@@ -3,18 +3,17 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from dtopk import call_cache, native
+from dtopk import dispatch
 from dtopk.arrays import TopK
-from dtopk.call_cache import Exact, Request
-from dtopk.core import checks, names
+from dtopk.core import checks, names, requests
 from dtopk.core.categories import as_categories, rankable
 from dtopk.core.containers import lazily, settled
 from dtopk.core.query import Within
+from dtopk.core.requests import Exact, Request
 from dtopk.frameworks import is_tensor, jax_for, torch_for, untraced
 from dtopk.frameworks.bridges import bridge_for
-from dtopk.native import approximation as approximation
-from dtopk.native import check_one_device as check_one_device
-from dtopk.native import select as select
+from dtopk.local import call_cache
+from dtopk.reductions.merge import as_parts, starts_of
 
 
 def topk(
@@ -67,7 +66,7 @@ def topk(
     within = None
     if lengths is not None or starts is not None or where is not None:
         within = Within(starts, lengths, where)
-    return _select(x, axis, call_cache.exact(k, largest, sorted, nan), split_every, within)
+    return _select(x, axis, requests.exact(k, largest, sorted, nan), split_every, within)
 
 
 def approx_topk(
@@ -108,7 +107,7 @@ def approx_topk(
         [99999, 99998, 99997]
     """
     options = recall_target, aggregate_to_topk, reduction_input_size_override, seed
-    return _select(x, axis, call_cache.approximate(k, largest, nan, *options), split_every, None)
+    return _select(x, axis, requests.approximate(k, largest, nan, *options), split_every, None)
 
 
 def merge(
@@ -144,54 +143,54 @@ def merge(
         >>> dtopk.merge(halves, 3, offsets=[0, 3]).indices.tolist()
         [3, 1, 5]
     """
-    parts = native.as_parts(parts)
-    offsets = native.starts_of(parts, offsets)
+    parts = as_parts(parts)
+    offsets = starts_of(parts, offsets)
     inputs = [x for part in parts for x in part]
     tensors = [x for x in inputs if is_tensor(x)]
+    request = requests.exact(k, largest, True, nan)
     if tensors and (framework := torch_for(tensors[0], *inputs)):
-        k, largest, _, nan = call_cache.exact(k, largest, True, nan)
-        result: TopK = framework.merge(parts, offsets, axis, k, largest, nan)
+        result: TopK = framework.merge(
+            parts, offsets, axis, request.k, request.largest, request.nan
+        )
         return result
-    return _merge_borrowed(parts, k, axis, offsets=offsets, largest=largest, nan=nan)
+    return _merge_borrowed(parts, offsets, axis, request)
 
 
 def _select(
     x: Any, axis: checks.Axis, request: Request, split_every: int | None, within: Within | None
 ) -> TopK:
-    if split_every is not None:
-        checks.integer("split_every", split_every, minimum=2)
+    split_every = checks.merge_width(split_every)
     limits = within or ()
     if framework := torch_for(x, *limits) or jax_for(x, *limits):
         result: TopK = framework.select(x, axis, request, within)
         return result
-    return _select_natively(x, axis, request, split_every, within)
+    return _select_borrowed(x, axis, request, split_every, within)
 
 
 @untraced
-def _select_natively(
+def _select_borrowed(
     x: Any, axis: checks.Axis, request: Request, split_every: int | None, within: Within | None
 ) -> TopK:
     if within is None and (call := call_cache.call_for(x, axis, request)):
         result: TopK = call(x)
         return result
-    options = request.keywords() | {"axis": axis, "split_every": split_every}
-    function: Any = native.topk if isinstance(request, Exact) else native.approx_topk
     limits = {name: a for name, a in (within or Within())._asdict().items() if a is not None}
     for name, limit in limits.items():
         wanted = names.axes_of(x) if name == "where" else names.batch_axes_of(x, axis)
         limits[name] = names.matched(name, limit, wanted)
     x, categories = rankable(x)
     with bridge_for(x) as bridge:
-        array = bridge.borrow(lazily(x, sized=bool(limits) or function is native.approx_topk))
-        options |= {name: bridge.borrow(lazily(a, sized=True)) for name, a in limits.items()}
-        result = TopK(*map(bridge.wrap, settled(function(array, **options), x, *limits.values())))
+        array = bridge.borrow(lazily(x, sized=bool(limits) or not isinstance(request, Exact)))
+        borrowed = {name: bridge.borrow(lazily(a, sized=True)) for name, a in limits.items()}
+        found = dispatch.select(array, axis, request, within and Within(**borrowed), split_every)
+        result = TopK(*map(bridge.wrap, settled(found, x, *limits.values())))
     return as_categories(result, categories)
 
 
 @untraced
-def _merge_borrowed(parts: Sequence[Any], k: int, axis: int, **options: Any) -> TopK:
+def _merge_borrowed(parts: Sequence[Any], starts: Sequence[int], axis: int, request: Exact) -> TopK:
     wanted = names.batch_axes_of(parts[0][0], axis, answer=True)
     parts = [[names.matched("a part", x, wanted) for x in part] for part in parts]
     with bridge_for(*[x for part in parts for x in part]) as bridge:
         pairs = [(bridge.borrow(values), bridge.borrow(indices)) for values, indices in parts]
-        return TopK(*map(bridge.wrap, native.merge(pairs, k, axis, **options)))
+        return TopK(*map(bridge.wrap, dispatch.merge(pairs, starts, axis, request)))

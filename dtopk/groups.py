@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from dtopk import call_cache, native
+from dtopk import dispatch
 from dtopk.arrays import TopK
-from dtopk.core import checks, names
+from dtopk.core import checks, names, requests
 from dtopk.core.categories import as_categories, rankable
 from dtopk.core.containers import lazily, settled
 from dtopk.frameworks import torch_for, untraced
@@ -53,26 +53,34 @@ def group_topk(
         >>> dtopk.group_topk([3, 9, 4, 1], 2, groups=[0, 1, 0, 0]).indices.tolist()
         [[2, 0], [1, -1]]
     """
-    request = call_cache.exact(k, largest, sorted, nan)
+    request = requests.exact(k, largest, sorted, nan)
     if framework := torch_for(x, groups, offsets):
         result: TopK = framework.group_topk(x, groups, offsets, num_groups, axis, request)
         return result
-    options = {"axis": axis, "num_groups": num_groups, "split_every": split_every}
-    return _group_borrowed(x, groups, offsets, **options, **request.keywords())
+    return _group_borrowed(x, axis, request, groups, offsets, num_groups, split_every)
 
 
 @untraced
-def _group_borrowed(x: Any, groups: Any, offsets: Any, **options: Any) -> TopK:
+def _group_borrowed(
+    x: Any,
+    axis: int,
+    request: requests.Exact,
+    groups: Any,
+    offsets: Any,
+    num_groups: int | None,
+    split_every: int | None,
+) -> TopK:
     if named := names.axes_of(x):
-        (axis,) = checks.axes(checks.integer("axis", options["axis"]), len(named))
+        (axis,) = checks.axes(checks.integer("axis", axis), len(named))
         groups = names.matched("groups", groups, [named[axis]])
     x, categories = rankable(x)
     with bridge_for(x) as bridge:
         # Counting the groups needs them in memory.
-        members = groups if options["num_groups"] is None else lazily(groups, sized=True)
+        members = groups if num_groups is None else lazily(groups, sized=True)
         array, members, bounds = (
             a if a is None else bridge.borrow(a) for a in (lazily(x, sized=True), members, offsets)
         )
-        result = native.group_topk(array, groups=members, offsets=bounds, **options)
+        grouping = members, bounds, num_groups
+        result = dispatch.select_in_groups(array, axis, request, *grouping, split_every)
         result = TopK(*map(bridge.wrap, settled(result, x, groups, offsets)))
     return as_categories(result, categories)

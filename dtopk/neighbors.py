@@ -6,21 +6,18 @@ from typing import Any
 
 import numpy as np
 
+from dtopk import dispatch
 from dtopk.arrays import Array, TopK, is_dask, is_sparse, on_device_of
-from dtopk.core import checks, names
+from dtopk.core import checks, names, operands
 from dtopk.core.containers import lazily, settled
 from dtopk.core.missing import filled
-from dtopk.core.order import is_supported
-from dtopk.core.scoring import METRICS, Search
 from dtopk.cpu.loading import load
 from dtopk.frameworks import is_jax, is_tensor, untraced
 from dtopk.frameworks.bridges import bridge_for, is_foreign
-from dtopk.local import neighbors as eager
-from dtopk.native import operands
+from dtopk.local import neighbors as in_memory
+from dtopk.reductions.knn import NeighborRanking, check_exclusions, check_metric, check_vectors
 
-__all__ = ["METRICS", "Index", "knn"]
-
-_GRAPH = "dtopk.graph.neighbors"  # loading `dask.array` takes longer than a small search
+_GRAPH = "dtopk.graph.vectors"  # loading `dask.array` takes longer than a small search
 
 
 def knn(
@@ -62,8 +59,6 @@ def knn(
         >>> dtopk.knn([[0, 0]], [[3, 4], [1, 0], [0, 2]], 2, exclude=[[1]])
         TopK(values=array([[2., 5.]]), indices=array([[2, 0]]))
     """
-    _check_metric(metric)
-    exclude_self = checks.flag("exclude_self", exclude_self)
     return _search(queries, base, None, None, k, metric, exclude_self, exclude, where)
 
 
@@ -91,13 +86,13 @@ class Index:
 
     @untraced
     def __init__(self, base: Any, metric: str = "l2", *, copy: bool = True) -> None:
-        _check_metric(metric)
+        check_metric(metric)
         self._metric, self._axes = metric, names.axes_of(base)
         copy = checks.flag("copy", copy) and not is_jax(base)  # JAX's arrays cannot change
         with bridge_for(base) as bridge:
             vectors = bridge.borrow(lazily(base, sized=True))
             self._answers_lazily = is_dask(base)
-            _check_vectors("base", vectors)
+            _check_vectors(base=vectors)
             if is_dask(vectors):
                 copy = copy and not load("dtopk.graph.placement").holders(vectors)
                 vectors = vectors.map_blocks(_copy, meta=vectors._meta) if copy else vectors
@@ -105,7 +100,7 @@ class Index:
             else:
                 self._base = base if is_foreign(base) else vectors
                 self._base = _copy(self._base) if copy else self._base
-                self._prepared = eager.prepare(bridge.borrow(self._base), metric)
+                self._prepared = in_memory.prepare(bridge.borrow(self._base), metric)
             self._copied_bytes = vectors.nbytes if copy and not is_dask(vectors) else 0
 
     def search(self, queries: Any, k: int, *, exclude: Any = None, where: Any = None) -> TopK:
@@ -129,7 +124,7 @@ class Index:
     @cached_property
     def nbytes(self) -> int:
         """The memory that the index holds beside the base. On Dask this waits for the workers."""
-        added = (load(_GRAPH) if is_dask(self._base) else eager).added_bytes(self._prepared)
+        added = (load(_GRAPH) if is_dask(self._base) else in_memory).added_bytes(self._prepared)
         return int(self._copied_bytes + added)
 
 
@@ -164,22 +159,21 @@ def _search(
     given = given_queries, given_base, exclude, where
     with bridge_for(*given) as bridge:
         queries, base = (bridge.borrow(lazily(x, sized=True)) for x in given[:2])
-        _check_pair(queries, base)
-        k = checks.count(k)
+        _check_vectors(queries=queries, base=base)
         if exclude is not None:
             exclude = _checked_exclusions(bridge.borrow(lazily(exclude, True)), queries, base)
         if where is not None:
             where = _checked_where(bridge.borrow(lazily(where, True)), base)
-        if exclude is None and where is None:
-            eager.check_count(k, base.shape[0], exclude_self)
+        padded = exclude is not None or where is not None
+        reduction = NeighborRanking.of(queries, base, k, metric, exclude_self, padded)
         if exclude_self:
             _check_length_is_known("exclude_self", "queries", queries)
-
-        search = Search(metric, k + exclude_self, where=where)
+        shape = queries.shape[0], base.shape[0]
         if any(map(is_dask, (queries, base, exclude, where))):
-            found = load(_GRAPH).nearest(queries, base, prepared, search, exclude, exclude_self)
-        else:
-            found = _search_now(queries, base, prepared, search, exclude, exclude_self)
+            queries, base, prepared = load(_GRAPH).operands(queries, base, prepared)
+        found = dispatch.reduce(
+            reduction, (queries, base, exclude, where, prepared), 1, None, shape
+        )
         values, indices = map(bridge.wrap, settled(found, *given))
         if bridge.tracks(given_queries, given_base) and not is_dask(values):
             tensors = bridge.adopt(given_queries), bridge.adopt(given_base)
@@ -187,65 +181,21 @@ def _search(
         return TopK(values, indices)
 
 
-def _search_now(
-    queries: Array, base: Array, prepared: Any, search: Search, exclude: Array, exclude_self: bool
-) -> TopK:
-    if exclude is not None:
-        search = search._replace(exclusions=eager.exclusions_of(exclude, base, len(base)))
-    found = eager.padded(eager.nearest(queries, base, search, prepared), search)
-    dtype = eager.result_dtype(queries.dtype, base.dtype)
-    return eager.result(found, dtype, 0 if exclude_self else None)
-
-
-def _check_metric(metric: str) -> None:
-    if metric not in METRICS:
-        raise ValueError(f"metric must be 'l2', 'ip' or 'cosine', got metric={metric!r}")
-
-
-def _check_vectors(name: str, x: Array) -> None:
-    operands.check_dense(name, x)
-    if x.ndim != 2 or not x.shape[1] > 0:
-        raise ValueError(
-            f"{name} must have one vector a row, of a known width above 0, but has shape {x.shape}"
-        )
-    if not is_supported(x.dtype) or x.dtype.kind in "mM":
-        raise TypeError(f"{name} must hold real numbers, but has dtype {x.dtype}")
-
-
-def _check_pair(queries: Array, base: Array) -> None:
-    _check_vectors("queries", queries)
-    _check_vectors("base", base)
-    if queries.shape[1] != base.shape[1]:
-        raise ValueError(
-            f"queries of shape {queries.shape} and base of shape {base.shape} differ in width"
-        )
-    operands.check_one_device("the pair of queries and base", [queries, base])
+def _check_vectors(**arrays: Array) -> None:
+    for name, x in arrays.items():
+        operands.check_dense(name, x)
+    check_vectors(arrays)
+    operands.check_one_device("the pair of queries and base", list(arrays.values()))
 
 
 def _checked_exclusions(exclude: Array, queries: Array, base: Array) -> Array:
     _check_length_is_known("exclude", "queries", queries)
     _check_length_is_known("exclude", "base", base)
-    shape = queries.shape[0], base.shape[0]
-    if is_sparse(exclude._meta if is_dask(exclude) else exclude):
-        if exclude.shape != shape:
-            raise ValueError(
-                f"a sparse exclude must have the shape {shape} of queries x base, but has "
-                f"{exclude.shape}"
-            )
+    sparse = is_sparse(exclude._meta if is_dask(exclude) else exclude)
+    check_exclusions("exclude", exclude, sparse, (queries.shape[0], base.shape[0]))
+    if sparse:
         return exclude
-    if exclude.ndim != 2 or exclude.shape[0] != shape[0]:
-        raise ValueError(
-            f"exclude must have a row for each of the {shape[0]} queries, but has shape "
-            f"{exclude.shape}"
-        )
-    exclude = filled("exclude", exclude)
-    if exclude.dtype.kind not in "iu":
-        if exclude.size:  # NumPy makes floats of an empty list
-            raise TypeError(
-                f"exclude must be integers or a sparse matrix, but has dtype {exclude.dtype}"
-            )
-        return exclude.astype(np.int64)
-    return exclude
+    return filled("exclude", exclude if exclude.dtype.kind in "iu" else exclude.astype(np.int64))
 
 
 def _checked_where(where: Array, base: Array) -> Array:

@@ -3,13 +3,14 @@
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
+from dataclasses import replace
 from typing import Any
 
-from dtopk import api
+from dtopk import api, dispatch
 from dtopk.arrays import Array, TopK, refuse_query_planning
-from dtopk.core import checks
-from dtopk.core.order import is_supported, order_for
-from dtopk.core.query import Query
+from dtopk.core import checks, requests
+from dtopk.core.order import is_supported
+from dtopk.reductions.topk import RowRanking
 
 
 def patch_dask() -> AbstractContextManager[object]:
@@ -113,8 +114,9 @@ def _select(
         split_every = math.prod(split_every.get(a, 2) for a in axes)
     if split_every is not None:
         split_every = max(2, checks.integer("split_every", split_every))
-    windows = None
+    request: requests.Request = requests.exact(count, k >= 0, True, "largest")
     if (recall_target, override) != (1, -1):
-        _, windows = api.approximation(x.shape, axes, count, recall_target, True, override)
-    query = Query(order_for(x.dtype, k >= 0, "largest"), count, windows=windows, clamped=True)
-    return TopK(*api.select(x, axes, checks.result_axis(axis, x.ndim), query, split_every))
+        request = requests.approximate(count, k >= 0, "largest", recall_target, True, override, 0)
+    ranking = RowRanking.of(x, axes, request)
+    clamped = replace(ranking, query=ranking.query._replace(clamped=True))
+    return TopK(*dispatch.reduce(clamped, [x], checks.result_axis(axis, x.ndim), split_every))

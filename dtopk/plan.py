@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dtopk import call_cache
 from dtopk.arrays import Array, TopK
 from dtopk.core import checks
 from dtopk.core.order import order_for
@@ -18,6 +17,7 @@ from dtopk.frameworks.buffers import Buffer
 from dtopk.gpu import strategy
 from dtopk.gpu.program import current_device, describe
 from dtopk.gpu.recipe import ALIGNMENT
+from dtopk.local import call_cache
 
 FORMAT = "dtopk.SelectK"
 FORMAT_VERSION = 1

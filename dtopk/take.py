@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from dtopk import native
+from dtopk import dispatch
 from dtopk.arrays import Array
 from dtopk.core import checks, names
 from dtopk.core.containers import lazily, settled
@@ -48,6 +48,6 @@ def _take_borrowed(x: Any, indices: Any, axis: checks.Axis, fill_value: Any) -> 
     indices = names.matched("indices", indices, names.batch_axes_of(x, axis, answer=True))
     with bridge_for(x, indices) as bridge:
         array, positions = bridge.borrow(lazily(x, sized=True)), bridge.borrow(indices)
-        values = native.take_along_axis(array, positions, axis, fill_value=fill_value)
+        values = dispatch.take(array, positions, axis, fill_value)
         (values,) = settled([values], x, indices)
         return bridge.wrap(values) if is_foreign(x) else values

@@ -1,22 +1,28 @@
 """Top-k as XLA and JAX spell it, with their total order of floats and their int32 indices."""
 
 import math
+import sys
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from dtopk import api
+from dtopk import api, dispatch
 from dtopk.arrays import Array, TopK, is_cupy, is_dask, namespace, on_device_of
-from dtopk.core import checks
+from dtopk.core import checks, requests
+from dtopk.core.boxes import as_rows_shape
 from dtopk.core.containers import lazily, settled
+from dtopk.core.operands import check_one_device
 from dtopk.core.order import order_for
 from dtopk.core.query import Query
 from dtopk.core.windows import Windows, output_size
 from dtopk.frameworks import is_tensor
 from dtopk.frameworks.bridges import bridge_for, is_foreign
-from dtopk.local.comparator import Comparator, ComparatorQuery, best_entries, concatenate
-from dtopk.take import take_along_axis
+from dtopk.local.comparator import Comparator, ComparatorQuery, concatenate
+from dtopk.reductions.base import Output
+from dtopk.reductions.comparator import Comparison
+from dtopk.reductions.ranking import fill_value_of
+from dtopk.reductions.topk import RowRanking
 
 __all__ = [
     "approx_max_k",
@@ -228,9 +234,10 @@ def _reduce(
         _check_alike(arrays)
         inits = [_init_value(value, x.dtype) for value, x in zip(init_values, arrays, strict=True)]
         (axis,) = checks.axes(checks.integer("reduction_dim", axis), arrays[0].ndim)
-        k = checks.integer("top_k", k)
-        wanted, windows = api.approximation(arrays[0].shape, (axis,), k, *options)
-        length = windows.count if windows and wanted is None else k
+        request = requests.approximate(checks.integer("top_k", k), True, "total", *options, 0)
+        # Only the counts are wanted of this query, since the operands may have any dtype.
+        query = request.query(as_rows_shape(arrays[0].shape, [axis]), np.dtype(bool))
+        length, wanted, windows = query.length, query.k, query.windows
         # Only windows past the end of the row are empty, so they can be added afterwards.
         filled = min(length, arrays[0].shape[axis])
         if exact:
@@ -238,7 +245,7 @@ def _reduce(
         elif windows and wanted is None:
             windows = Windows(filled, windows.seed)
 
-        indices, results = _winners(arrays, axis, comparator, wanted, windows, filled)
+        indices, *results = _winners(arrays, axis, comparator, wanted, windows, filled)
         results = list(settled(results, *operands))
         for number, (x, init) in enumerate(zip(operands, inits, strict=True)):
             results[number] = bridge.wrap(_extended(results[number], axis, length, init))
@@ -255,22 +262,22 @@ def _winners(
     k: int | None,
     windows: Windows | None,
     length: int,
-) -> tuple[Array, list[Array]]:
-    """The winners' indices, which only results in memory are sure to have, and their operands."""
-    if lazy := any(map(is_dask, arrays)):
-        from dtopk.graph.comparator import chunked_alike, lazy_best_entries  # loads `dask.array`
-
-        arrays = chunked_alike(arrays)
-    if isinstance(comparator, str):
-        query = Query(order_for(arrays[0].dtype, comparator == "gt", "total"), k, windows=windows)
-        values, indices = api.select(arrays[0], (axis,), axis, query)
-        return indices, [values, *(take_along_axis(x, indices, axis) for x in arrays[1:])]
-    compared = ComparatorQuery(comparator, k, windows)
-    if lazy:
-        return None, lazy_best_entries(arrays, axis, compared, length)
-    xp = namespace(arrays[0])
-    indices, *results = (xp.moveaxis(x, -1, axis) for x in best_entries(arrays, axis, compared))
-    return indices, results
+) -> Sequence[Array]:
+    """The winners' indices, and then each operand there."""
+    if not isinstance(comparator, str):
+        operands = tuple(
+            Output(f"operand-{number}", x.dtype, is_masked=fill_value_of(x) is not None)
+            for number, x in enumerate(arrays)
+        )
+        comparison = Comparison((axis,), ComparatorQuery(comparator, k, windows), operands, length)
+        return dispatch.reduce(comparison, arrays, axis)
+    first, *others = arrays
+    if any(map(is_dask, others)):
+        first = sys.modules["dask.array"].asanyarray(first)
+    query = Query(order_for(first.dtype, comparator == "gt", "total"), k, windows=windows)
+    ranking = RowRanking((axis,), query, fill_value=fill_value_of(first))
+    values, indices = dispatch.reduce(ranking, [first], axis)
+    return indices, values, *(dispatch.take(x, indices, axis, ...) for x in others)
 
 
 def _extended(x: Array, axis: int, length: int, init: Array) -> Array:
@@ -313,4 +320,4 @@ def _check_alike(arrays: Sequence[Array]) -> None:
     shapes = [x.shape for x in arrays]
     if len({tuple(None if math.isnan(size) else size for size in shape) for shape in shapes}) > 1:
         raise ValueError(f"operands must have one shape, got {', '.join(map(str, shapes))}")
-    api.check_one_device("operands", arrays)
+    check_one_device("operands", arrays)

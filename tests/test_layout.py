@@ -3,6 +3,10 @@
 import ast
 import subprocess
 import sys
+from collections import defaultdict
+from graphlib import TopologicalSorter
+from itertools import takewhile
+from operator import eq
 from pathlib import Path
 
 import pytest
@@ -17,8 +21,7 @@ LAYERS = [
     {"neighbors", "groups"},
     {"api", "plan", "take"},
     {"frameworks"},
-    {"call_cache"},
-    {"native"},
+    {"dispatch"},
     {"graph"},
     {"reductions"},
     {"local"},
@@ -45,6 +48,26 @@ def test_imports_run_one_way(module):
     own = module.parts[0].removesuffix(".py")
     used = {name.split(".")[1] for name in imports_of(module) if name.startswith("dtopk.")}
     assert {part for part in used - {own} if DEPTH[part] <= DEPTH[own]} == set()
+
+
+def name_of(module):
+    return ".".join(["dtopk", *module.with_suffix("").parts]).removesuffix(".__init__")
+
+
+def test_no_imports_run_in_a_circle():
+    """Neither between modules, nor between the folders of any one folder."""
+    known = set(map(name_of, MODULES))
+    needs = defaultdict(set)
+    for module in MODULES:
+        for imported in filter(lambda name: name.startswith("dtopk."), imports_of(module)):
+            used = imported if imported in known else imported.rpartition(".")[0]
+            user, used = name_of(module).split("."), used.split(".")
+            needs["module", *user].add(("module", *used))
+            shared = len(list(takewhile(bool, map(eq, user, used))))
+            if shared < min(len(user), len(used)):
+                needs["folder", *user[: shared + 1]].add(("folder", *used[: shared + 1]))
+    order = list(TopologicalSorter(needs).static_order())  # raises CycleError, with the circle
+    assert order.index(("module", "dtopk", "arrays")) < order.index(("module", "dtopk", "api"))
 
 
 def test_only_the_graph_layer_builds_graphs():

@@ -1,5 +1,6 @@
 """Boxes of an array, and the grids that cut it into them."""
 
+import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
 from itertools import accumulate, pairwise, product
@@ -21,8 +22,13 @@ def are_contiguous(row_chunks: Sequence[Sequence[float]]) -> bool:
     return all(size <= 1 for sizes in row_chunks[: max(split, default=0)] for size in sizes)
 
 
-def inserted(items: tuple[Any, ...], position: int, item: Any) -> tuple[Any, ...]:
-    return (*items[:position], item, *items[position:])
+def contiguous_chunks(row_chunks: Sequence[tuple[int, ...]]) -> Sequence[tuple[int, ...]]:
+    """Chunks of about the same size, each of which is contiguous in the flattened row."""
+    if are_contiguous(row_chunks):
+        return row_chunks
+    first, *others = map(sum, row_chunks)
+    step = max(1, math.prod(map(max, row_chunks)) // max(1, math.prod(others)))
+    return *chunks_of(even_grid([first], [step])), *((size,) for size in others)
 
 
 def whole(shape: Sequence[int]) -> Box:
@@ -65,3 +71,14 @@ def counted_from(outer: Box, inner: Box) -> Box:
         slice(part.start - frame.start, part.stop - frame.start)
         for frame, part in zip(outer, inner, strict=True)
     )
+
+
+def as_rows_shape(shape: Sequence[int], axes: Sequence[int]) -> tuple[int, ...]:
+    """`shape` with `axes` joined into a last axis."""
+    batch = [size for axis, size in enumerate(shape) if axis not in axes]
+    return *batch, math.prod(shape[axis] for axis in axes)
+
+
+def spliced(batch: Sequence[Any], axis: int, answer: Sequence[Any]) -> tuple[Any, ...]:
+    """Something for each axis of a result, whose `answer` for each row stands at `axis`."""
+    return *batch[:axis], *answer, *batch[axis:]

@@ -63,3 +63,7 @@ def _as_integer(name: str, value: Any) -> int:
         with suppress(TypeError):
             return operator.index(value)
     raise TypeError(f"{name} must be an integer, got {name}={value!r}")
+
+
+def merge_width(split_every: Any) -> int | None:
+    return None if split_every is None else integer("split_every", split_every, minimum=2)

@@ -11,7 +11,6 @@ from numbers import Real
 import numpy as np
 
 from dtopk.arrays import Array, namespace
-from dtopk.core import checks
 
 
 @dataclass(frozen=True)
@@ -40,8 +39,6 @@ def windows_for(
     n: int, rank: int, k: int, recall_target: float, aggregate: bool, override: int, seed: int
 ) -> Windows:
     """The windows behind a call, after checking its options whichever rule sets their number."""
-    override = checks.integer("reduction_input_size_override", override)
-    seed = checks.integer("seed", seed, minimum=0)
     if seed >= 1 << 64:
         raise ValueError(f"seed must be below 2**64, got seed={seed}")
     check_recall_target(recall_target)

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dtopk.arrays import Array, TopK, is_cupy, is_masked, namespace
+from dtopk.core import operands
 from dtopk.frameworks.borrowing import load_cupy
 from dtopk.local.rows import as_integers
-from dtopk.native import operands
 
 
 class Buffer(NamedTuple):

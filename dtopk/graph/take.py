@@ -4,8 +4,8 @@ The pieces of a result are together no larger than it is, so they need no tree.
 """
 
 import math
-from collections.abc import Callable, Sequence
-from itertools import accumulate, product
+from collections.abc import Sequence
+from itertools import product
 from typing import Any, TypeAlias
 
 import dask.array as da
@@ -13,13 +13,14 @@ import numpy as np
 from dask.array.utils import meta_from_array
 from dask.base import tokenize
 from dask.highlevelgraph import HighLevelGraph
-from dask.task_spec import List, Task, TaskRef
+from dask.task_spec import List, Task
 
 from dtopk.arrays import Array, is_cupy, is_dask, is_masked
-from dtopk.graph.alignment import chunk_at, chunked_like
-from dtopk.graph.blocks import without_spare_chunks
-from dtopk.graph.transport import received, sendable
+from dtopk.core.boxes import Grid, grid_of
+from dtopk.graph.alignment import chunk_at, chunked_like, without_spare_chunks
+from dtopk.graph.tasks import Graph
 from dtopk.local.take import assemble, take, take_piece
+from dtopk.local.transport import received, sendable
 
 # Where a chunk begins, and the shape of the whole row.
 Place: TypeAlias = tuple[tuple[int, ...], tuple[int, ...]]
@@ -43,16 +44,12 @@ def lazy_take(
     meta = meta_from_array(x._meta, len(chunks), None if fill is None else fill.dtype)
     if is_masked(indices._meta if fill is None and not is_cupy(meta) else fill):
         meta = np.ma.asanyarray(meta)
-    tasks: dict[Any, Task] = {}
-
-    def add(function: Callable[..., Any], *arguments: Any) -> TaskRef:
-        key = (f"{function.__name__.strip('_')}-{name}", len(tasks))
-        tasks[key] = Task(key, function, *arguments)
-        return TaskRef(key)
+    graph = Graph(name)
+    tasks, add = graph.tasks, graph.add
 
     row_chunks = [x.chunks[axis] for axis in axes]
     alongs = list(product(*(range(len(sizes)) for sizes in row_chunks)))
-    edges = _edges(row_chunks)
+    edges = grid_of(row_chunks)
     layout, declared = ((*kept, *axes), result_axis), (fill, meta.dtype, is_cupy(meta))
     for block in product(*(range(len(sizes)) for sizes in chunks)):
         index_chunk = chunk_at(indices, block)
@@ -75,8 +72,9 @@ def lazy_take(
         ]
         tasks[key] = Task(key, _join, List(*pieces), result_axis, *declared)
 
-    graph = HighLevelGraph.from_collections(name, tasks, [x, indices])
-    return da.Array(graph, name, tuple(chunks), meta=meta)
+    return da.Array(
+        HighLevelGraph.from_collections(name, tasks, [x, indices]), name, tuple(chunks), meta=meta
+    )
 
 
 def _align(x: Array, indices: Array, batch: dict[int, int]) -> tuple[Array, Array]:
@@ -84,8 +82,8 @@ def _align(x: Array, indices: Array, batch: dict[int, int]) -> tuple[Array, Arra
     x, indices = (without_spare_chunks(a) if is_dask(a) else a for a in (x, indices))
     shared = [(a, b) for a, b in batch.items() if x.shape[a] != 1 and indices.shape[b] != 1]
     if not is_dask(x):
-        return chunked_like(x, indices, dict(shared), "x and indices"), indices
-    return x, chunked_like(indices, x, {b: a for a, b in shared}, "x and indices")
+        return chunked_like(x, {a: indices.chunks[b] for a, b in shared}, "x and indices"), indices
+    return x, chunked_like(indices, {b: x.chunks[a] for a, b in shared}, "x and indices")
 
 
 def _coarsen(indices: Array, axis: int, length: float) -> Array:
@@ -93,18 +91,14 @@ def _coarsen(indices: Array, axis: int, length: float) -> Array:
     return indices.rechunk({axis: length}) if indices.chunksize[axis] < length else indices
 
 
-def _edges(row_chunks: Sequence[Sequence[int]]) -> list[list[int]]:
-    return [list(accumulate(sizes, initial=0)) for sizes in row_chunks]
-
-
 def _measure_edges(
     shapes: Sequence[tuple[int, ...]], alongs: Sequence[tuple[int, ...]], axes: tuple[int, ...]
-) -> list[list[int]]:
+) -> Grid:
     sizes = [
         {along[dimension]: shape[axis] for shape, along in zip(shapes, alongs, strict=True)}
         for dimension, axis in enumerate(axes)
     ]
-    return _edges([list(by_number.values()) for by_number in sizes])
+    return grid_of([list(by_number.values()) for by_number in sizes])
 
 
 def _place(edges: Sequence[Sequence[int]], along: tuple[int, ...]) -> Place:

@@ -15,10 +15,10 @@ import numpy as np
 from dtopk.arrays import Array
 from dtopk.core import checks, config
 from dtopk.core.boxes import Box, counted_from, extent
-from dtopk.graph.transport import sendable
 from dtopk.io.shards.concatenated import Concatenated
 from dtopk.io.sources.chunking import box_shape, pieces
 from dtopk.io.sources.sparse import SparseSource
+from dtopk.local.transport import sendable
 
 PIECE_BYTES = 16 << 20
 # Decoding takes far longer than a copy's start, and a piece of one tile is decoded in place.

@@ -4,9 +4,14 @@ from collections.abc import Sequence
 from itertools import count
 from typing import Any
 
+from dtopk.core import requests
+from dtopk.core.boxes import as_rows_shape
+from dtopk.core.query import Query
 from dtopk.io.inputs import Input
 from dtopk.jobs.outputs.contents import Bare, Contents
-from dtopk.jobs.ranking import GroupRanking, Ranking
+from dtopk.jobs.spec import Question
+from dtopk.reductions.groups import GroupRanking
+from dtopk.reductions.topk import RowRanking
 
 
 def along_axis(data: Input, axis: int | None, options: dict[str, Any]) -> Contents:
@@ -14,7 +19,7 @@ def along_axis(data: Input, axis: int | None, options: dict[str, Any]) -> Conten
         raise ValueError(f"axis {axis} is out of bounds for {data.path}, of shape {data.shape}")
     axis = axis if axis is None else axis % data.ndim
     axes = tuple(range(data.ndim)) if axis is None else (axis,)
-    return Bare(Ranking(data, axes, _recorded(data, options, axis=axis)))
+    return Bare(_ranking(data, axes, _recorded(data, options, axis=axis)))
 
 
 def along_dims(
@@ -37,10 +42,30 @@ def along_dims(
     options = _recorded(data, options, dim=list(selection.row))
     if groups := selection.groups:
         options["groupby"] = groupby
-        question: Ranking = GroupRanking(data, axes[0], options, groups.numbers, groups.labels.size)
+        query, size = _query(data, axes, options, True), groups.labels.size
+        reduction = GroupRanking(axes, query, size, fill_value=_fill_value(data))
+        question = Question(reduction, (data, groups.numbers, None), options)
     else:
-        question = Ranking(data, axes, options)
+        question = _ranking(data, axes, options)
     return Labelled(question, selection, labels)
+
+
+def _ranking(data: Input, axes: tuple[int, ...], options: dict[str, Any]) -> Question:
+    query = _query(data, axes, options, data.is_sparse)
+    return Question(RowRanking(axes, query, fill_value=_fill_value(data)), [data], options)
+
+
+def _fill_value(data: Input) -> Any:
+    return data.dtype.type(0) if any(shard.may_be_masked for shard in data.shards) else None
+
+
+def _query(data: Input, axes: tuple[int, ...], options: dict[str, Any], padded: bool) -> Query:
+    k, largest, nan = options["k"], options["largest"], options["nan"]
+    request: requests.Request = requests.exact(k, largest, True, nan)
+    if "recall_target" in options:
+        tuning = options["reduction_input_size_override"], options["seed"]
+        request = requests.approximate(k, largest, nan, options["recall_target"], True, *tuning)
+    return request.query(as_rows_shape(data.shape, axes), data.dtype, padded)
 
 
 def _recorded(data: Input, options: dict[str, Any], **row: Any) -> dict[str, Any]:

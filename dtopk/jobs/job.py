@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dask.utils import format_bytes
 
-from dtopk.arrays import Array, with_fill_value
+from dtopk.arrays import Array
 from dtopk.core.boxes import Box, extent, whole
 from dtopk.io.storage.paths import Place
 from dtopk.jobs import planning
@@ -122,7 +122,7 @@ class Job:
     def _gather(self, machine: Machine, rows: Box) -> Result:
         if not self.question.size:
             return self.question.empty(extent(rows))
-        return tuple(self._compute(machine, [(rows, _sendable)])[0])
+        return tuple(self._compute(machine, [(rows, tuple)])[0])
 
     def _compute(
         self, machine: Machine, blocks: Sequence[tuple[Box, Callable[[Result], Any]]]
@@ -175,10 +175,6 @@ class Job:
             check()
             raise
         check()
-
-
-def _sendable(result: Result) -> Result:
-    return tuple(map(with_fill_value, result))
 
 
 def _write_blocks(

@@ -14,7 +14,7 @@ from dask.system import CPU_COUNT
 
 from dtopk import cpu
 from dtopk.core import checks, config
-from dtopk.graph.plain import Graph, Step
+from dtopk.graph.tasks import Graph, Step
 from dtopk.jobs.device import Choice, choose
 from dtopk.jobs.spec import Question
 

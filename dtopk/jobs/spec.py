@@ -1,54 +1,85 @@
-"""What a job computes, in terms that let it be planned without knowing which it is."""
+"""What a job computes: a reduction, and the files that it reads."""
 
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from functools import partial
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from dtopk.arrays import Array
+from dtopk.core import boxes
 from dtopk.core.boxes import Box, Grid
 from dtopk.io.inputs import Input
-from dtopk.reductions.base import Output
+from dtopk.reductions.base import Reduction
 
-Candidates: TypeAlias = tuple[Array, ...]  # a plain tuple, which survives any trip between workers
 Result: TypeAlias = tuple[Array, ...]  # an array for each output, of shape `(*batch, *answer)`
-INDICES = Output("indices", np.dtype(np.int64), -1, is_position=True)
+
+# What a core could compute in the time that one entry takes to join the winners, or to leave them.
+_OPERATIONS_PER_CANDIDATE = 500
 
 
-class Division(NamedTuple):
-    """A question cut into tasks. They travel to workers, and so hold only what they need."""
+class Question:
+    """Until it is written out, a result has the shape `(*batch, *answer)`.
 
-    bands: Grid  # of the batch
-    parts: Callable[[Box], Iterable[Callable[[], Candidates]]]  # of a band, in order along the row
-    merge: Callable[[Sequence[Candidates]], Candidates]
-    finish: Callable[[Box, Candidates], Result]  # a band, on the host
+    Each of the reduction's `arguments` is an input, an array in memory or None. `options` are all
+    that the result depends on besides the inputs, for the record of a store. The `shape` of what
+    is reduced is by default that of the first argument.
+    """
 
-
-class Question(ABC):
-    """Until it is written out, a result has the shape `(*batch, *answer)`."""
-
-    options: dict[str, Any]  # all that the result depends on, besides the inputs
-    inputs: Sequence[Input]
-    batch: tuple[int, ...]
-    answer: tuple[int, ...]  # what each row gets: `(k,)`, or `(groups, k)`
-    axis: int  # where `answer` stands in an output
-    outputs: tuple[Output, ...]
-
-    @property
-    @abstractmethod
-    def operations(self) -> float:
-        """The arithmetic that reading the input does not hide, in multiplications and additions."""
-
-    @abstractmethod
-    def division(self, size: int, device: str) -> Division:
-        """Tasks that read about `size` bytes each."""
+    def __init__(
+        self,
+        reduction: Reduction,
+        arguments: Sequence[Any],
+        options: dict[str, Any],
+        shape: tuple[int, ...] | None = None,
+    ) -> None:
+        self.reduction, self.arguments, self.options = reduction, arguments, options
+        self.inputs = [x for x in arguments if isinstance(x, Input)]
+        self.shape, axes = shape or self.inputs[0].shape, reduction.axes
+        self.kept = [axis for axis in range(len(self.shape)) if axis not in axes]
+        self.batch, self.answer = tuple(self.shape[axis] for axis in self.kept), reduction.answer
+        self.axis = axes[0] if len(axes) == 1 else len(self.batch)  # of `answer`, in an output
+        self.outputs = reduction.outputs
 
     @property
     def operands(self) -> Sequence[Input]:
         """The inputs that go to the device."""
         return self.inputs
+
+    @property
+    def operations(self) -> float:
+        """The arithmetic that reading the input does not hide, in multiplications and additions.
+
+        Of a row in random order, about `k ln(n / k)` entries are among the best so far.
+        """
+        if not self.size or self.inputs[0].host_only:
+            return 0
+        passing = 1 + math.log(max(1, math.prod(self.shape) / self.size))
+        return self.size * passing * _OPERATIONS_PER_CANDIDATE
+
+    def grid(self, size: int, device: str) -> Grid:
+        """Cuts what is reduced into chunks that take about `size` bytes to read."""
+        axes = self.reduction.axes
+        chunks = dict(enumerate(self.inputs[0].chunks(size, axes)))
+        if self.reduction.needs_contiguous_chunks:
+            chunks |= zip(axes, boxes.contiguous_chunks([chunks[a] for a in axes]), strict=True)
+        return boxes.grid_of(chunks.values())
+
+    def reader(self, box: Box, device: str) -> Callable[[], Sequence[Any]]:
+        """What a task calls for each argument's piece of `box`. It holds only what it needs."""
+        pieces = []
+        layout = self.reduction.layout(len(self.shape)).values()
+        for x, axes in zip(self.arguments, layout, strict=False):
+            if x is not None:
+                own = tuple(
+                    slice(0, size) if axis is None else box[axis]
+                    for axis, size in zip(axes, x.shape, strict=True)
+                )
+                where = device if any(x is operand for operand in self.operands) else "cpu"
+                x = x.reader(own, where) if isinstance(x, Input) else x[own]
+            pieces.append(x)
+        return partial(_read, pieces)
 
     @property
     def input_bytes(self) -> int:
@@ -59,18 +90,23 @@ class Question(ABC):
         return math.prod((*self.batch, *self.answer))
 
     def result_bytes(self, batch: Iterable[int]) -> int:
-        return math.prod((*batch, *self.answer)) * sum(o.dtype.itemsize for o in self.outputs)
+        return self.reduction.result_bytes(math.prod(batch))
 
-    def empty(self, batch: Sequence[int]) -> Result:
+    def empty(self, batch: Iterable[int]) -> Result:
         """A result without entries."""
-        return tuple(np.empty((*batch, *self.answer), output.dtype) for output in self.outputs)
+        shape = *batch, *self.answer
+        return tuple(np.empty(shape, output.dtype) for output in self.outputs)
 
     def spliced(self, batch: Sequence[Any], answer: Sequence[Any]) -> tuple[Any, ...]:
         """Something for each axis of an output, from the same for `batch` and for `answer`."""
-        return (*batch[: self.axis], *answer, *batch[self.axis :])
+        return boxes.spliced(batch, self.axis, answer)
 
     @property
     def output_axes(self) -> tuple[int, ...]:
         """Transposes a result into an output."""
         ndim = len(self.batch)
         return self.spliced(range(ndim), range(ndim, ndim + len(self.answer)))
+
+
+def _read(pieces: Sequence[Any]) -> list[Any]:
+    return [piece() if callable(piece) else piece for piece in pieces]

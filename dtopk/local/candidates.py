@@ -5,12 +5,11 @@ import numpy as np
 from dtopk.arrays import (
     Array,
     Candidates,
-    TopK,
+    Pair,
     is_cupy,
     is_masked,
     namespace,
     on_device_of,
-    with_fill_value,
 )
 from dtopk.core.missing import filled
 from dtopk.core.order import Order
@@ -60,30 +59,13 @@ def from_part(values: Array, indices: Array, axis: int, offset: int, order: Orde
     return xp.moveaxis(bits, axis, -1), xp.moveaxis(indices, axis, -1)
 
 
-def to_result(candidates: Candidates, axis: int, order: Order, model: Array) -> TopK:
-    """Values and indices, with the candidates' axis moved to `axis`, and masked if `model` is."""
-    masked = is_masked(model)
-    values = to_values(candidates, axis, order, masked)
-    if masked:
-        values = with_fill_value(values, model.fill_value)
-    return TopK(values, to_indices(candidates, axis, masked))
-
-
-def to_values(candidates: Candidates, axis: int, order: Order, masked: bool) -> Array:
-    """The values of a result, with the candidates' axis moved to `axis`."""
+def to_result(candidates: Candidates, order: Order, masked: bool) -> Pair:
+    """Values and indices. The values are a masked array if `masked`."""
     bits, indices = candidates
-    values = order.values(bits)
-    if masked:
-        values = np.ma.masked_array(values, indices >= MASKED)
-    return _move_last(values, axis)
-
-
-def to_indices(candidates: Candidates, axis: int, masked: bool) -> Array:
-    """The indices of a result, with the candidates' axis moved to `axis`."""
-    _, indices = candidates
-    if masked:
-        indices = np.where(indices >= MASKED, indices - MASKED, indices)
-    return _move_last(indices, axis)
+    if not masked:
+        return order.values(bits), indices
+    mask = indices >= MASKED
+    return np.ma.masked_array(order.values(bits), mask), indices - MASKED * mask
 
 
 def may_have_padding(candidates: Candidates) -> bool:
@@ -95,7 +77,3 @@ def may_have_padding(candidates: Candidates) -> bool:
 def has_masked(candidates: Candidates) -> bool:
     _, indices = candidates
     return not is_cupy(indices) and bool(indices.max(initial=0) >= MASKED)
-
-
-def _move_last(x: Array, axis: int) -> Array:
-    return x if axis in (-1, x.ndim - 1) else namespace(x).moveaxis(x, -1, axis)

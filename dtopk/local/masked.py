@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from dtopk.arrays import Array, Candidates
+from dtopk.arrays import Array, Candidates, namespace
 from dtopk.core.order import order_for
 from dtopk.core.query import Grouping, Query, Within
 from dtopk.local import dense
@@ -38,11 +38,12 @@ def select(
     return bits, np.where(fills, firsts + MASKED, indices)
 
 
-def select_in_groups(x: Array, axis: int, query: Query, grouping: Grouping) -> Candidates:
+def select_in_groups(
+    data: Array, mask: Array, axis: int, query: Query, grouping: Grouping
+) -> Candidates:
     def select(bits: Array, query: Query) -> Candidates:
         return dense.select_in_groups(bits, axis, query, grouping)
 
-    data, mask = query.order.bits(np.asarray(x.data)), np.ma.getmaskarray(x)
     return _by_tiers(data, mask, (axis,), query._replace(sorted=True), select)
 
 
@@ -70,5 +71,5 @@ def _by_tiers(
 
 def _bits_at(data: Array, axes: tuple[int, ...], positions: Array) -> Array:
     rows, _ = as_rows(data, axes)
-    found = np.take_along_axis(rows, positions.reshape(*rows.shape[:2], -1), -1)
+    found = namespace(data).take_along_axis(rows, positions.reshape(*rows.shape[:2], -1), -1)
     return found.reshape(positions.shape)

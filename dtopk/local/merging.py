@@ -8,9 +8,9 @@ import numpy as np
 
 from dtopk.arrays import Array, Candidates, namespace
 from dtopk.core.order import Order, order_for
-from dtopk.core.query import Query, Within
+from dtopk.core.query import Grouping, Query, Within
 from dtopk.core.windows import Windows
-from dtopk.local import dense
+from dtopk.local import dense, masked
 from dtopk.local.candidates import MASKED, has_masked, may_have_padding, padding
 
 
@@ -29,14 +29,14 @@ def merge(parts: Sequence[Candidates], query: Query, *, in_order: bool = False) 
         parts = [*parts, padding(parts[0][0], (*batch, missing), order)]
     bits, indices = (xp.concatenate(arrays, axis=-1) for arrays in zip(*parts, strict=True))
     total = bits.shape[-1]
-    masked = has_masked((bits, indices))
-    if masked or not in_order:
-        bits, indices = _take((bits, indices), _best(~indices.view(np.uint64), total))
+    any_masked = has_masked((bits, indices))
+    if any_masked or not in_order:
+        bits, indices = _take((bits, indices), _by_index(indices))
     candidates = bits, indices
     if query.windows:
         candidates = _take(candidates, _best(_keys(candidates, order), total))
         return _first_of_each_window(candidates, query.k, order, query.windows)
-    if masked:
+    if any_masked:
         return _take(candidates, _best(_keys(candidates, order), query.k))
     axes, exact = (bits.ndim - 1,), Query(order, query.k)
     if not may_have_padding(candidates):
@@ -45,6 +45,37 @@ def merge(parts: Sequence[Candidates], query: Query, *, in_order: bool = False) 
     # Padding in the middle would beat a later entry of the worst value, so it does not compete.
     bits, places = dense.select_within(bits, axes, exact, Within(where=indices >= 0))
     return bits, xp.where(places < 0, -1, indices.take(_flatten(places, total)))
+
+
+def best_of_groups(
+    listed: Candidates, query: Query, grouping: Grouping, in_order: bool
+) -> Candidates:
+    """The best of each group of `listed`, on a new axis. `in_order` is as in `merge`."""
+    bits, indices = listed
+    groups: Array = grouping.groups
+    xp, axis, total = namespace(bits), bits.ndim - 1, bits.shape[-1]
+    all_real = bool(_is_real(indices).all())
+    if not (in_order and all_real):
+        # Every row has as many entries of a group, so ordering them by group lines the rows up.
+        places = _by_index(indices)
+        places = xp.take_along_axis(places, _best(-groups[places], total), -1)
+        (bits, indices), groups = _take(listed, places), xp.sort(groups)
+    grouping = grouping._replace(groups=groups)
+    if all_real:
+        best, places = dense.select_in_groups(bits, axis, query, grouping)
+    else:
+        best, places = masked.select_in_groups(bits, ~_is_real(indices), axis, query, grouping)
+    flat = places.clip(0, None).reshape(*bits.shape[:-1], math.prod(places.shape[-2:])) % MASKED
+    return best, xp.where(places < 0, -1, indices.take(_flatten(flat, total)).reshape(places.shape))
+
+
+def _is_real(indices: Array) -> Array:
+    return indices.view(np.uint64) < np.uint64(MASKED)
+
+
+def _by_index(indices: Array) -> Array:
+    """The places of real entries, then of masked ones, each by position, and then of padding."""
+    return _best(~indices.view(f"u{indices.itemsize}"), indices.shape[-1])
 
 
 def _better_of(left: Candidates, right: Candidates, order: Order) -> Candidates:
@@ -72,8 +103,7 @@ def _first_of_each_window(ranked: Candidates, k: int, order: Order, windows: Win
 def _keys(candidates: Candidates, order: Order) -> Array:
     """Keys in which masked entries and padding tie for last, so that their indices decide."""
     bits, indices = candidates
-    is_real = indices.view(np.uint64) < np.uint64(MASKED)
-    return order.keys(bits) * is_real
+    return order.keys(bits) * _is_real(indices)
 
 
 def _best(keys: Array, k: int) -> Array:

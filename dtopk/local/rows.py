@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from dtopk.arrays import Array, is_cupy, namespace
+from dtopk.core.boxes import spliced
 
 
 def as_rows(x: Array, axes: tuple[int, ...], *alike: Array) -> tuple[Array, tuple[int, ...]]:
@@ -60,3 +61,9 @@ def widened(integers: Array) -> Array:
     if integers.dtype.kind == "u" and integers.itemsize == 8:
         integers = integers.clip(None, np.uint64(np.iinfo(np.int64).max))
     return namespace(integers).asarray(integers, np.int64)
+
+
+def with_answer_at(x: Array, count: int, axis: int) -> Array:
+    """`x` with its last `count` axes, which hold each row's answer, moved to `axis`."""
+    batch = x.ndim - count
+    return x if axis == batch else x.transpose(spliced(range(batch), axis, range(batch, x.ndim)))

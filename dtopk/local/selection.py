@@ -1,5 +1,7 @@
 """Has a back end select in an array of any rank and kind."""
 
+import numpy as np
+
 from dtopk.arrays import Array, Candidates, is_masked, is_on_other_gpu, is_sparse, on_device_of
 from dtopk.core.query import Grouping, Query, Within
 from dtopk.local import dense, masked, sparse
@@ -32,6 +34,7 @@ def select_in_groups(x: Array, axis: int, query: Query, grouping: Grouping) -> C
     if is_sparse(x):
         return sparse.select_in_groups(x, axis, query, grouping)
     if is_masked(x):
-        return masked.select_in_groups(x, axis, query, grouping)
+        bits, mask = query.order.bits(np.asarray(x.data)), np.ma.getmaskarray(x)
+        return masked.select_in_groups(bits, mask, axis, query, grouping)
     with on_device_of(x):
         return dense.select_in_groups(query.order.bits(x), axis, query, grouping)

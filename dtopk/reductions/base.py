@@ -9,6 +9,7 @@ import numpy as np
 
 from dtopk.arrays import Array
 from dtopk.core.boxes import Box, whole
+from dtopk.local.positions import ravel
 
 # What is known of some rows after part of them has been read. A plain tuple with an array first
 # lets Dask and dask-cuda see its size and its device, and send it without pickling.
@@ -32,7 +33,12 @@ class Region(NamedTuple):
 
     rows: Box  # along the axes of the batch
     origin: Sequence[int]  # along the axes of the row
-    row_shape: Sequence[int]  # of the whole row; its first entry may be NaN, for unknown
+    row_shape: Sequence[int]  # of the whole row; its first entry is -1 where that is not known
+
+    @property
+    def start(self) -> int:
+        """The position of its first entry in the flattened row."""
+        return int(ravel(self.origin, self.row_shape))
 
 
 Chunk: TypeAlias = tuple[Sequence[Any], Region]  # the piece of each operand, and where it lies
@@ -93,6 +99,17 @@ class Reduction(ABC):
         at = Region(rows, [0] * len(self.axes), [shape[axis] for axis in self.axes])
         return self.finalize(self.chunk(arrays, at), rows)
 
+    def fold(
+        self, chunks: Iterable[Chunk], earlier: Sequence[State], in_order: bool, width: int
+    ) -> State:
+        """One state for `earlier` and then `chunks`. At most `width` are held at a time."""
+        held: list[State] = []
+        for state in self.scan(chunks, earlier, in_order):
+            held.append(state)
+            if len(held) == width:
+                held = [self.combine(held, in_order)]
+        return self.combine(held, in_order) if len(held) > 1 else held[0]
+
     def scan(
         self, chunks: Iterable[Chunk], earlier: Sequence[State], in_order: bool
     ) -> Iterator[State]:
@@ -108,6 +125,16 @@ class Reduction(ABC):
     @property
     def needs_contiguous_chunks(self) -> bool:
         """Whether each chunk must be one stretch of the flattened row."""
+        return False
+
+    @property
+    def needs_order(self) -> bool:
+        """Whether `combine` must get its states in the order of the row."""
+        return False
+
+    @property
+    def is_shiftable(self) -> bool:
+        """Whether a chunk's origin only shifts the positions that come second in a state."""
         return False
 
     @property

@@ -19,11 +19,11 @@ from unittest import mock
 import pytest
 
 import dtopk
-from dtopk.graph import tree
+from dtopk.graph import arrays
 
 dtopk.patch_dask()
 with (
-    mock.patch.object(tree, "select", wraps=tree.select) as ours,
+    mock.patch.object(arrays, "reduce", wraps=arrays.reduce) as ours,
     mock.patch("dask.array.chunk.topk", side_effect=AssertionError),
     mock.patch("dask.array.chunk.argtopk", side_effect=AssertionError),
 ):

@@ -182,7 +182,7 @@ def test_masked_entries_rank_last(comparator, chunks):
 def test_only_k_candidates_a_row_leave_a_chunk():
     x = da.random.default_rng(0).random((2, 20_000), chunks=(2, 5000))
     (result,) = xla.approx_top_k([x], [0], 7, 1, lambda a, b: a > b)
-    leaves = [key for key in result.dask if key[0].startswith("compare_in_chunk")]
+    leaves = [key for key in result.dask if key[0].startswith("select")]
     entries = dask.get(result.dask, leaves)
     assert [array.shape for entry in entries for array in entry] == [(2, 7)] * 8
 

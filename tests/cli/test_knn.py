@@ -67,13 +67,13 @@ def test_a_store_tells_the_queries_from_the_base():
 @pytest.mark.parametrize(
     ("base", "flags", "cause"),
     [
-        (BASE[0], "", "one vector a row, but has shape (40,)"),
+        (BASE[0], "", "a known width above 0, but has shape (40,)"),
         (BASE[:, :7], "", "differ in width"),
         (BASE.astype("M8[s]"), "", "real numbers"),
         (BASE[:3], "", "k=4 is larger than the n=3 rows"),
         (BASE[:4], "--exclude-self", "less one for exclude_self"),
         (BASE, "--exclude-key seen", "needs --exclude"),
-        (BASE, "--exclude queries.npy", "integers of shape (200, m), but"),
+        (BASE, "--exclude queries.npy", "must be integers or a sparse matrix, but"),
     ],
 )
 def test_a_mistake_gets_one_line(base, flags, cause):

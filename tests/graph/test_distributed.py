@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dtopk
-from dtopk.graph import placement
+from dtopk.graph import arrays, tree
 from dtopk.launch.workers import Workers
 from tests import commands, oracle, strategies
 from tests.strategies import CPU_DTYPES, make
@@ -26,9 +26,9 @@ def client():
 
 
 def compute(client, result):
-    arrays = client.compute(list(result), sync=True)
-    assert [(x.shape, x.dtype) for x in arrays] == [(x.shape, x.dtype) for x in result]
-    return arrays
+    found = client.compute(list(result), sync=True)
+    assert [(x.shape, x.dtype) for x in found] == [(x.shape, x.dtype) for x in result]
+    return found
 
 
 def persisted(client, x, chunks):
@@ -75,8 +75,8 @@ def test_persisted_in_any_chunking(client, data, order, limit, split_every):
     k = data.draw(strategies.counts(oracle.as_rows(x, axis)[0].shape[-1]))
     held = persisted(client, x, data.draw(strategies.chunkings(shape, most=3)))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(placement, "JOINED_ENTRIES", limit)
-        patch.setattr(placement, "HOST_GROUP_BYTES", 16 * limit)
+        patch.setattr(arrays, "STACKED_ENTRIES", limit)
+        patch.setitem(tree.LEAF_BYTES, "cpu", 16 * limit)
         result = dtopk.topk(held, k, axis, split_every=split_every, **order)
     oracle.assert_same(compute(client, result), oracle.topk(x, k, axis, **order))
 
@@ -97,7 +97,7 @@ def test_a_persisted_array_takes_one_task_on_each_worker(client, chunks, masked)
     held = persisted(client, x, chunks)
     with get_task_stream(client) as stream:
         oracle.assert_same(compute(client, dtopk.topk(held, 20)), oracle.topk(x, 20))
-    selecting = [task["worker"] for task in stream.data if "select_in" in str(task["key"])]
+    selecting = [task["worker"] for task in stream.data if "select" in str(task["key"])]
     assert sorted(selecting) == sorted(client.nthreads())
     assert len(stream.data) < 12
     for aggregate, k in (True, 20), (False, None):

@@ -1,6 +1,5 @@
 """`topk` and `approx_topk` on JAX arrays, as programs of XLA's."""
 
-import math
 from functools import partial
 from typing import Any
 
@@ -8,14 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dtopk import native
 from dtopk.arrays import Array, TopK
-from dtopk.call_cache import Request
-from dtopk.core import checks
+from dtopk.core import checks, operands
+from dtopk.core.boxes import as_rows_shape
 from dtopk.core.containers import as_array
 from dtopk.core.missing import filled
 from dtopk.core.query import Query, Within
-from dtopk.frameworks import is_jax
+from dtopk.core.requests import Request
+from dtopk.frameworks.kinds import is_jax
 
 
 def takes(x: Array, *limits: Any) -> bool:
@@ -32,8 +31,7 @@ def select(x: Array, axis: checks.Axis, request: Request, within: Within | None)
     from dtopk.frameworks.jax import rows, shards  # which need a newer JAX than the bridge does
 
     axes, result_axis = checks.axes(axis, x.ndim), checks.result_axis(axis, x.ndim)
-    batch = [size for a, size in enumerate(x.shape) if a not in axes]
-    n, index_dtype = math.prod(x.shape[a] for a in axes), rows.index_dtype()
+    (*batch, n), index_dtype = as_rows_shape(x.shape, axes), rows.index_dtype()
     if n - 1 > np.iinfo(index_dtype).max:
         raise ValueError(f"the indices of n={n} do not fit JAX's int32; enable jax_enable_x64")
     query = request.query((*batch, n), x.dtype, within is not None)
@@ -59,7 +57,7 @@ def _checked(within: Within, x: Array, axes: tuple[int, ...], index_dtype: Any) 
     """The limits in the dtypes that the kernels read."""
     named = within._asdict().items()
     within = Within(*[a if a is None or is_jax(a) else filled(n, as_array(a)) for n, a in named])
-    native.check_within(_stand_in(x), axes, *map(_stand_in, within))
+    operands.check_within(_stand_in(x), axes, *map(_stand_in, within))
     starts, lengths = (a if a is None else _saturated(a, index_dtype) for a in within[:2])
     return Within(starts, lengths, None if within.where is None else within.where.astype(bool))
 

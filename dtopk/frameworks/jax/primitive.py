@@ -12,11 +12,11 @@ from jax.experimental.buffer_callback import buffer_callback
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from dtopk import call_cache
 from dtopk.arrays import Array, TopK
-from dtopk.call_cache import Layout, c_strides
 from dtopk.core.query import Query, Within
 from dtopk.frameworks.borrowing import load_cupy
+from dtopk.local import call_cache
+from dtopk.local.call_cache import Layout, c_strides
 
 # A primitive, because only its lowering knows the platform, and with that the workspace.
 _SELECT = Primitive("dtopk_select")

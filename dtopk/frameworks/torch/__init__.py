@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from dtopk import native
 from dtopk.arrays import TopK
-from dtopk.call_cache import Exact, Request
-from dtopk.core import checks
+from dtopk.core import checks, operands
 from dtopk.core.missing import filled
 from dtopk.core.query import Within
+from dtopk.core.requests import Exact, Request
+from dtopk.core.take import check_take
 from dtopk.frameworks.kinds import is_jax
 from dtopk.frameworks.torch import gradients, kernels
 from dtopk.frameworks.torch.bridge import SIGNED, TorchBridge, numpy_dtype
@@ -38,7 +38,7 @@ def select(x: Tensor, axis: checks.Axis, request: Request, within: Within | None
         return _select_in_rows(x, request, within)
     axes, result_axis = checks.axes(axis, x.ndim), checks.result_axis(axis, x.ndim)
     if within is not None and within.where is not None:
-        native.operands.check_broadcasts("where", within.where, x.shape, "the shape of x")
+        operands.check_broadcasts("where", within.where, x.shape, "the shape of x")
         within = Within(within.starts, within.lengths, rows_of(within.where.expand(x.shape), axes))
     result = _select_in_rows(rows_of(x, axes), request, within)
     return TopK(*[a.movedim(-1, result_axis).contiguous() for a in result])
@@ -169,4 +169,4 @@ def _check_take(x: Tensor, indices: Tensor, axis: checks.Axis, fill_value: Any) 
     x, indices = (
         np.broadcast_to(np.empty((), numpy_dtype(a.dtype)), a.shape) for a in (x, indices)
     )
-    native.check_take(x, indices, axis, ... if torch.is_tensor(fill_value) else fill_value)
+    check_take(x, indices, axis, ... if torch.is_tensor(fill_value) else fill_value)

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from dtopk import call_cache, native
+from dtopk import dispatch
 from dtopk.arrays import TopK
-from dtopk.call_cache import Exact, Layout, Request, Sizes
 from dtopk.core.query import Within
+from dtopk.core.requests import Exact, Request
 from dtopk.frameworks.borrowing import load_cupy
 from dtopk.frameworks.torch.bridge import (
     TorchBridge,
@@ -19,6 +19,8 @@ from dtopk.frameworks.torch.bridge import (
     ordinal_of,
 )
 from dtopk.frameworks.torch.gradients import Tensor
+from dtopk.local import call_cache
+from dtopk.local.call_cache import Layout, Sizes
 
 BOUNDS = torch.int32, torch.int64  # the dtypes of starts and lengths that a GPU reads
 
@@ -48,7 +50,9 @@ def select_within(x: Tensor, request: Exact, within: Within) -> TopK:
             values, indices = x.new_empty(call.shape), x.new_empty(call.shape, dtype=torch.int64)
             launch(call, x, values, indices, *[0 if a is None else a.data_ptr() for a in ready])
             return TopK(values, indices)
-    return _borrowing(native.topk, x, **request._asdict(), **within._asdict())
+    with TorchBridge([x]) as bridge:
+        within = Within(*(a if a is None else bridge.borrow(a) for a in within))
+        return TopK(*map(bridge.wrap, dispatch.select(bridge.borrow(x), -1, request, within)))
 
 
 def group_topk(
@@ -59,8 +63,12 @@ def group_topk(
     axis: int,
     request: Exact,
 ) -> TopK:
-    options = request._asdict() | {"axis": axis, "num_groups": num_groups}
-    return _borrowing(native.group_topk, x, groups=groups, offsets=offsets, **options)
+    with TorchBridge([x]) as bridge:
+        array, *grouping = (a if a is None else bridge.borrow(a) for a in (x, groups, offsets))
+        result = dispatch.select_in_groups(
+            array, axis, request, grouping[0], grouping[1], num_groups
+        )
+        return TopK(*map(bridge.wrap, result))
 
 
 def merge(
@@ -74,7 +82,7 @@ def merge(
 ) -> TopK:
     with TorchBridge([*values, *indices]) as bridge:
         parts = list(zip(map(bridge.borrow, values), map(bridge.borrow, indices), strict=True))
-        result = native.merge(parts, k, axis, offsets=offsets, largest=largest, nan=nan)
+        result = dispatch.merge(parts, offsets, axis, Exact(k, largest, True, nan))
         return TopK(*map(bridge.wrap, result))
 
 
@@ -145,9 +153,3 @@ def _for_each_row(bounds: Tensor | None, batch: Sizes) -> Tensor | None:
 
 def _width(bounds: Tensor | None) -> int:
     return 0 if bounds is None else bounds.element_size()
-
-
-def _borrowing(function: Any, x: Tensor, **options: Any) -> TopK:
-    with TorchBridge([x]) as bridge:
-        arrays = {name: bridge.borrow(a) for name, a in options.items() if torch.is_tensor(a)}
-        return TopK(*map(bridge.wrap, function(bridge.borrow(x), **options | arrays)))

@@ -12,8 +12,8 @@ import torch
 from torch._C._dynamo import eval_frame
 
 from dtopk.arrays import TopK
-from dtopk.call_cache import Approximate, Exact
 from dtopk.core.query import Within
+from dtopk.core.requests import Approximate, Exact
 from dtopk.frameworks.torch import gradients, kernels
 from dtopk.frameworks.torch.bridge import numpy_dtype
 from dtopk.frameworks.torch.gradients import Tensor

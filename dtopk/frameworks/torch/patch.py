@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from dtopk.call_cache import Exact
+from dtopk.core.requests import Exact
 from dtopk.cpu import threads
 from dtopk.frameworks.torch import kernels
 from dtopk.frameworks.torch.bridge import SIGNED

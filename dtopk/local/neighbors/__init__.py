@@ -11,7 +11,7 @@ import numpy as np
 
 from dtopk.arrays import Array, Candidates, TopK, is_cupy, namespace, on_device_of
 from dtopk.core.scoring import Prepared, Search, slices
-from dtopk.local.candidates import pad, padding
+from dtopk.local.candidates import padding
 from dtopk.local.merging import merge
 from dtopk.local.neighbors.backends import backend_for
 from dtopk.local.neighbors.inputs import (
@@ -25,11 +25,8 @@ from dtopk.local.neighbors.inputs import (
 __all__ = [
     "Part",
     "added_bytes",
-    "check_count",
     "exclusions_of",
-    "merged",
     "nearest",
-    "padded",
     "prepare",
     "result",
     "result_dtype",
@@ -68,8 +65,8 @@ def nearest(
             vectors = readable(base[rows]) if copy is None else copy
             found.append(_search_part(queries, vectors, prepared, search.of_rows(rows), room))
             if len(found) > _PARTS_PER_MERGE:
-                found = [merged(found, search._replace(k=min(search.k, stop)))]
-        return merged(found, search)
+                found = [_merged(found, search._replace(k=min(search.k, stop)))]
+        return _merged(found, search)
 
 
 def prepare(base: Array, metric: str) -> list[Part]:
@@ -91,16 +88,12 @@ def added_bytes(parts: Sequence[Part]) -> int:
     return sum(x.nbytes for x in arrays if x is not None)
 
 
-def merged(found: Sequence[Candidates], search: Search) -> Candidates:
+def _merged(found: Sequence[Candidates], search: Search) -> Candidates:
     """The best `k` of the candidates from consecutive parts of a base."""
     if len(found) == 1 and found[0][0].shape[1] == search.k:
         return found[0]
     with on_device_of(found[0][0]):
         return merge(found, search.query, in_order=True)
-
-
-def padded(found: Candidates, search: Search) -> Candidates:
-    return pad(found, search.k, search.query.order)
 
 
 def result(found: Candidates, dtype: np.dtype[Any], first_query: int | None = None) -> TopK:
@@ -117,12 +110,6 @@ def result(found: Candidates, dtype: np.dtype[Any], first_query: int | None = No
         if dtype == np.float32 and scores.size:
             scores = backend_for(scores).narrow(scores)
         return TopK(scores.astype(dtype, copy=False), rows)
-
-
-def check_count(k: int, n: float, exclude_self: bool) -> None:
-    if k + exclude_self > n:
-        less = ", less one for exclude_self" if exclude_self else ""
-        raise ValueError(f"k={k} is larger than the n={n} rows of base{less}")
 
 
 def _search_part(

@@ -1,49 +1,46 @@
-"""`group_topk`."""
+"""Checks `groups` and `offsets`. What a GPU holds is not looked at, which would mean waiting."""
 
 import math
 from typing import Any
 
-from dtopk import local
-from dtopk.arrays import Array, TopK, is_dask, on_device_of
-from dtopk.core import checks
-from dtopk.core.order import order_for
-from dtopk.core.query import Grouping, Query
-from dtopk.native import operands
+import numpy as np
+
+from dtopk.arrays import Array, is_cupy, is_dask, on_device_of
+from dtopk.core import checks, operands
+from dtopk.core.query import Grouping
 
 
-def group_topk(
-    x: Array,
-    k: int,
-    groups: Any = None,
-    axis: int = -1,
-    *,
-    offsets: Any = None,
-    num_groups: int | None = None,
-    largest: bool = True,
-    sorted: bool = True,
-    nan: str = "last",
-    split_every: int | None = None,
-) -> TopK:
-    (axis,) = checks.axes(checks.integer("axis", axis), x.ndim)
-    order, sorted = order_for(x.dtype, largest, nan), checks.flag("sorted", sorted)
-    query = Query(order, checks.count(k), sorted, padded=True)
-    if split_every is not None:
-        checks.integer("split_every", split_every, minimum=2)
+def grouping_of(x: Array, axis: int, groups: Any, offsets: Any, num_groups: int | None) -> Grouping:
     if num_groups is not None:
         num_groups = checks.integer("num_groups", num_groups, minimum=0)
     if (groups is None) == (offsets is None):
         raise TypeError("group_topk needs one of groups and offsets, and takes only one")
     if groups is None:
-        grouping = _by_offsets(x, axis, offsets, num_groups)
-    else:
-        grouping = _by_groups(x, axis, groups, num_groups)
+        return _by_offsets(x, axis, offsets, num_groups)
+    return _by_groups(x, axis, groups, num_groups)
 
-    if any(map(is_dask, (x, *grouping))):
-        from dtopk.graph.groups import lazy_groups  # `dask.array` loads slower than most calls run
 
-        return lazy_groups(x, axis, query, grouping, split_every)
-    candidates = local.select_in_groups(x, axis, query, grouping)
-    return TopK(*(local.move_groups(a, axis) for a in local.to_result(candidates, -1, order, x)))
+def check_groups(groups: Array, num_groups: int) -> None:
+    if groups.size and not is_cupy(groups) and (greatest := int(groups.max())) >= num_groups:
+        raise ValueError(
+            f"groups holds {greatest}, but num_groups={num_groups}; an entry that is in no group "
+            "takes a negative number"
+        )
+
+
+def check_offsets(offsets: Array, n: float) -> None:
+    """`n` is the length of the row, or NaN where it is not known."""
+    if is_cupy(offsets):
+        return
+    if len(falls := np.flatnonzero(offsets[1:] < offsets[:-1])):
+        at = falls[0]
+        raise ValueError(
+            f"offsets must ascend, but fall from {offsets[at]} to {offsets[at + 1]} at place {at}"
+        )
+    if offsets[0] < 0:
+        raise ValueError(f"offsets must not be negative, but begin at {offsets[0]}")
+    if int(offsets[-1]) > n:
+        raise ValueError(f"offsets end at {offsets[-1]}, past the row length n={n}")
 
 
 def _by_groups(x: Array, axis: int, groups: Any, num_groups: int | None) -> Grouping:
@@ -63,7 +60,7 @@ def _by_groups(x: Array, axis: int, groups: Any, num_groups: int | None) -> Grou
         with on_device_of(groups):
             num_groups = max(int(groups.max()) + 1, 0) if groups.size else 0
     else:
-        local.check_groups(groups, num_groups)
+        check_groups(groups, num_groups)
     return Grouping(num_groups, groups)
 
 
@@ -83,5 +80,5 @@ def _by_offsets(x: Array, axis: int, offsets: Any, num_groups: int | None) -> Gr
             f"num_groups={num_groups} needs {num_groups + 1} offsets, but there are {offsets.size}"
         )
     if not is_dask(offsets):
-        local.check_offsets(offsets, x.shape[axis])
+        check_offsets(offsets, x.shape[axis])
     return Grouping(num_groups, offsets=offsets)

@@ -1,31 +1,13 @@
-"""`take_along_axis`."""
+"""Checks the arguments of `take_along_axis`, and raises the types of error that NumPy does."""
 
 import math
 from typing import Any
 
 import numpy as np
 
-from dtopk.arrays import Array, is_cupy, is_dask, is_on_gpu, on_device_of
+from dtopk.arrays import Array, is_cupy, is_on_gpu
 from dtopk.core import checks
-from dtopk.local.take import take
-from dtopk.native.operands import check_dense
-
-
-def take_along_axis(
-    x: Array, indices: Array, axis: checks.Axis = -1, *, fill_value: Any = ...
-) -> Array:
-    fill = check_take(x, indices, axis, fill_value)
-    axes, result_axis = checks.axes(axis, x.ndim), checks.result_axis(axis, x.ndim)
-    kept = [a for a in range(x.ndim) if a not in axes]
-    if not axes:
-        x, axes = x[..., None], (x.ndim,)
-    if is_dask(x) or is_dask(indices):
-        from dtopk.graph.take import lazy_take  # `dask.array` loads slower than most calls run
-
-        return lazy_take(x, indices, axes, result_axis, fill)
-    with on_device_of(x):
-        values = take(x.transpose((*kept, *axes)), np.moveaxis(indices, result_axis, -1), fill)
-    return np.moveaxis(values, -1, result_axis)
+from dtopk.core.operands import check_dense
 
 
 def check_take(x: Array, indices: Array, axis: checks.Axis, fill_value: Any) -> Array | None:
@@ -65,7 +47,6 @@ def _fill_for(x: Array, fill_value: Any) -> Array:
 
 
 def _check_indices(x: Array, indices: Array, axis: checks.Axis) -> None:
-    """Raises the types of error that NumPy does."""
     axes, result_axis = checks.axes(axis, x.ndim), checks.result_axis(axis, x.ndim)
     kept = [a for a in range(x.ndim) if a not in axes]
     if indices.dtype.kind not in "iu":

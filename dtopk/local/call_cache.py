@@ -11,81 +11,17 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from dtopk import cpu, local, native
+from dtopk import cpu
 from dtopk.arrays import Array, TopK, is_cupy, is_on_other_gpu
 from dtopk.core import checks
-from dtopk.core.order import check_nan_rule, order_for
 from dtopk.core.query import Query, Within
-from dtopk.core.windows import check_recall_target
+from dtopk.core.requests import Request
+from dtopk.local import candidates, selection
 from dtopk.local.rows import last_run
 
 Sizes: TypeAlias = tuple[int, ...]
 INDEX = np.dtype(np.int64)
 KEPT = 4096  # prepared calls in a cache
-
-
-class Exact(NamedTuple):
-    """The options of `topk`. Only their types have been checked."""
-
-    k: int
-    largest: bool
-    sorted: bool
-    nan: str
-
-    def query(self, shape: Sizes, dtype: np.dtype[Any], padded: bool = False) -> Query:
-        k = self.k if padded else checks.count(self.k, shape[-1])
-        return Query(order_for(dtype, self.largest, self.nan), k, self.sorted, padded=padded)
-
-    def keywords(self) -> dict[str, Any]:
-        return self._asdict()
-
-
-class Approximate(NamedTuple):
-    """The options of `approx_topk`. Only their types have been checked."""
-
-    k: int
-    largest: bool
-    nan: str
-    recall_target: float
-    aggregate_to_topk: bool
-    reduction_input_size_override: int
-    seed: int
-    mapped_axes: int = 0  # that `vmap` has put in front, and that must not change the windows
-
-    def query(self, shape: Sizes, dtype: np.dtype[Any], padded: bool = False) -> Query:
-        shape = shape[self.mapped_axes :]
-        k, windows = native.approximation(
-            shape, (len(shape) - 1,), self.k, self.recall_target, self.aggregate_to_topk,
-            self.reduction_input_size_override, self.seed,
-        )  # fmt: skip
-        return Query(order_for(dtype, self.largest, self.nan), k, windows=windows)
-
-    def keywords(self) -> dict[str, Any]:
-        return dict(zip(self._fields[:-1], self, strict=False))
-
-
-Request: TypeAlias = Exact | Approximate
-
-
-def exact(k: Any, largest: Any, sorted: Any, nan: Any) -> Exact:
-    """A request is a key, and 2.0 must not find the call that was prepared for 2."""
-    if type(k) is int and type(largest) is bool and type(sorted) is bool and type(nan) is str:
-        return Exact(k, largest, sorted, nan)
-    check_nan_rule(nan)
-    flags = checks.flag("largest", largest), checks.flag("sorted", sorted)
-    return Exact(_size("k", k), *flags, str(nan))
-
-
-def approximate(
-    k: Any, largest: Any, nan: Any, recall_target: Any, aggregate: Any, override: Any, seed: Any
-) -> Approximate:
-    k, largest, _, nan = exact(k, largest, True, nan)
-    if type(recall_target) is not float:
-        check_recall_target(recall_target)
-    return Approximate(
-        k, largest, nan, float(recall_target), checks.flag("aggregate_to_topk", aggregate),
-        _size("reduction_input_size_override", override), checks.integer("seed", seed, minimum=0),
-    )  # fmt: skip
 
 
 class Layout(NamedTuple):
@@ -110,7 +46,7 @@ class Layout(NamedTuple):
 
 
 class OnCpu:
-    """Takes NumPy arrays. `start` is where the rows begin in the whole row, as in `eager`."""
+    """Takes NumPy arrays. `start` is where the rows begin in the whole row, as in `select`."""
 
     workspace_bytes = 0
 
@@ -156,8 +92,8 @@ class OnCpu:
 
     def _select(self, x: Array, within: Within | None) -> TopK:
         query = self._query
-        candidates = local.select(x, (x.ndim - 1,), query, self._start, within)
-        bits, indices = local.pad(candidates, query.length, query.order)
+        found = selection.select(x, (x.ndim - 1,), query, self._start, within)
+        bits, indices = candidates.pad(found, query.length, query.order)
         return TopK(query.order.values(bits), indices.astype(self._index_dtype, copy=False))
 
     def _bind(self) -> bool:
@@ -242,11 +178,6 @@ def _remembered(
     ordinal: int | None, shape: Sizes, strides: Sizes, dtype: np.dtype[Any], request: Request
 ) -> Any:
     return prepare(ordinal, Layout(shape, strides), request.query(shape, dtype))
-
-
-def _size(name: str, value: Any) -> Any:
-    """An integer. One that `torch.export` keeps symbolic would be fixed by a closer look."""
-    return value if type(value).__name__ == "SymInt" else checks.integer(name, value)
 
 
 def _joined(batch: list[int], strides: Sizes, split: int) -> Sizes | None:

@@ -9,6 +9,7 @@ import numpy as np
 from dtopk.arrays import Array, is_dask, is_on_gpu, is_sparse
 from dtopk.core.containers import as_array
 from dtopk.core.missing import filled
+from dtopk.core.query import Within
 
 
 def check_one_device(name: str, arrays: Sequence[Array]) -> None:
@@ -28,6 +29,20 @@ def integers(name: str, value: Any, x: Array) -> Array:
 
 def bools(name: str, value: Any, x: Array) -> Array:
     return _operand(name, value, x, "b", np.bool, "bools")
+
+
+def check_within(x: Array, axes: tuple[int, ...], starts: Any, lengths: Any, where: Any) -> Within:
+    def bounds(name: str, value: Any) -> Array:
+        if value is not None:
+            value = integers(name, value, x)
+            batch = [size for axis, size in enumerate(x.shape) if axis not in axes]
+            check_broadcasts(name, value, batch, "the shape of x without axis")
+        return value
+
+    if where is not None:
+        where = bools("where", where, x)
+        check_broadcasts("where", where, x.shape, "the shape of x")
+    return Within(bounds("starts", starts), bounds("lengths", lengths), where)
 
 
 def check_broadcasts(name: str, array: Array, shape: Sequence[float], whose: str) -> None:

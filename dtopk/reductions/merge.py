@@ -1,44 +1,50 @@
-"""`merge`."""
+"""`merge`: the best entries of results that were found in disjoint parts of the same rows."""
 
 import math
-from collections.abc import Iterable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self, TypeAlias
 
 from dtopk import local
-from dtopk.arrays import Array, TopK, is_dask, is_masked, on_device_of
+from dtopk.arrays import Array, on_device_of
 from dtopk.core import checks
-from dtopk.core.order import order_for
-from dtopk.core.query import Query
-from dtopk.native.operands import check_dense, check_one_device
+from dtopk.core.operands import check_dense, check_one_device
+from dtopk.core.requests import Exact
+from dtopk.reductions.base import Axes, Region, State
+from dtopk.reductions.ranking import Ranking, fill_value_of
 
 Part: TypeAlias = tuple[Array, Array]  # values and indices
 
 
-def merge(
-    parts: Sequence[Part],
-    k: int,
-    axis: int = -1,
-    *,
-    offsets: Sequence[int] | None = None,
-    largest: bool = True,
-    nan: str = "last",
-) -> TopK:
-    """`parts` has passed `as_parts`."""
-    starts = starts_of(parts, offsets)
-    (axis,) = checks.axes(checks.integer("axis", axis), parts[0][0].ndim)
-    _check_parts(parts, axis)
-    query = Query(order_for(parts[0][0].dtype, largest, nan), checks.count(k))
-    if any(is_dask(array) for part in parts for array in part):
-        from dtopk.graph import tree  # loading `dask.array` takes longer than most direct calls
+@dataclass(frozen=True)
+class PartRanking(Ranking):
+    """Each part has its own operands: its values, its indices, and where it starts in the row."""
 
-        return tree.merge(parts, axis, starts, query)
-    with on_device_of(parts[0][0]):
-        candidates = [
-            local.from_part(values, indices, axis, start, query.order)
-            for (values, indices), start in zip(parts, starts, strict=True)
-        ]
-        model = max((values for values, _ in parts), key=is_masked)
-        return local.to_result(local.merge(candidates, query), axis, query.order, model)
+    @classmethod
+    def of(cls, parts: Sequence[Part], axis: int, request: Exact) -> Self:
+        first = parts[0][0]
+        axes = checks.axes(checks.integer("axis", axis), first.ndim)
+        _check_parts(parts, axes[0])
+        query = request.query(first.shape, first.dtype, padded=True)
+        return cls(axes, query, fill_value=fill_value_of(*(values for values, _ in parts)))
+
+    def layout(self, ndim: int) -> Mapping[str, Axes]:
+        return {"values": range(ndim), "indices": range(ndim), "offset": ()}
+
+    def chunk(self, arrays: Sequence[Any], at: Region) -> State:
+        return self.merged([arrays])
+
+    def combine(self, states: Sequence[State], in_order: bool) -> State:
+        return super().combine(states, in_order=False)  # a part's place says nothing of its indices
+
+    def merged(self, parts: Sequence[Sequence[Any]]) -> State:
+        """The state for the operands of several parts, at the cost of one merge."""
+        with on_device_of(parts[0][0]):
+            states = [
+                local.from_part(values, indices, self.axes[0], offset, self.query.order)
+                for values, indices, offset in parts
+            ]
+        return self.combine(states, in_order=False)
 
 
 def as_parts(parts: Iterable[Any]) -> list[Part]:

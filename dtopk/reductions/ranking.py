@@ -1,0 +1,52 @@
+"""What all reductions share that end in the best entries of each row, as values and indices."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from dtopk import local
+from dtopk.arrays import Array, is_dask, is_masked, on_device_of, with_fill_value
+from dtopk.core.boxes import Box
+from dtopk.core.query import Query
+from dtopk.reductions.base import Output, Reduction, State
+
+
+@dataclass(frozen=True)
+class Ranking(Reduction):
+    """Its state is sorted candidates, of which there are fewer than k while few have been read."""
+
+    axes: tuple[int, ...]
+    query: Query
+    # That of a masked input. Its result is masked too, even where no masked entry has won.
+    fill_value: Any = field(default=None, kw_only=True)
+
+    @property
+    def outputs(self) -> tuple[Output, ...]:
+        values = Output("values", self.query.order.dtype, is_masked=self.fill_value is not None)
+        return values, Output("indices", np.dtype(np.int64), -1, is_position=True)
+
+    @property
+    def answer(self) -> tuple[int, ...]:
+        return (self.query.length,)
+
+    def combine(self, states: Sequence[State], in_order: bool) -> State:
+        query = self.query
+        if query.windows is None:  # padding would only be carried up the tree
+            query = query._replace(k=min(query.length, sum(bits.shape[-1] for bits, _ in states)))
+        with on_device_of(states[0][0]):
+            return local.merge(states, query, in_order=in_order and query.windows is None)
+
+    def finalize(self, state: State, rows: Box) -> tuple[Array, ...]:
+        query = self.query
+        found = local.pad(state, query.length, query.order) if query.padded else state
+        masked = self.fill_value is not None or local.has_masked(found)
+        values, indices = local.to_result(found, query.order, masked)
+        return with_fill_value(values, self.fill_value), indices
+
+
+def fill_value_of(*arrays: Array) -> Any:
+    """That of the first of `arrays` that is masked, or that declares masked chunks."""
+    models = (x._meta if is_dask(x) else x for x in arrays)
+    return next((model.fill_value for model in models if is_masked(model)), None)
