@@ -16,7 +16,7 @@ from dtopk.cli.common import printable, say
 from dtopk.cli.info import info
 from dtopk.cli.selecting import knn, run
 from dtopk.core import config
-from dtopk.io.errors import InputWarning
+from dtopk.io.storage.errors import InputWarning
 
 
 @click.group(

@@ -21,9 +21,10 @@ from dtopk.io.shards import labels
 from dtopk.io.shards.concatenated import Concatenated
 from dtopk.io.shards.joining import join
 from dtopk.io.shards.labels import Labels
+from dtopk.io.sources import fingerprints
 from dtopk.io.sources.chunking import box_shape, pack
 from dtopk.io.sources.sparse import SparseSource
-from dtopk.io.storage import fingerprints, listing
+from dtopk.io.storage import listing
 from dtopk.io.storage.endings import FORMATS
 from dtopk.io.storage.paths import each, is_url
 from dtopk.io.upload import read_to_gpu

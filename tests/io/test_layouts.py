@@ -16,8 +16,8 @@ import pytest
 import zarr
 
 import dtopk
-from dtopk.io.errors import InputWarning
 from dtopk.io.storage import paths
+from dtopk.io.storage.errors import InputWarning
 from tests import commands
 from tests.io.reading import assert_identical, read, refusal, skip_filters_at_the_edges
 from tests.strategies import make

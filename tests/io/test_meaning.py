@@ -14,7 +14,7 @@ import xarray as xr
 import zarr
 
 import dtopk
-from dtopk.io.errors import InputWarning
+from dtopk.io.storage.errors import InputWarning
 from tests import commands
 from tests.io.reading import assert_identical, read, refusal
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from dtopk.arrays import Array
-from dtopk.io.errors import needing
+from dtopk.io.storage.errors import needing
 
 with needing("parquet", "Parquet"):
     import pyarrow as pa

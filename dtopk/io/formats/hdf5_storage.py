@@ -17,10 +17,10 @@ import numpy as np
 
 from dtopk.arrays import Array
 from dtopk.core.boxes import Block, Box, extent, whole
-from dtopk.io.errors import check_length, needing
 from dtopk.io.sources.raw import RawSource
 from dtopk.io.sources.source import Source
 from dtopk.io.sources.tiles import Codec, Location, TiledSource
+from dtopk.io.storage.errors import check_length, needing
 from dtopk.io.storage.paths import Place
 
 SMALLEST_TILE = 32 << 10  # bytes; h5py's loop over smaller ones is faster than Python's

@@ -13,10 +13,10 @@ import numpy as np
 
 from dtopk.arrays import Array
 from dtopk.core.boxes import whole
-from dtopk.io.errors import as_damage, check_length
 from dtopk.io.formats.catalog import ArrayInfo, Lookup, Shard, choose, coordinates_of
 from dtopk.io.sources.decoding import Decoding, simplified
 from dtopk.io.sources.raw import RawSource
+from dtopk.io.storage.errors import as_damage, check_length
 from dtopk.io.storage.paths import Place
 
 _TYPES = ("i1", "S1", ">i2", ">i4", ">f4", ">f8", "u1", ">u2", ">u4", ">i8", ">u8")

@@ -7,9 +7,9 @@ from typing import IO, Any
 
 from numpy.lib import format as npy
 
-from dtopk.io.errors import as_damage, check_length
 from dtopk.io.formats.catalog import Lookup, Shard, refuse_key
 from dtopk.io.sources.raw import RawSource
+from dtopk.io.storage.errors import as_damage, check_length
 from dtopk.io.storage.paths import Place
 
 _LONGEST_HEADER = 1 << 16

@@ -12,13 +12,13 @@ import numpy as np
 
 from dtopk.arrays import Array
 from dtopk.core.boxes import Box, extent
-from dtopk.io.errors import as_damage, needing
 from dtopk.io.formats import npy
 from dtopk.io.formats.catalog import ArrayInfo, Lookup, Shard, choose
 from dtopk.io.sources.raw import RawSource
 from dtopk.io.sources.source import Source
 from dtopk.io.sources.sparse import CsrSource, SparseSource
 from dtopk.io.storage import spool
+from dtopk.io.storage.errors import as_damage, needing
 from dtopk.io.storage.paths import Place
 
 _LOCAL_HEADER = struct.Struct("<26xHH")  # ends in the lengths of the two fields that follow it

@@ -7,9 +7,9 @@ from importlib import import_module
 from typing import Any
 
 from dtopk.core.order import is_supported
-from dtopk.io.errors import blaming
 from dtopk.io.formats.catalog import Lookup, Shard
 from dtopk.io.storage.endings import VECTOR_FORMATS, format_by_ending, zarr_metadata
+from dtopk.io.storage.errors import blaming
 from dtopk.io.storage.paths import Place
 from dtopk.io.storage.versions import version_of
 

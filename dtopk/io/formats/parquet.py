@@ -13,13 +13,13 @@ import numpy as np
 
 from dtopk.arrays import Array
 from dtopk.core.boxes import Box, extent
-from dtopk.io.errors import as_damage, needing
 from dtopk.io.formats import arrow
 from dtopk.io.formats.catalog import ArrayInfo, Lookup, Shard, choose
 from dtopk.io.sources.chunking import overlap, steps
 from dtopk.io.sources.decoding import Decoding, check_nanoseconds, is_beyond_nanoseconds
 from dtopk.io.sources.source import Source
 from dtopk.io.storage import spool
+from dtopk.io.storage.errors import as_damage, needing
 from dtopk.io.storage.paths import Place
 
 with needing("parquet", "Parquet"):

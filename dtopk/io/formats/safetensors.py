@@ -7,9 +7,9 @@ import json
 
 import numpy as np
 
-from dtopk.io.errors import as_damage, check_length
 from dtopk.io.formats.catalog import ArrayInfo, Lookup, Shard, choose
 from dtopk.io.sources.raw import RawSource
+from dtopk.io.storage.errors import as_damage, check_length
 from dtopk.io.storage.paths import Place
 
 _DTYPES = {"BOOL": "?", "BF16": "V2"} | {

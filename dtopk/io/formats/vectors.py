@@ -11,10 +11,10 @@ import numpy as np
 
 from dtopk.arrays import Array
 from dtopk.core.boxes import Box
-from dtopk.io.errors import check_length
 from dtopk.io.formats.catalog import Lookup, Shard, refuse_key
 from dtopk.io.sources.raw import RawSource
 from dtopk.io.sources.source import Source
+from dtopk.io.storage.errors import check_length
 from dtopk.io.storage.paths import Place
 
 DTYPES = {

@@ -13,7 +13,6 @@ import numpy as np
 import zarr
 
 from dtopk.arrays import TopK
-from dtopk.io.errors import as_damage
 from dtopk.io.formats import anndata, results
 from dtopk.io.formats.catalog import (
     ArrayInfo,
@@ -28,6 +27,7 @@ from dtopk.io.formats.catalog import (
 from dtopk.io.formats.zarr_storage import ZarrChunks, source_of, store_of
 from dtopk.io.sources.decoding import Decoding, text
 from dtopk.io.sources.sparse import CsrSource
+from dtopk.io.storage.errors import as_damage
 from dtopk.io.storage.paths import Place, retrying
 
 _DAMAGE = json.JSONDecodeError, KeyError, TypeError, AttributeError

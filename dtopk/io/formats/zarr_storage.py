@@ -10,9 +10,9 @@ import numpy as np
 
 from dtopk.arrays import Array
 from dtopk.core.boxes import Block, Box
-from dtopk.io.errors import as_damage, check_length
 from dtopk.io.sources.source import Source
 from dtopk.io.sources.tiles import Codec, Location, TiledSource, undo
+from dtopk.io.storage.errors import as_damage, check_length
 from dtopk.io.storage.paths import Place, each, retrying
 
 _COMPRESSORS = {"blosc", "bz2", "crc32c", "gzip", "lz4", "zlib", "zstd"}

@@ -10,10 +10,10 @@ from dataclasses import replace
 import numpy as np
 
 from dtopk.core import config
-from dtopk.io.errors import InputWarning, blaming
 from dtopk.io.formats.catalog import Shard
 from dtopk.io.sources.chunking import box_shape
 from dtopk.io.sources.source import Source
+from dtopk.io.storage.errors import InputWarning, blaming
 
 _LOOKS = 16  # into a variable that is too large to be read whole for its dtype
 

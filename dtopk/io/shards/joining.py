@@ -7,13 +7,13 @@ from itertools import pairwise
 from typing import Any
 
 from dtopk.arrays import Array
-from dtopk.io.errors import InputWarning
 from dtopk.io.formats.catalog import Shard, base_name
 from dtopk.io.shards import labels
 from dtopk.io.shards.dtypes import widened
 from dtopk.io.sources.decoding import text
 from dtopk.io.sources.source import Source
 from dtopk.io.sources.sparse import SparseSource
+from dtopk.io.storage.errors import InputWarning
 
 
 def join(

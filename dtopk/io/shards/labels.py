@@ -9,9 +9,9 @@ import numpy as np
 
 from dtopk.arrays import Array
 from dtopk.core.missing import BLANK_ATTRIBUTE, blank_for, exceeds_float64
-from dtopk.io.errors import InputWarning, blaming
 from dtopk.io.formats.catalog import Coordinate, Shard, base_name
 from dtopk.io.sources.decoding import Decoding, text
+from dtopk.io.storage.errors import InputWarning, blaming
 
 _ROUNDING = 1e-6  # of the largest label, which is a few steps of float32
 _SHARE_OF_SPACING = 0.01  # by which labels may differ at most, however large they are

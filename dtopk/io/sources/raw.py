@@ -8,9 +8,9 @@ import numpy as np
 
 from dtopk.arrays import Array
 from dtopk.core.boxes import Box, counted_from, extent, whole
-from dtopk.io.errors import check_length
 from dtopk.io.sources.chunking import pieces
 from dtopk.io.sources.source import Source
+from dtopk.io.storage.errors import check_length
 from dtopk.io.storage.paths import each
 
 SHORTEST_READ = 64 << 10  # bytes; storage delivers shorter runs far below its full speed

@@ -14,10 +14,10 @@ import numpy as np
 
 from dtopk.arrays import Array
 from dtopk.core.boxes import Box, extent
-from dtopk.io.errors import blaming
 from dtopk.io.sources.buffers import Buffers, shared_buffers
 from dtopk.io.sources.chunking import steps
 from dtopk.io.sources.decoding import Decoding
+from dtopk.io.storage.errors import blaming
 from dtopk.io.storage.paths import Place
 from dtopk.io.storage.redaction import redacted
 from dtopk.io.storage.versions import version_of

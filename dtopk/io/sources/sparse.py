@@ -8,8 +8,8 @@ import numpy as np
 
 from dtopk.arrays import Array
 from dtopk.core.boxes import Box, extent
-from dtopk.io.errors import as_damage, needing
 from dtopk.io.sources.source import Source
+from dtopk.io.storage.errors import as_damage, needing
 from dtopk.io.storage.paths import Place
 
 _INDEX_BYTES = 4

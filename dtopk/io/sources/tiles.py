@@ -15,9 +15,9 @@ import numpy as np
 
 from dtopk.arrays import Array
 from dtopk.core.boxes import Block, Box, extent
-from dtopk.io.errors import as_damage
 from dtopk.io.sources.chunking import overlap
 from dtopk.io.sources.source import Source
+from dtopk.io.storage.errors import as_damage
 from dtopk.io.storage.paths import Place, each
 
 Codec: TypeAlias = dict[str, Any]  # as numcodecs describes one

@@ -9,8 +9,8 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from dtopk.io.errors import InputWarning, blaming
 from dtopk.io.storage.endings import format_by_ending, zarr_metadata
+from dtopk.io.storage.errors import InputWarning, blaming
 from dtopk.io.storage.paths import Place, is_url
 from dtopk.io.storage.redaction import redacted
 

@@ -12,7 +12,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import IO, Any, ParamSpec, TypeVar
 
-from dtopk.io.errors import check_length
+from dtopk.io.storage.errors import check_length
 from dtopk.io.storage.redaction import redacted
 
 Arguments = ParamSpec("Arguments")

@@ -8,9 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from dtopk.io.errors import blaming
 from dtopk.io.sources.source import Source
 from dtopk.io.storage.endings import zarr_metadata
+from dtopk.io.storage.errors import blaming
 from dtopk.io.storage.paths import Place
 from dtopk.io.storage.redaction import redacted
 
