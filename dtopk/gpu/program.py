@@ -64,10 +64,12 @@ def program_for(problem: Problem, ordinal: int) -> Program:
     return Program(strategy.choose(problem, describe(ordinal)), ordinal)
 
 
-def launch_alone(kernel: Kernel, blocks: int, shared_bytes: int, params: bytes) -> None:
+def launch_alone(
+    kernel: Kernel, blocks: int, shared_bytes: int, params: bytes, cooperative: bool = False
+) -> None:
     """Launches a kernel that is no part of a recipe, on CuPy's current GPU and stream."""
     cuda = sys.modules["cupy"].cuda
-    launch = _lone_launcher(kernel, cuda.runtime.getDevice(), blocks, shared_bytes)
+    launch = _lone_launcher(kernel, cuda.runtime.getDevice(), blocks, shared_bytes, cooperative)
     launch(driver.pack_stream(cuda.get_current_stream().ptr), params)
 
 
@@ -105,13 +107,13 @@ def _launcher(launch: Launch, ordinal: int) -> Callable[[bytes, bytes], None]:
 
 @lru_cache(maxsize=4096)
 def _lone_launcher(
-    kernel: Kernel, ordinal: int, blocks: int, shared_bytes: int
+    kernel: Kernel, ordinal: int, blocks: int, shared_bytes: int, cooperative: bool
 ) -> Callable[[bytes, bytes], None]:
     """It has no parameters of its own, and takes them all in the place of the pointers."""
     if (kernel, ordinal) not in _loaded:
         _load(kernel, ordinal)
     function, threads = _loaded[kernel, ordinal].ptr, int(dict(kernel.macros)["THREADS"])
-    return driver.launcher(function, ordinal, blocks, threads, shared_bytes, b"")
+    return driver.launcher(function, ordinal, blocks, threads, shared_bytes, b"", cooperative)
 
 
 def _load_all(kernels: set[Kernel], ordinal: int) -> None:

@@ -6,6 +6,8 @@ from typing import Protocol
 from dtopk import cpu, gpu
 from dtopk.arrays import Array, Candidates, is_cupy
 from dtopk.core.order import Order
+from dtopk.core.quantiles import Quantiles
+from dtopk.core.ranks import Intervals, Picked, Ranks, Tally
 from dtopk.core.windows import Windows
 from dtopk.cpu import ragged as cpu_ragged
 
@@ -81,6 +83,45 @@ class RaggedBackend(Protocol):
 
         `groups` has one entry for each position. One outside `[0, num_groups)` is in no group.
         """
+
+
+class RankBackend(Protocol):
+    """Order statistics of `rows`, which are as for `Backend`. The host never waits for a GPU.
+
+    `where` is bools of the shape of `rows`, with any strides. Only its true entries count.
+    """
+
+    def pick(self, rows: Array, where: Array | None, order: Order, ranks: Ranks) -> Picked:
+        """The entries at `ranks` of each row. Ties go to the lower position."""
+
+    def mark(self, rows: Array, where: Array | None, order: Order, cut: Picked, out: Array) -> None:
+        """Sets the bools `out` where an entry ranks at or before the one that its row has in `cut`.
+
+        The position of that entry may lie outside the row, as it does for a chunk.
+        """
+
+    def tally(
+        self,
+        rows: Array,
+        where: Array | None,
+        order: Order,
+        intervals: Intervals,
+        positions: Array | int,
+        into: Tally,
+    ) -> None:
+        """Adds a chunk to a tally. `positions` is that of its first entry, or int64 for each."""
+
+    def interpolate(
+        self, picked: Picked, competing: Array | int, quantiles: Quantiles, weighted: bool
+    ) -> tuple[Array, Array | None]:
+        """The quantiles along a new first axis, and if `weighted` the weights of the upper entries.
+
+        `competing` is how many entries of each row would count if NaN did.
+        """
+
+
+def rank_backend_for(x: Array) -> RankBackend:
+    return import_module("dtopk.gpu.ranks" if is_cupy(x) else "dtopk.cpu.ranks")
 
 
 def ragged_backend_for(x: Array) -> RaggedBackend:

@@ -25,6 +25,7 @@ FLAGS = "-std=c++17 -O1 -shared -fPIC -fvisibility=hidden -fno-strict-aliasing -
 UNFUSED = "-ffp-contract=off"
 # A misaligned load or an overlong shift works on a CPU, and would not on a GPU.
 TRAPS = "-fsanitize=alignment,shift-exponent -fsanitize-undefined-trap-on-error"
+ARGUMENTS = {"neighbors": "Search", "ranks": "RankParams"}
 GUARD = 256
 FURTHER_INPUTS = POINTERS[POINTERS.index("workspace") + 1 :]
 
@@ -70,7 +71,10 @@ class Emulator:
         is_search = kernel.name.startswith("neighbors/")
         text = f"#define THREADS {dict(kernel.macros)['THREADS']}\n{CUDA}{TENSOR_CORES * is_search}"
         text += nvrtc.source_of(kernel)
-        text += ENTRY_POINT % (kernel.function, "Search" if is_search else "KernelParams")
+        text += ENTRY_POINT % (
+            kernel.function,
+            ARGUMENTS.get(kernel.name.split("/")[0], "KernelParams"),
+        )
         path = self.build_directory / f"{hashlib.sha256(text.encode()).hexdigest()}.so"
         if not path.exists():
             unfinished = path.with_suffix(f".{os.getpid()}")

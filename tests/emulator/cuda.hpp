@@ -9,6 +9,7 @@
 #include <cstring>
 #include <memory>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #define __device__
@@ -184,8 +185,10 @@ inline unsigned __match_any_sync(unsigned, unsigned long long x) {
 inline bool __any_sync(unsigned mask, bool condition) { return __ballot_sync(mask, condition); }
 
 template <class T> T atomicAdd(T* at, T x) { return __atomic_fetch_add(at, x, __ATOMIC_SEQ_CST); }
-// This serves only shared memory, whose fibres never run at once.
-template <class T> void atomicMax(T* at, T x) { *at = *at < x ? x : *at; }
+// These serve only shared memory and blocks that take turns, whose fibres never run at once.
+template <class T> T atomicMax(T* at, T x) { return std::exchange(*at, *at < x ? x : *at); }
+template <class T> T atomicMin(T* at, T x) { return std::exchange(*at, *at < x ? *at : x); }
+template <class T> T atomicCAS(T* at, T old, T x) { return std::exchange(*at, *at == old ? x : *at); }
 template <class T> T atomicExch(T* at, T x) { return __atomic_exchange_n(at, x, __ATOMIC_SEQ_CST); }
 template <class T> T __ldcg(const T* at) { return __atomic_load_n(at, __ATOMIC_SEQ_CST); }
 

@@ -1,0 +1,110 @@
+"""Packs `RankParams` of `kernels/ranks/params.cuh`, and launches on CuPy's current stream."""
+
+import struct
+import sys
+from functools import lru_cache
+from itertools import chain
+from typing import NamedTuple
+
+from dtopk.arrays import Array
+from dtopk.core.order import Order
+from dtopk.core.ranks import Ranks
+from dtopk.gpu import nvrtc, params, program
+from dtopk.gpu.neighbors.params import address_of
+from dtopk.gpu.nvrtc import Kernel
+from dtopk.gpu.recipe import Limits, Problem, RecipeBuilder, power_above
+from dtopk.gpu.tuning import TUNING, Device
+
+_OWN = nvrtc.fields_of("ranks/params.cuh", "RankParams : KernelParams")
+_FIELDS = [*params.POINTERS, *params.FIELDS, *_OWN]
+_OFFSETS = {name: 8 * number for number, name in enumerate(_FIELDS)}
+_INTEGER, _FLOAT = struct.Struct("q").pack_into, struct.Struct("d").pack_into
+Macros = tuple[tuple[str, int], ...]
+
+
+class Layout(NamedTuple):
+    """What the kernels know about some rows before they are given any buffer."""
+
+    rows: int
+    inner: int  # how many of them are evenly spaced
+    n: int
+    key_bytes: int
+    entry_bytes: int
+    position_bytes: int
+    strided: bool
+    side_by_side: bool  # neighbouring rows lie closer than neighbouring entries
+    device: Device
+    macros: Macros
+    packed: bytes
+
+
+class Call:
+    """Launches on one set of rows. Fields keep their values from one launch to the next."""
+
+    def __init__(self, rows: Array, where: Array | None, order: Order, ranks: Ranks) -> None:
+        where_strides = None if where is None else where.strides
+        self.layout = _layout(rows.shape, rows.strides, where_strides, order, ranks, describe())
+        self._packed = bytearray(self.layout.packed)
+        self._arrays: list[Array] = []  # which must outlive the launches that use them
+        self.set(input=rows, where=where)
+
+    def set(self, **fields: Array | int | float | None) -> None:
+        for name, value in fields.items():
+            if isinstance(value, float):
+                _FLOAT(self._packed, _OFFSETS[name], value)
+            elif isinstance(value, int):
+                _INTEGER(self._packed, _OFFSETS[name], value)
+            elif value is not None:
+                self._arrays.append(value)
+                _INTEGER(self._packed, _OFFSETS[name], address_of(value))
+
+    def launch(
+        self, name: str, blocks: int, shared_bytes: int = 0, together: int = False, **macros: int
+    ) -> None:
+        """`together` makes all blocks run at the same time."""
+        kernel = Kernel(f"ranks/{name}", (*macros.items(), *self.layout.macros))
+        launch(kernel, blocks, shared_bytes, bytes(self._packed), bool(together))
+
+
+def describe() -> Device:
+    return program.describe(sys.modules["cupy"].cuda.runtime.getDevice())
+
+
+def launch(kernel: Kernel, blocks: int, shared_bytes: int, packed: bytes, together: bool) -> None:
+    program.launch_alone(kernel, blocks, shared_bytes, packed, together)
+
+
+@lru_cache(maxsize=1024)
+def _layout(
+    shape: tuple[int, int, int],
+    strides: tuple[int, int, int],
+    where_strides: tuple[int, int, int] | None,
+    order: Order,
+    ranks: Ranks,
+    device: Device,
+) -> Layout:
+    limits = None if where_strides is None else Limits(where_strides=where_strides)
+    common = RecipeBuilder(Problem(shape, strides, order, 1, limits=limits), device, TUNING)
+    base, key_bytes, position_bytes = common.params, common.key_bytes, common.position_bytes
+    entry_bytes = power_above(key_bytes + position_bytes) if ranks.indexed else max(key_bytes, 4)
+    places = power_above(len(ranks.shares))
+    macros = common.switches | {
+        "KEY_BYTES": key_bytes,
+        "ENTRY_BYTES": entry_bytes,
+        "POSITION_BYTES": position_bytes,
+        "VECTOR_BYTES": 16,
+        "INDEXED": ranks.indexed,
+        "PLACES": places,
+    }
+
+    terms = list(chain(*zip(ranks.shares, ranks.offsets, strict=True)))
+    packed = bytearray(8 * (len(_FIELDS) + 2 * places))
+    packed[_OFFSETS["rows"] : _OFFSETS["least_key"]] = params.pack(base)
+    own = ranks.least_key(order), ranks.length, 1 + ranks.paired, ranks.less, ranks.back
+    struct.pack_into("3Q2d", packed, _OFFSETS["least_key"], *own)
+    struct.pack_into(f"{len(terms)}d", packed, 8 * len(_FIELDS), *terms)
+    side_by_side = common.strided and base.inner > 1 and abs(base.inner_stride) < abs(base.stride)
+    sizes = base.rows, base.inner, base.n, key_bytes, entry_bytes, position_bytes
+    return Layout(
+        *sizes, common.strided, side_by_side, device, tuple(macros.items()), bytes(packed)
+    )

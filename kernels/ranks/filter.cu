@@ -1,0 +1,76 @@
+// Lists the entries of each row that lie between two entries of its sample, and counts the rest.
+//
+// A thread keeps its finds in its own column of shared memory, which takes no atomic operation and
+// no branch. Its warp moves them to the list whenever a column might not hold another tile.
+#include "ranks/line.cuh"
+
+constexpr int kTile = LOADS * kVector;
+
+// One end of the bracket, which is open where the margin reaches past the sample.
+__device__ inline Entry end_of(const Line& line, int side, double offset, Entry open) {
+  const RankParams& params = line.params;
+  const i64 count = params.sample_counts[line.number];
+  const double place = params.place(0, count, offset);
+  if (place < 0 || place >= count) return open;
+  const u64 at = 2 * line.number + side;
+  const Position index =
+      INDEXED ? drawn_index(params.n, params.draws, params.sample_positions[at]) : 0;
+  return entry_of(line.key(Key(params.sample_bits[at]) << kSpareBits), index);
+}
+
+RANK_KERNEL(filter, BLOCKS) {
+  const u32 team = params.team, member = blockIdx.x % team;
+  const Line line(params, blockIdx.x / team);
+  Filtered& filtered = params.filtered[line.number];
+  const Entry high = end_of(line, 0, params.high_offset, kLastEntry);
+  const Entry low = end_of(line, 1, params.low_offset, first_with(params.least_key));
+  if (member == 0 && threadIdx.x == 0) filtered.low = low, filtered.high = high;
+
+  Entry* const list = params.bracketed + line.number * params.bracket_room;
+  Entry* const column = dynamic_shared<Entry>() + threadIdx.x;
+  u32 filled = 0;  // in steps of THREADS
+  Position count = 0, better = 0, unlisted = 0;
+  bool lists = low != high;  // to count is enough for equal entries, and once the list is full
+
+  const auto flush = [&] {
+    const u32 mine = filled / THREADS;
+    filled = 0;
+    if (!lists) {
+      unlisted += mine;
+      return;
+    }
+    const u32 total = warp_sum(mine), most = warp_max(mine);
+    u64 at = lane_id() == 0 && total ? atomicAdd(&filtered.listed, u64(total)) : 0;
+    at = shuffle(at, 0);
+    lists = at + total <= params.bracket_room;
+    for (u32 i = 0; lists && i < most; ++i) {
+      const u32 lanes = __ballot_sync(kAllLanes, i < mine);
+      if (i < mine) list[at + __popc(lanes & (1u << lane_id()) - 1)] = column[i * THREADS];
+      at += __popc(lanes);
+    }
+  };
+  line.for_each<LOADS>(
+      member * THREADS + threadIdx.x, team * THREADS,
+      [&](Key key, Position index) {
+        const Entry entry = entry_of(key, index);
+        count += params.is_counted(key);
+        better += entry > high;
+        if (low <= entry && entry <= high) column[filled] = entry, filled += THREADS;
+      },
+      [&] {
+        if (__any_sync(kAllLanes, filled > (SLOTS - kTile) * THREADS)) flush();
+      });
+  flush();
+
+  __shared__ Position sums[3][kWarps];
+  count = warp_sum(count), better = warp_sum(better), unlisted = warp_sum(unlisted);
+  if (lane_id() == 0) {
+    sums[0][warp_id()] = count, sums[1][warp_id()] = better, sums[2][warp_id()] = unlisted;
+  }
+  __syncthreads();
+  if (threadIdx.x < 3) {
+    u64 sum = 0;
+    for (const Position part : sums[threadIdx.x]) sum += part;
+    if (sum) atomicAdd(&filtered.count + threadIdx.x, sum);
+  }
+}

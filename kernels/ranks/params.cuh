@@ -1,0 +1,76 @@
+// The argument of the kernels for order statistics. `dtopk/core/ranks.py` explains the terms.
+//
+// Beyond the common macros the host defines INDEXED, whether positions are wanted, and PLACES, a
+// bound on the number of places. Without INDEXED an entry is just a key, and entries may tie.
+#pragma once
+#include "common/extent.cuh"
+#include "common/keys.cuh"
+
+// What the filter found in one row, and the entries between which it listed.
+struct Filtered { u64 count, better, listed; Entry low, high; };
+
+// The part of a list in which a rank was left for a later launch. A size of 0 means none.
+struct Part { u64 start, size, rank; };
+
+struct Place { double share, offset; };
+
+// The host reads this declaration (`dtopk/gpu/ranks/launching.py`). Every field takes eight bytes.
+struct RankParams : KernelParams {
+  u64 least_key, length, per_place;
+  double less, back;
+  i64* counts;
+
+  // A sample of each row, and the two entries that were picked from it.
+  u64 draws;
+  double low_offset, high_offset;
+  Bits* sample;
+  unsigned char* sample_where;
+  const Bits* sample_bits;
+  const i64 *sample_positions, *sample_counts;
+
+  // The list that the filter writes.
+  Filtered* filtered;
+  Entry* bracketed;
+  u64 bracket_room;
+
+  // What the blocks of a team share, and the lists that it leaves to a later launch.
+  u64 team, list_room;
+  Position *sums, *arrivals;
+  Key* extremes;
+  Entry* lists;
+  Part* parts;
+
+  // Interpolation.
+  u64 stepped, skipna, everything;
+  double step_at, step_before, step_on_even, step_on_odd, step_after;
+  const i64* competing;
+  void* quantiles;
+  double* weights;
+
+  // Counting into intervals, and marking.
+  u64 intervals, bins, origin;
+  const u64 *first, *last, *shift, *tied, *depth;
+  u32* bin_counts;
+  u64 *ends, *totals;
+  unsigned char* marks;
+  i64 marks_outer_stride, marks_inner_stride, marks_stride;
+
+  Place places[PLACES];
+
+  __device__ bool is_counted(Key key) const { return key >= Key(least_key); }
+
+  __device__ double place(int number, i64 count, double offset) const {
+    return (double(count) - less) * places[number].share + offset - back;
+  }
+
+  // The rank of a row's result number `target`, if `count` entries count.
+  __device__ Position rank(int target, i64 count) const {
+    const int number = per_place == 2 ? target / 2 : target, side = per_place == 2 && target % 2;
+    const i64 lower = ::floor(place(number, count, places[number].offset));
+    return larger<i64>(smaller(lower + side, count - 1), 0);
+  }
+};
+
+#define RANK_KERNEL(name, blocks)                               \
+  extern "C" __global__ void __launch_bounds__(THREADS, blocks) \
+      name(const __grid_constant__ RankParams params)

@@ -1,0 +1,69 @@
+// The entries among which `pick` selects, and the ranks that it looks for among them.
+//
+// With FILTERED they are what `filter` has listed, unless the sample misled it. With RESUMED they
+// are the part in which a team has left one rank. Otherwise they are the row's own.
+#pragma once
+#include "ranks/line.cuh"
+
+struct Source {
+  const RankParams& params;
+  const u64 number;
+  const Line line;
+  const Entry* list = nullptr;
+  Position size, better = 0;
+  i64 count = -1;  // of the whole row, if it is known
+
+  __device__ Source(const RankParams& params, u64 number)
+      : params(params),
+        number(number),
+        line(params, RESUMED ? number / params.length : number),
+        size(params.n) {
+    if constexpr (RESUMED) {
+      list = params.lists + params.parts[number].start, size = params.parts[number].size;
+    } else if constexpr (FILTERED) {
+      const Filtered& found = params.filtered[number];
+      const bool is_one_key = found.low == found.high;
+      if (found.listed == 0 || (found.listed > params.bracket_room && !is_one_key)) return;
+      if (params.rank(0, found.count) < found.better) return;
+      if (params.rank(params.length - 1, found.count) >= found.better + found.listed) return;
+      list = is_one_key ? &found.low : params.bracketed + number * params.bracket_room;
+      size = is_one_key ? 1 : found.listed, better = found.better, count = found.count;
+    }
+  }
+
+  __device__ bool is_listed() const { return RESUMED || (FILTERED && list); }
+
+  // `total` is the number of entries in this source.
+  __device__ Position rank(int target, Position total) const {
+    if constexpr (RESUMED) return params.parts[number].rank;
+    if (!is_listed()) return params.rank(target, total);
+    return smaller(params.rank(target, count) - better, total - 1);
+  }
+
+  __device__ void write(int target, Entry entry) const {
+    line.write(RESUMED ? number % params.length : target, entry);
+  }
+
+  // Says whether the draw has found an entry.
+  __device__ bool draw(u32 draws, u32 which, Entry& entry) const {
+    const Position index = drawn_index(size, draws, which);
+    if (is_listed()) return entry = list[index], true;
+    const Key key = line.key_at(index);
+    entry = entry_of(key, index);
+    return params.is_counted(key) && line.allows(index);
+  }
+
+  template <class Visit>
+  __device__ void for_each(Position reader, Position readers, Visit visit) const {
+    if (is_listed()) {
+      Line::for_each_load<32 / sizeof(Entry)>(
+          size, reader, readers, [&](Position i) { return list[i]; },
+          [&](Entry entry, Position) { visit(entry); }, [] {});
+    } else if constexpr (!RESUMED) {
+      const auto counted = [&](Key key, Position index) {
+        if (params.is_counted(key)) visit(entry_of(key, index));
+      };
+      line.for_each<LOADS>(reader, readers, counted, [] {});
+    }
+  }
+};

@@ -1,0 +1,257 @@
+"""Both back ends against a sort. The GPU's kernels run in the emulator too.
+
+A small imaginary device and a changed tuning table bring small inputs to every path.
+"""
+
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from dtopk.core import quantiles
+from dtopk.core.order import order_for
+from dtopk.core.ranks import NONE, Intervals, Picked, Ranks, empty_tally
+from dtopk.cpu import ranks as cpu
+from dtopk.gpu import nvrtc
+from dtopk.gpu import ranks as gpu
+from dtopk.gpu.ranks import launching, picking, tuning
+from dtopk.gpu.tuning import Device
+from tests.gpu.test_recipes import CARDS, compiled, static_shared_bytes
+from tests.strategies import GPU_DTYPES, PATTERNS, make
+
+SMALL_DEVICE = Device(4, threads_per_multiprocessor=1024, shared_bytes=65536, capability=75)
+NARROW = {"threads": 64, "across_threads": 128, "residents": 256}
+TEAM = NARROW | {"share_bytes": 1024}
+FILTER = NARROW | {"filtered_n": 4096, "filtered_bytes": 0, "filter_threads": 64}
+MEDIAN = Ranks((0.5,), (0.0,), 1.0, paired=True, skips_nan=True)
+SEVERAL = MEDIAN._replace(shares=(0.9, 0.0, 0.3, 0.301), offsets=(0.0,) * 4)
+slow = pytest.mark.slow
+
+
+class Backend(NamedTuple):
+    module: Any
+    put: Any = np.asarray
+    get: Any = np.asarray
+
+
+@pytest.fixture(params=["cpu", "emulator", pytest.param("gpu", marks=pytest.mark.gpu)])
+def backend(request, monkeypatch):
+    if request.param == "cpu":
+        return Backend(cpu)
+    if request.param == "gpu":
+        import cupy
+
+        return Backend(gpu, cupy.asarray, cupy.asnumpy)
+    emulator = request.getfixturevalue("emulator")
+
+    def launch(kernel, blocks, shared_bytes, packed, together):
+        emulator.launch(kernel, packed, blocks, shared_bytes, together)
+
+    monkeypatch.setattr(launching, "describe", lambda: SMALL_DEVICE)
+    monkeypatch.setattr(launching, "launch", launch)
+    return Backend(gpu)
+
+
+def laid_out(backend, x, across):
+    if x is None:
+        return None
+    return (backend.put(x.T.copy()).T if across else backend.put(x))[None]
+
+
+def mixed_rows(rows, n, dtype):
+    """Rows of every pattern. One has a few outliers, and one is mostly zeros."""
+    x = np.stack([make(PATTERNS[i % len(PATTERNS)], (n,), dtype, i) for i in range(rows + 2)])
+    x[-2] = np.where(np.arange(n) % 50, np.arange(n) % 100 + 20, x[0].view(f"i{x.itemsize}") // 2)
+    x[-1, np.arange(n) % 3 > 0] = 0
+    return x
+
+
+def mask_for(x):
+    where = np.random.default_rng(0).random(x.shape) < 0.7
+    where[1] = False
+    return where
+
+
+def sorted_out(bits, where, order, ranks):
+    keys = order.keys(bits)
+    counted = (keys >= ranks.least_key(order)) & (True if where is None else where)
+    counts = counted.sum(-1)
+    positions = np.take_along_axis(np.lexsort((~keys, ~counted)), ranks.of(counts), -1)
+    found = np.take_along_axis(bits, positions, -1)
+    found[counts == 0], positions[counts == 0] = order.padding, -1
+    return Picked(found, positions, counts)
+
+
+@pytest.mark.parametrize(
+    ("n", "dtype", "ranks", "changes", "across", "masked"),
+    [
+        (13, "f4", SEVERAL, {}, False, True),
+        (701, "f4", SEVERAL, {}, False, False),
+        (1500, "f8", Ranks.kth(700), NARROW, True, True),
+        (9001, "f4", SEVERAL, TEAM, False, False),
+        (9001, "f4", MEDIAN, FILTER | {"sigmas": 1.0}, False, False),
+        pytest.param(32, "i8", Ranks.kth(30), {}, True, False, marks=slow),
+        pytest.param(256, "f4", MEDIAN, {}, False, False, marks=slow),
+        pytest.param(5003, "u1", SEVERAL, NARROW, False, True, marks=slow),
+        pytest.param(5003, "f2", SEVERAL._replace(indexed=True), NARROW, False, False, marks=slow),
+        pytest.param(9001, "i8", SEVERAL, TEAM | {"block_n": 0}, True, False, marks=slow),
+        pytest.param(9001, "f8", Ranks.kth(9001), TEAM, False, True, marks=slow),
+        pytest.param(20011, "f4", Ranks.kth(7000), FILTER, False, True, marks=slow),
+        pytest.param(20011, "i1", MEDIAN, FILTER | {"share_bytes": 256}, False, False, marks=slow),
+        pytest.param(300_007, "f4", SEVERAL, {}, False, False, marks=slow),
+    ],
+)
+def test_picking(backend, monkeypatch, n, dtype, ranks, changes, across, masked):
+    monkeypatch.setattr(tuning, "TUNING", tuning.TUNING._replace(**changes))
+    x = mixed_rows(8, n, dtype)
+    order, where = order_for(x.dtype, largest=False), mask_for(x) if masked else None
+    bits = order.bits(x)
+    expected = sorted_out(bits, where, order, ranks)
+    # A team needs few rows.
+    for rows in np.arange(10).reshape(5 if "share_bytes" in changes else 1, -1):
+        operands = (laid_out(backend, a if a is None else a[rows], across) for a in (bits, where))
+        found = backend.module.pick(*operands, order, ranks)
+        assert (found.positions is not None) == ranks.indexed
+        for ours, theirs in zip(found, expected, strict=True):
+            if ours is not None:
+                np.testing.assert_array_equal(backend.get(ours)[0], theirs[rows])
+
+
+@slow
+def test_more_places_than_one_launch_takes(backend):
+    x, q = make("normal", (3, 2000), "f4"), np.linspace(0, 1, picking.MOST_PLACES + 9)
+    wanted = quantiles.quantiles_for(tuple(q), "linear", True, x.dtype)
+    rows = backend.put(wanted.order.bits(x))[None]
+    picked = backend.module.pick(rows, None, wanted.order, wanted.ranks())
+    values, _ = backend.module.interpolate(picked, 2000, wanted, False)
+    expected = np.quantile(x.astype("f8"), q, axis=1).astype("f4")
+    np.testing.assert_array_equal(backend.get(values)[:, 0], expected)
+
+
+@pytest.mark.parametrize(
+    ("n", "dtype", "across", "masked"),
+    [
+        (1024, "f4", False, False),
+        (701, "f8", True, True),
+        pytest.param(5003, "f2", False, True, marks=slow),
+        pytest.param(701, "i4", True, False, marks=slow),
+    ],
+)
+def test_marking(backend, n, dtype, across, masked):
+    x = mixed_rows(10, n, dtype)
+    order, where = order_for(x.dtype, by_magnitude=masked), mask_for(x) if masked else None
+    bits, k = order.bits(x), n // 3
+    cut = Picked(*(backend.put(a)[None] for a in sorted_out(bits, where, order, Ranks.kth(k))))
+    operands = [laid_out(backend, a, across) for a in (bits, where, np.ones(x.shape, bool))]
+    backend.module.mark(*operands[:2], order, cut, operands[2])
+    within = np.ones(x.shape, bool) if where is None else where
+    expected = (np.lexsort((~order.keys(bits), ~within)).argsort() < k) & within
+    np.testing.assert_array_equal(backend.get(operands[2])[0], expected)
+
+
+@pytest.mark.parametrize(
+    ("n", "dtype", "across", "bins"),
+    [
+        (3001, "f4", False, 65536),
+        pytest.param(333, "f8", True, 16, marks=slow),
+        pytest.param(3001, "u1", False, 16, marks=slow),
+    ],
+)
+def test_counting(backend, n, dtype, across, bins):
+    x = mixed_rows(8, n, dtype)
+    order, where = order_for(x.dtype), mask_for(x)
+    bits = order.bits(x)
+    depths, positions = (~order.keys(bits)).astype(np.uint64), np.arange(n) * 3 + 100
+    # Each row gets an interval of depths, one of the positions of a depth, and an empty one.
+    ends = np.sort(depths, -1)[:, [n // 5, n // 2]].tolist()
+    table = [
+        [
+            (low, high, max((high - low).bit_length() - bins.bit_length() + 1, 0), 0, 0),
+            (200, 1000, 6, 1, high),
+            (1, 0, 0, 0, 0),
+        ]
+        for low, high in ends
+    ]
+    intervals = Intervals(*map(backend.put, np.moveaxis(np.array(table, np.uint64), -1, 0).copy()))
+    rows = laid_out(backend, bits, across)
+    found = empty_tally(rows, len(x), 3, bins)
+    operands = rows, laid_out(backend, where, across), order, intervals, backend.put(positions)
+    backend.module.tally(*operands, found)
+    counts, ends, totals = map(backend.get, found)
+
+    np.testing.assert_array_equal(totals[:, 0], where.sum(-1))
+    for row, i in np.ndindex(len(x), 3):
+        first, last, shift, tied, depth = table[row][i]
+        values = (
+            positions[where[row] & (depths[row] == depth)] if tied else depths[row, where[row]]
+        ).tolist()
+        inside = [value for value in values if first <= value <= last]
+        expected = np.bincount([(value - first) >> shift for value in inside], minlength=bins)
+        np.testing.assert_array_equal(counts[row, i], expected)
+        assert [ends[row, i, 0], ~ends[row, i, 1]] == [
+            min(inside, default=NONE),
+            max(inside, default=0),
+        ]
+        if i == 0 and (beyond := [value for value in values if value > last]):
+            assert ends[row, i, 2] == min(beyond)
+
+
+@pytest.mark.parametrize(
+    "dtype", [d if d == "f4" else pytest.param(d, marks=slow) for d in GPU_DTYPES], ids=str
+)
+def test_interpolation_gives_the_same_bits(backend, dtype):
+    if backend.module is cpu:
+        pytest.skip("the CPU's is the reference")
+    order = order_for(dtype, largest=False)
+    x = np.concatenate([make(p, (50, 9), dtype) for p in ("bits", "edges", "half-nan")])
+    for method in quantiles.METHODS:
+        wanted = quantiles.quantiles_for((0, 0.25, 0.3, 0.5, 0.99, 1), method, "e" in method, dtype)
+        picked = sorted_out(order.bits(x), None, order, wanted.ranks())
+        expected = quantiles.interpolate(picked, 9, wanted, True)
+        found = gpu.interpolate(Picked(*map(backend.put, picked)), 9, wanted, True)
+        for ours, theirs in zip(found, expected, strict=True):
+            assert ours.dtype == theirs.dtype
+            assert backend.get(ours.view(f"u{ours.itemsize}")).tobytes() == theirs.tobytes()
+
+
+@pytest.mark.parametrize(
+    ("card", "dtype"),
+    [
+        pytest.param(*case, marks=slow)
+        for case in [
+            ("sm_75", "f8"),
+            ("sm_86", "i1"),
+            ("sm_90", "f4"),
+            ("sm_120", ml_dtypes.bfloat16),
+        ]
+    ],
+)
+def test_every_kernel_compiles_and_fits_shared_memory(monkeypatch, card, dtype):
+    launches = {}
+    monkeypatch.setattr(launching, "describe", lambda: CARDS[card])
+    monkeypatch.setattr(
+        launching, "launch", lambda k, _, shared, *rest: launches.update({k: shared})
+    )
+    wanted = quantiles.quantiles_for(tuple(np.linspace(0, 1, 99)), "linear", True, np.dtype(dtype))
+    order = wanted.order
+    for shape, ranks in [
+        ((9, 20), MEDIAN),
+        ((1, 1 << 25), Ranks.kth(10**6)),
+        ((1, 1 << 25), wanted.ranks(indexed=True)),
+        ((2048, 1 << 14), wanted.ranks(indexed=True)),
+        ((1 << 14, 2048), MEDIAN),
+    ]:
+        rows = np.empty(shape, order.unsigned)[None]
+        rows = rows.swapaxes(1, 2) if ranks is MEDIAN and shape[0] > 9 else rows
+        picked = gpu.pick(rows, None, order, ranks)
+    gpu.mark(rows, None, order, picked._replace(positions=picked.counts), np.empty_like(rows, bool))
+    gpu.interpolate(picked, 0, wanted._replace(q=(0.5,)), False)
+    intervals = Intervals(*[np.empty((1, 1), np.uint64)] * 5)
+    gpu.tally(rows[:, :1], None, order, intervals, 0, empty_tally(rows, 1, 1, 65536))
+
+    assert {k.function for k in launches} == {p.stem for p in nvrtc.DIRECTORY.glob("ranks/*.cu")}
+    for kernel, shared_bytes in launches.items():
+        cubin = compiled(nvrtc.source_of(kernel), card)
+        needed = static_shared_bytes(cubin, kernel.function) + shared_bytes
+        assert needed <= CARDS[card].shared_bytes, kernel
