@@ -7,6 +7,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from dtopk.cuda_driver import on_gpu
+
 # NumPy, CuPy and Dask arrays share their methods, but no type that a checker could follow.
 Array: TypeAlias = Any
 Pair: TypeAlias = tuple[Array, Array]
@@ -63,7 +65,7 @@ def namespace(x: Array) -> Any:
 
 def on_device_of(x: Array) -> AbstractContextManager[Any]:
     """Makes the GPU that holds `x`, if one does, the current one."""
-    return x.device if is_cupy(x) else nullcontext()
+    return on_gpu(x.data.device_id) if is_cupy(x) else nullcontext()
 
 
 def is_array(x: Any) -> bool:

@@ -246,7 +246,7 @@ class SelectK:
         cuda, buffers = sys.modules["cupy"].cuda, buffers_for(x)
         if stream is not None or self._ordinal != cuda.runtime.getDevice():
             with ExitStack() as context:
-                context.enter_context(cuda.Device(self._ordinal))
+                context.enter_context(buffers.on_gpu(self._ordinal))
                 if stream is not None:
                     context.enter_context(buffers.on_stream(_handle_of(stream)))
                 return self._run_on_gpu(x, out, None, workspace, starts, lengths)

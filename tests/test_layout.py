@@ -28,6 +28,7 @@ LAYERS = [
     {"cpu", "gpu"},
     {"core"},
     {"arrays"},
+    {"cuda_driver"},
 ]
 DEPTH = {part: depth for depth, layer in enumerate(LAYERS) for part in layer}
 MODULES = sorted(path.relative_to(ROOT / "dtopk") for path in (ROOT / "dtopk").rglob("*.py"))

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from dtopk.arrays import Array, is_dask, is_masked
 from dtopk.core.containers import as_array
+from dtopk.cuda_driver import on_gpu
 from dtopk.frameworks.kinds import is_foreign
 
 
@@ -48,7 +49,8 @@ class ForeignBridge(Bridge):
 
     def __enter__(self) -> Self:
         if (gpu := self.gpu()) is not None:
-            self.entered.enter_context(load_cupy().cuda.Device(gpu))
+            load_cupy()
+            self.entered.enter_context(on_gpu(gpu))
         return self
 
     def __exit__(self, *error: object) -> None:

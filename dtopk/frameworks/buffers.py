@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dtopk import cuda_driver
 from dtopk.arrays import Array, TopK, is_cupy, is_masked, namespace
 from dtopk.core import operands
 from dtopk.frameworks.borrowing import load_cupy
@@ -49,6 +50,9 @@ def bounds(name: str, value: Any, x: Array) -> Array:
     value = operands.integers(name, value, x)
     operands.check_broadcasts(name, value, x.shape[:-1], "the batch")
     return as_integers(x, value, x.shape[:-1])
+
+
+on_gpu = cuda_driver.on_gpu
 
 
 def current_stream(x: Array) -> int:

@@ -4,8 +4,8 @@ import ctypes
 import struct
 import sys
 from collections.abc import Callable
-from functools import cache
-from typing import Any
+
+from dtopk import cuda_driver
 
 # A `CUlaunchConfig`: the grid, the block, shared bytes; then the stream; then the attributes.
 _SHAPE, _ATTRIBUTES = struct.Struct("7I4x"), struct.Struct("QI4x")
@@ -37,7 +37,7 @@ def launcher(
     if cooperative or starts_early:
         attribute = _COOPERATIVE if cooperative else _PROGRAMMATIC_STREAM_SERIALIZATION
         attributes = _ATTRIBUTES.pack(ctypes.addressof(attribute), 1)
-    handle, launch_kernel = ctypes.c_void_p(function), _launch_kernel()
+    handle, launch_kernel = ctypes.c_void_p(function), cuda_driver.library().cuLaunchKernelEx
     address_of, by_reference = ctypes.c_char_p, ctypes.byref
 
     def run(stream: bytes, pointers: bytes) -> None:
@@ -48,12 +48,6 @@ def launcher(
                 cuda.runtime.setDevice(ordinal)
                 cuda.runtime.free(0)
                 status = launch_kernel(config, handle, arguments, None)
-            if status:
-                raise cuda.driver.CUDADriverError(status)
+            cuda_driver.check(status)
 
     return run
-
-
-@cache
-def _launch_kernel() -> Any:
-    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1").cuLaunchKernelEx

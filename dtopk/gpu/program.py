@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache, lru_cache, partial
 from typing import Any
 
+from dtopk.cuda_driver import on_gpu
 from dtopk.gpu import driver, nvrtc, strategy
 from dtopk.gpu.nvrtc import Kernel
 from dtopk.gpu.params import pack, pack_pointers
@@ -130,7 +131,7 @@ def _load_all(kernels: set[Kernel], ordinal: int) -> None:
 def _load(kernel: Kernel, ordinal: int) -> None:
     import cupy
 
-    with cupy.cuda.Device(ordinal):
+    with on_gpu(ordinal):
         raw = cupy.RawKernel(nvrtc.source_of(kernel), kernel.function, nvrtc.options(kernel.target))
         raw.max_dynamic_shared_size_bytes = describe(ordinal).shared_bytes - raw.shared_size_bytes
         # A function that another thread has loaded meanwhile may be in use, and must stay alive.

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from dtopk.arrays import Array
+from dtopk.arrays import Array, on_device_of
 from dtopk.core import checks, config
 from dtopk.core.boxes import Box, counted_from, extent
 from dtopk.io.shards.concatenated import Concatenated
@@ -61,7 +61,7 @@ def _copy(joined: Concatenated, box: Box, target: Array) -> None:
     import cupy
     import cupyx
 
-    with target.device, _stream(threading.get_ident(), target.device.id) as stream:
+    with on_device_of(target), _stream(threading.get_ident(), target.device.id) as stream:
         empty = cupyx.empty_pinned if target.nbytes <= MOST_PINNED_BYTES else np.empty
         staged = empty(target.shape, target.dtype)
         if joined.read_into(box, staged.view(joined.dtype)) is not None:

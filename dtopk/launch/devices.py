@@ -4,10 +4,20 @@ import os
 import sys
 from contextlib import suppress
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, NamedTuple
 
 DEVICES = ("auto", "cpu", "gpu")
 _INSTALL = "pip install 'dtopk[cuda13]', or 'dtopk[cuda12]' with a CUDA 12 driver"
+
+
+class _Card(NamedTuple):
+    number: int
+    uuid: str
+    capability: int
+    instances: list[str]  # into which MIG has split it
+
+    def is_called(self, name: str) -> bool:
+        return name == str(self.number) or self.uuid.startswith(name)
 
 
 def why_no_gpu(for_workers: bool = False) -> str | None:
@@ -38,12 +48,16 @@ def gpus_for_workers() -> list[str]:
     """The GPUs that can each have a worker, as CUDA_VISIBLE_DEVICES names them."""
     if why_no_gpu(for_workers=True):
         return []
-    # CUDA shows a process only one of the instances into which MIG has split a card.
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    names = [name.strip() for name in visible.split(",")] if visible else _mig_instances()
-    if instances := [name for name in names if name.startswith("MIG-")]:
-        return instances
-    names = names or [str(ordinal) for ordinal in range(gpu_count())]
+    names = [name.strip() for name in visible.split(",")] if visible else []
+    if not names or any(name.startswith("MIG-") for name in names):
+        # Once MIG has split a card, CUDA shows a process only some GPUs. NVML shows all.
+        cards = _cards_in_nvml()
+        names = names or [name for card in cards for name in card.instances or [card.uuid]]
+        if any(name.startswith("MIG-") for name in names):
+            unfit = [card for card in cards if card.instances or card.capability < _oldest()]
+            return [name for name in names if not any(card.is_called(name) for card in unfit)]
+    names = names if visible else [str(ordinal) for ordinal in range(gpu_count())]
     return [name for ordinal, name in enumerate(names[: gpu_count()]) if not _why_too_old(ordinal)]
 
 
@@ -75,18 +89,31 @@ def _why_too_old(ordinal: int) -> str | None:
 
     card = cupy.cuda.runtime.getDeviceProperties(ordinal)
     capability = 10 * card["major"] + card["minor"]
-    oldest = 75 if cupy.cuda.runtime.runtimeGetVersion() >= 13000 else 70
-    if capability >= oldest:
+    if capability >= (oldest := _oldest()):
         return None
     remedy = "; 'dtopk[cuda12]' still compiles for it" if capability >= 70 else ""
     return f"the {card['name'].decode()} is sm_{capability}, older than sm_{oldest}{remedy}"
 
 
-def _mig_instances() -> list[str]:
+def _oldest() -> int:
+    import cupy
+
+    return 75 if cupy.cuda.runtime.runtimeGetVersion() >= 13000 else 70
+
+
+def _cards_in_nvml() -> list[_Card]:
     import pynvml  # which comes with dask-cuda
 
+    cards = []
     with suppress(pynvml.NVMLError):  # a container may have CUDA without NVML
-        from dask_cuda.utils import get_gpu_count_mig
-
-        return list(get_gpu_count_mig(return_uuids=True)[1])
-    return []
+        pynvml.nvmlInit()
+        for number in range(pynvml.nvmlDeviceGetCount()):
+            card, instances = pynvml.nvmlDeviceGetHandleByIndex(number), []
+            with suppress(pynvml.NVMLError):  # not every card has MIG
+                for slot in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(card)):
+                    with suppress(pynvml.NVMLError):  # nor is every slot in use
+                        instances.append(pynvml.nvmlDeviceGetMigDeviceHandleByIndex(card, slot))
+            major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(card)
+            uuid, *uuids = map(pynvml.nvmlDeviceGetUUID, [card, *instances])
+            cards.append(_Card(number, uuid, 10 * major + minor, uuids))
+    return cards

@@ -21,7 +21,7 @@ def select(
     if is_masked(x):
         return masked.select(x, axes, query, start, within)
     if is_on_other_gpu(x):
-        with x.device:
+        with on_device_of(x):
             return select(x, axes, query, start, within)
     bits = query.order.bits(x)
     if within is None:

@@ -3,6 +3,7 @@
 import ctypes
 import hashlib
 import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -15,9 +16,12 @@ CUDA, TENSOR_CORES = (
     Path(__file__).with_name(name).read_text() for name in ("cuda.hpp", "tensor_cores.hpp")
 )
 ENTRY_POINT = """
+template <class Params> void call(void (*kernel)(Params), const void* params) {
+  kernel(*static_cast<const Params*>(params));
+}
 extern "C" __attribute__((visibility("default")))
 void launch(const void* params, unsigned blocks, unsigned shared_bytes, int cooperative) {
-  const auto kernel = [](const void* params) { %s(*static_cast<const %s*>(params)); };
+  const auto kernel = [](const void* params) { call(%s, params); };
   emulator::launch(kernel, params, blocks, shared_bytes, cooperative);
 }
 """
@@ -25,7 +29,6 @@ FLAGS = "-std=c++17 -O1 -shared -fPIC -fvisibility=hidden -fno-strict-aliasing -
 UNFUSED = "-ffp-contract=off"
 # A misaligned load or an overlong shift works on a CPU, and would not on a GPU.
 TRAPS = "-fsanitize=alignment,shift-exponent -fsanitize-undefined-trap-on-error"
-ARGUMENTS = {"neighbors": "Search", "ranks": "RankParams"}
 GUARD = 256
 FURTHER_INPUTS = POINTERS[POINTERS.index("workspace") + 1 :]
 
@@ -65,16 +68,13 @@ class Emulator:
         return [buffer.array for buffer in buffers]
 
     def launch(self, kernel, params, blocks, shared_bytes, cooperative=False):
-        self._library(kernel).launch(params, blocks, shared_bytes, cooperative)
+        library = self.compiled(nvrtc.source_of(kernel), kernel.function)
+        library.launch(params, blocks, shared_bytes, cooperative)
 
-    def _library(self, kernel):
-        is_search = kernel.name.startswith("neighbors/")
-        text = f"#define THREADS {dict(kernel.macros)['THREADS']}\n{CUDA}{TENSOR_CORES * is_search}"
-        text += nvrtc.source_of(kernel)
-        text += ENTRY_POINT % (
-            kernel.function,
-            ARGUMENTS.get(kernel.name.split("/")[0], "KernelParams"),
-        )
+    def compiled(self, source, function):
+        is_search, threads = '"neighbors/' in source, re.search("#define THREADS .*", source)[0]
+        text = f"{threads}\n{CUDA}{TENSOR_CORES * is_search}{source}"
+        text += ENTRY_POINT % function
         path = self.build_directory / f"{hashlib.sha256(text.encode()).hexdigest()}.so"
         if not path.exists():
             unfinished = path.with_suffix(f".{os.getpid()}")

@@ -17,19 +17,34 @@ SEVEN = [f"MIG-{number}" for number in range(7)]
 @pytest.fixture
 def machine(monkeypatch):
     def install(cards, cuda=13000, mig=(), visible=""):
+        """`mig` are the instances of the first card."""
+
         def properties(ordinal):
             return dict(zip(("name", "major", "minor"), cards[ordinal], strict=True))
 
+        def instance(card, slot):
+            if card or slot >= len(mig):
+                raise OSError("not found")
+            return mig[slot]
+
         runtime = SimpleNamespace(
-            getDeviceCount=cards.__len__,
+            getDeviceCount=lambda: 1 if mig else len(cards),
             getDeviceProperties=properties,
             runtimeGetVersion=lambda: cuda,
         )
         modules = {
             "cupy": {"cuda": SimpleNamespace(runtime=runtime)},
-            "pynvml": {"NVMLError": OSError},
+            "pynvml": {
+                "NVMLError": OSError,
+                "nvmlInit": lambda: None,
+                "nvmlDeviceGetCount": cards.__len__,
+                "nvmlDeviceGetHandleByIndex": int,
+                "nvmlDeviceGetMaxMigDeviceCount": lambda card: 7,
+                "nvmlDeviceGetMigDeviceHandleByIndex": instance,
+                "nvmlDeviceGetCudaComputeCapability": lambda card: cards[card][1:],
+                "nvmlDeviceGetUUID": lambda card: card if card in mig else f"GPU-{card}abc",
+            },
             "dask_cuda": {"CUDAWorker": cuda_worker},
-            "dask_cuda.utils": {"get_gpu_count_mig": lambda return_uuids: (len(mig), mig)},
         }
         for name, members in modules.items():
             module = SimpleNamespace(__spec__=ModuleSpec(name, None), **members)
@@ -70,6 +85,15 @@ def test_each_mig_instance_gets_a_worker(machine):
     assert gpus_of_workers(2) == SEVEN[3:5]
     with pytest.raises(ValueError, match="has 2"):
         gpus_of_workers(3)
+
+
+def test_whole_cards_get_workers_beside_mig_instances(machine):
+    machine([A100, T4, A100], mig=SEVEN[:1], visible="GPU-1a,GPU-2abc,MIG-0")
+    assert gpus_of_workers() == ["GPU-1a", "GPU-2abc", "MIG-0"]
+    machine([A100, V100, T4], mig=SEVEN[:2])
+    assert gpus_of_workers() == ["MIG-0", "MIG-1", "GPU-2abc"]
+    machine([A100, V100, T4], mig=SEVEN[:2], visible="MIG-1,1,2")
+    assert gpus_of_workers() == ["MIG-1", "2"]
 
 
 def test_one_gpu_needs_no_dask_cuda(machine, monkeypatch):

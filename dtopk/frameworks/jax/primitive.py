@@ -3,7 +3,7 @@
 This is the only user of `buffer_callback`, which JAX means to replace.
 """
 
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import jax
@@ -60,15 +60,18 @@ def _on_the_cpu(model: Array, x: Array, *limits: Array, names: Any, **options: A
 
 def _on_a_gpu(model: Array, x: Array, *limits: Array, names: Any, **options: Any) -> Any:
     within, current_gpu = names.unflatten(limits), load_cupy().cuda.runtime.getDevice
-    call_on = cache(partial(call_cache.OnGpu, layout=_layout_of(x, within), **options))
-    call = call_on(jax.local_devices(backend="cuda")[0].local_hardware_id)
+    # XLA may run the program on any of the cards, and unlike cards need unlike workspaces.
+    layout, gpus = _layout_of(x, within), jax.local_devices(backend="cuda")
+    ordinals = [gpu.local_hardware_id for gpu in gpus]
+    calls = {ordinal: call_cache.OnGpu(ordinal, layout, **options) for ordinal in ordinals}
 
     def run(context: Any, out: Any, x: Any, within: Within) -> None:
-        call_on(current_gpu()).run(context.stream, *map(_address_of, (x, *out, *within)))
+        calls[current_gpu()].run(context.stream, *map(_address_of, (x, *out, *within)))
 
     bits = x.view(np.uint16) if x.dtype.name == "bfloat16" else x  # which has no typestr
-    results = [jax.ShapeDtypeStruct(call.shape, a.dtype) for a in (bits, model)]
-    workspace = jax.ShapeDtypeStruct((max(call.workspace_bytes, 1),), np.uint8)
+    results = [jax.ShapeDtypeStruct(calls[ordinals[0]].shape, a.dtype) for a in (bits, model)]
+    workspace_bytes = max(1, *(call.workspace_bytes for call in calls.values()))
+    workspace = jax.ShapeDtypeStruct((workspace_bytes,), np.uint8)
     values, indices, _ = buffer_callback(run, [*results, workspace])(bits, within)
     return values.view(x.dtype), indices
 

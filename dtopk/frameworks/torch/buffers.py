@@ -46,6 +46,10 @@ def bounds(name: str, value: Any, x: Tensor) -> Tensor:
         return bridge.wrap(buffers.bounds(name, value, bridge.borrow(x)))
 
 
+def on_gpu(ordinal: int) -> Any:
+    return torch.cuda.device(ordinal)  # which also leaves an unused GPU without a context
+
+
 def current_stream(x: Tensor) -> int:
     handle: int = torch._C._cuda_getCurrentRawStream(x.get_device())
     return handle
