@@ -65,6 +65,7 @@ def namespace(x: Array) -> Any:
 
 def on_device_of(x: Array) -> AbstractContextManager[Any]:
     """Makes the GPU that holds `x`, if one does, the current one."""
+    x = x.data if _kind_of(x.__class__) == "cupyx.scipy.sparse" else x
     return on_gpu(x.data.device_id) if is_cupy(x) else nullcontext()
 
 

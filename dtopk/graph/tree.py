@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from dask.task_spec import List, TaskRef
 
-from dtopk.arrays import Array
+from dtopk.arrays import Array, on_device_of
 from dtopk.core import checks, config
 from dtopk.core.boxes import Box, extent
 from dtopk.graph.tasks import Graph
@@ -88,15 +88,19 @@ def select(
         (load(*own) if load else own, at)
         for load, at, own in zip(loads, places, arguments, strict=True)
     )
-    return reduction.fold(chunks, [], in_order, width)
+    # Dask's threads start on GPU 0, wherever the chunks are.
+    with on_device_of(arguments[0][0] if arguments[0] else None):
+        return reduction.fold(chunks, [], in_order, width)
 
 
 def merge(reduction: Reduction, in_order: bool, *states: State) -> State:
-    return reduction.combine(states, in_order)
+    with on_device_of(states[0][0]):
+        return reduction.combine(states, in_order)
 
 
 def finalize(
     reduction: Reduction, in_order: bool, rows: Box, on_host: bool, *states: State
 ) -> tuple[Array, ...]:
-    state = reduction.combine(states, in_order) if len(states) > 1 else states[0]
-    return tuple(sendable(x, on_host) for x in reduction.finalize(state, rows))
+    with on_device_of(states[0][0]):
+        state = reduction.combine(states, in_order) if len(states) > 1 else states[0]
+        return tuple(sendable(x, on_host) for x in reduction.finalize(state, rows))

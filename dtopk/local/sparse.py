@@ -6,7 +6,6 @@ formats the entries of a group stand in the order of their positions, so ties ne
 
 import math
 import sys
-from contextlib import nullcontext
 
 import numpy as np
 
@@ -25,7 +24,7 @@ def select(x: Array, axes: tuple[int, ...], query: Query, within: Within | None)
         raise TypeError("approximate top-k takes no sparse array; use topk")
     batch = tuple(size for axis, size in enumerate(x.shape) if axis not in axes)
     query = query._replace(k=min(query.length, math.prod(x.shape[axis] for axis in axes)))
-    with on_device_of(x.data) if is_on_gpu(x) else nullcontext():
+    with on_device_of(x):
         if within is not None:
             found = _select_within(_as_matrix(x, axes), x.shape, axes, query, within)
         elif axes == (0, 1) and x.ndim == 2:
@@ -38,7 +37,7 @@ def select(x: Array, axes: tuple[int, ...], query: Query, within: Within | None)
 def select_in_groups(x: Array, axis: int, query: Query, grouping: Grouping) -> Candidates:
     count, groups, offsets = grouping
     shape = (*x.shape[:axis], *x.shape[axis + 1 :], count, query.length)
-    with on_device_of(x.data) if is_on_gpu(x) else nullcontext():
+    with on_device_of(x):
         entries = _as_matrix(x, (axis,)).tocoo(copy=False)
         data, xp = entries.data, namespace(entries.data)
         if groups is None:

@@ -13,9 +13,9 @@ import pytest
 
 import dtopk
 from dtopk import cuda_driver
-from dtopk.call_cache import Exact
 from dtopk.core.order import order_for
 from dtopk.core.query import Query, Within
+from dtopk.core.requests import Exact
 from dtopk.gpu import program
 from dtopk.gpu.neighbors import card
 from dtopk.gpu.recipe import Problem
@@ -27,7 +27,7 @@ from tests.neighbors import vectors
 from tests.strategies import make
 
 L4, H100 = Device(58, 1536, 99 << 10, 89), Device(132, 2048, 227 << 10, 90)
-REMEMBER_DEVICES = "dtopk.gpu", "dtopk.cuda_driver", "dtopk.call_cache", "dtopk.frameworks"
+REMEMBER_DEVICES = "dtopk.gpu", "dtopk.cuda_driver", "dtopk.local", "dtopk.frameworks"
 X = make("ties", (3, 200), np.float32)
 BEST = oracle.topk(X, 5)
 
@@ -89,7 +89,8 @@ def test_each_card_gets_its_own_kernels(machine):
 
 def test_the_threads_of_dask_start_on_gpu_0(machine):
     lazy = da.from_array(X, chunks=(3, 100)).map_blocks(put, meta=put(X[:0, :0]))
-    (result,) = da.compute(dtopk.topk(lazy, 5), scheduler="threads")
+    on_host = [x.map_blocks(oracle.to_host, meta=np.empty(0, x.dtype)) for x in dtopk.topk(lazy, 5)]
+    result = da.compute(*on_host, scheduler="threads")
     assert machine.contexts == {1}
     oracle.assert_same(result, BEST)
 
