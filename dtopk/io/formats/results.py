@@ -1,5 +1,6 @@
 """What a reader must know of the Zarr stores that our own jobs write."""
 
+from collections.abc import Mapping
 from typing import Any
 
 # A field of the root's metadata until there is a result. Zarr's readers refuse it by this name.
@@ -16,7 +17,9 @@ def is_result(group: Any) -> bool:
     return True
 
 
-def holds_winners(name: str, dims: tuple[str, ...]) -> bool:
+def holds_winners(name: str, dims: tuple[str, ...], attributes: Mapping[str, Any]) -> bool:
     """Whether a job wrote this array of a result, and so left out none of its chunks."""
+    if isinstance(attributes.get("_FillValue"), str):  # xarray wrote this copy, and skips NaN
+        return False
     has_ranks = any(dim.partition("_")[0] == "nth" for dim in dims)
     return name in ("values", "indices") or (has_ranks and name not in dims)

@@ -118,7 +118,7 @@ def _dense(place: Place, key: str | None, name: str, data: Any, group: Any, labe
     source = replace(source_of(place, key, data), decoding=decoding)
     is_result = isinstance(group, zarr.Group) and results.is_result(group)
     if is_result and isinstance(source, ZarrChunks):
-        source = replace(source, is_whole=results.holds_winners(name, entry.dims or ()))
+        source = replace(source, is_whole=results.holds_winners(name, entry.dims or (), data.attrs))
     return Shard(source, entry.dims, entry.attrs, coords, file_attrs, name)
 
 

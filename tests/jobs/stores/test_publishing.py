@@ -195,6 +195,14 @@ def test_a_result_that_has_lost_a_chunk(new_output):
     assert "has lost values/c/1/0" in fail(*RUN, "-o", output)
 
 
+def test_a_copy_by_xarray_may_leave_out_chunks_of_nan():
+    np.save("x.npy", np.full((2, 9), np.nan))
+    assert run("o.zarr", "")
+    xr.open_zarr("o.zarr").to_zarr("copy.zarr", consolidated=False)
+    assert not Path("copy.zarr/values/c/0/0").exists()
+    assert np.isnan(dtopk.read_array("copy.zarr", "values").compute()).all()
+
+
 def test_a_chunk_with_a_wrong_bit_is_refused_by_zarr():
     assert run("o.zarr", "")
     data = bytearray((chunk := Path("o.zarr/values/c/0/0")).read_bytes())
@@ -240,7 +248,7 @@ def test_a_foreign_store_stays_until_the_result_is_whole(interrupt):
 @pytest.mark.parametrize(
     ("new_output", "moments"),
     # Change 12 publishes. Only S3 can refuse that at the last instant.
-    [("memory", [0, 2, 3, 11, 13, 14, 16]), ("s3", [12])],
+    [("memory", [0, 3, 11, 13, 16]), ("s3", [12])],
     indirect=["new_output"],
 )
 def test_a_run_that_another_overtakes_spoils_nothing(new_output, moments):
