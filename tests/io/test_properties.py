@@ -116,6 +116,7 @@ def test_hdf5(data):
     shape, dtype = writer.shape(), writer.dtype(*NUMBERS, "f2", "?")
     properties = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
     limits, layout = shape, writer.one_of("chunked", "chunked", "chunked", "contiguous", "compact")
+    is_resized = False
     if layout == "chunked":
         properties.set_chunk(tuple(map(min, writer.shape(len(shape), 6), shape)))
         limits = tuple(writer.one_of(n, h5py.h5s.UNLIMITED, n + 7) for n in shape)
@@ -124,6 +125,8 @@ def test_hdf5(data):
             getattr(properties, name)()
         if writer.maybe():
             skip_filters_at_the_edges(properties)
+        else:  # HDF5 itself fails at resizing some of those
+            is_resized = writer.maybe()
     elif layout == "compact":
         properties.set_layout(h5py.h5d.COMPACT)
     if writer.maybe():
@@ -138,7 +141,7 @@ def test_hdf5(data):
         x = h5py.Dataset(h5py.h5d.create(file.id, b"x", kind, space, properties))
         for part in writer.parts(shape):
             x[part] = writer.numbers(shape, dtype)[part]
-        if layout == "chunked" and writer.maybe():
+        if is_resized:
             x.resize(tuple(map(min, writer.shape(len(shape)), limits)))
     with h5py.File("case/x.h5") as file:
         expected = file["x"][...]

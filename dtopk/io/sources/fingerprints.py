@@ -13,10 +13,8 @@ from dtopk.io.storage.endings import zarr_metadata
 from dtopk.io.storage.errors import blaming
 from dtopk.io.storage.paths import Place
 from dtopk.io.storage.redaction import redacted
+from dtopk.io.storage.versions import version_in
 
-# Each kind of server has its own name for a version, or for a time. The first found counts.
-_VERSIONS = ("ETag", "etag", "generation", "sha", "blob_id", "md5Hash", "Content-MD5", "Digest")
-_TIMES = ("LastModified", "last_modified", "Last-Modified", "updated", "mtime", "created")
 _SAMPLE_BYTES = 1 << 16
 
 
@@ -116,8 +114,7 @@ def _remote_marks(place: Place) -> Iterator[str]:
         url = place.root.rpartition("::")[2]
         place = Place(url, place.options.get(url.partition("://")[0], {}))
     for name, info in sorted(_listing(place).items()):
-        version = next((info[field] for field in _VERSIONS + _TIMES if info.get(field)), "")
-        yield f"{name} {info.get('size')} {version}"
+        yield f"{name} {version_in(info)}"
 
 
 def _listing(place: Place) -> dict[str, Any]:

@@ -22,6 +22,6 @@ def version_of(file: Place) -> str:
 
 
 def version_in(info: dict[str, Any]) -> str:
-    """From what fsspec says of a file."""
+    """From what fsspec says of a file. Result stores record it, so its form must not change."""
     version = next((info[field] for field in _VERSIONS + _TIMES if info.get(field)), "")
     return f"{info.get('size')} {version}"
