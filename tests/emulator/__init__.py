@@ -5,6 +5,7 @@ import hashlib
 import os
 import re
 import subprocess
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -77,7 +78,7 @@ class Emulator:
         text += ENTRY_POINT % function
         path = self.build_directory / f"{hashlib.sha256(text.encode()).hexdigest()}.so"
         if not path.exists():
-            unfinished = path.with_suffix(f".{os.getpid()}")
+            unfinished = path.with_suffix(f".{os.getpid()}-{threading.get_ident()}")
             command = ["g++", *FLAGS.split(), UNFUSED, *TRAPS.split(), f"-I{nvrtc.DIRECTORY}", "-w"]
             subprocess.run(
                 [*command, "-xc++", "-", "-o", unfinished], input=text.encode(), check=True
