@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from dtopk.api import approx_topk, merge, topk
+from dtopk.api import approx_topk, merge, topk, topk_logprobs
 from dtopk.arrays import TopK
 from dtopk.groups import group_topk
 from dtopk.take import take_along_axis
@@ -31,6 +31,7 @@ __all__ = [
     "read_array",
     "take_along_axis",
     "topk",
+    "topk_logprobs",
 ]
 
 # A program that only selects waits for none of these modules, nor for what they import.

@@ -1,4 +1,4 @@
-"""`topk`, `approx_topk` and `merge`, for every kind of array."""
+"""`topk`, `topk_logprobs`, `approx_topk` and `merge`, for every kind of array."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -9,7 +9,7 @@ from dtopk.core import checks, names, requests
 from dtopk.core.categories import as_categories, rankable
 from dtopk.core.containers import lazily, settled
 from dtopk.core.query import Within
-from dtopk.core.requests import Exact, Request
+from dtopk.core.requests import Approximate, Exact, Request
 from dtopk.frameworks import is_tensor, jax_for, torch_for, untraced
 from dtopk.frameworks.bridges import bridge_for
 from dtopk.local import call_cache
@@ -28,6 +28,8 @@ def topk(
     lengths: Any = None,
     starts: Any = None,
     where: Any = None,
+    by_magnitude: bool = False,
+    index_dtype: Any = "int64",
 ) -> TopK:
     """The `k` best entries along `axis`, best first. Equal values go to the lower index.
 
@@ -48,6 +50,9 @@ def topk(
         starts: Integers like `lengths`, by default 0.
         where: Bools that broadcast to `x`. Only its true entries compete, and not missing ones.
             A row whose length or start is missing has no competitors.
+        by_magnitude: True ranks by absolute value. The values keep their signs, x and -x tie, and
+            the least integer of a dtype is the greatest in magnitude. Dates are refused.
+        index_dtype: "int64" or "int32". The latter is refused for rows of more than 2^31 entries.
 
     Returns:
         `values`, and their `indices` in `x`. With `lengths`, `starts`, `where` or a sparse `x`,
@@ -66,7 +71,45 @@ def topk(
     within = None
     if lengths is not None or starts is not None or where is not None:
         within = Within(starts, lengths, where)
-    return _select(x, axis, requests.exact(k, largest, sorted, nan), split_every, within)
+    request = requests.exact(k, largest, sorted, nan, by_magnitude, index_dtype)
+    return _select(x, axis, request, split_every, within)
+
+
+def topk_logprobs(
+    logits: Any,
+    k: int,
+    axis: checks.Axis = -1,
+    *,
+    temperature: float = 1.0,
+    index_dtype: Any = "int64",
+) -> TopK:
+    """The `k` most probable entries of a softmax along `axis`, with their log-probabilities.
+
+    The softmax is normalised while the winners are selected, and is never stored.
+
+    Args:
+        logits: A dense array of floats, of any kind that `topk` takes. `-inf` is an ordinary logit.
+            A row that holds NaN or `+inf`, or only `-inf`, gives NaN values.
+        temperature: Divides the logits. It must be between 1e-30 and 1e30.
+
+    The other arguments are those of `topk`.
+
+    Returns:
+        The `indices` of `topk(logits, k)`, and the `values` of `log_softmax(logits / temperature)`
+        there, in float32, or in float64 for float64. The values can differ between devices and
+        chunkings, but stay within 2e-6 of float64's, absolutely or relatively.
+
+    Raises:
+        TypeError: The logits are sparse or are not floats, or an argument is of the wrong type.
+        ValueError: `k`, `axis` or `temperature` is out of range.
+
+    Example:
+        >>> import dtopk, numpy as np
+        >>> values, indices = dtopk.topk_logprobs(np.log([1, 5, 4]), 2)
+        >>> np.exp(values).round(6).tolist(), indices.tolist()
+        ([0.5, 0.4], [1, 2])
+    """
+    return _select(logits, axis, requests.normalised(k, temperature, index_dtype), None, None)
 
 
 def approx_topk(
@@ -180,7 +223,7 @@ def _select_borrowed(
         limits[name] = names.matched(name, limit, wanted)
     x, categories = rankable(x)
     with bridge_for(x) as bridge:
-        array = bridge.borrow(lazily(x, sized=bool(limits) or not isinstance(request, Exact)))
+        array = bridge.borrow(lazily(x, sized=bool(limits) or isinstance(request, Approximate)))
         borrowed = {name: bridge.borrow(lazily(a, sized=True)) for name, a in limits.items()}
         found = dispatch.select(array, axis, request, within and Within(**borrowed), split_every)
         result = TopK(*map(bridge.wrap, settled(found, x, *limits.values())))

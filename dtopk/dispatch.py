@@ -20,6 +20,7 @@ from dtopk.local.rows import with_answer_at
 from dtopk.local.take import take as take_in_rows
 from dtopk.reductions.base import Reduction
 from dtopk.reductions.groups import GroupRanking
+from dtopk.reductions.logprobs import Logprobs
 from dtopk.reductions.merge import Part, PartRanking
 from dtopk.reductions.ranking import fill_value_of
 from dtopk.reductions.topk import RowRanking
@@ -54,7 +55,8 @@ def select(
 ) -> TopK:
     axes = checks.axes(axis, x.ndim)
     within = within and check_within(x, axes, *within)
-    reduction, operands = RowRanking.of(x, axes, request, within), (x, *(within or ()))
+    ranking, operands = RowRanking.of(x, axes, request, within), (x, *(within or ()))
+    reduction = Logprobs(ranking) if ranking.query.temperature else ranking
     return TopK(*reduce(reduction, operands, checks.result_axis(axis, x.ndim), split_every))
 
 

@@ -74,12 +74,8 @@ class SelectK:
     ) -> None:
         batch, n = checks.integer("batch", batch, minimum=0), checks.integer("n", n, minimum=0)
         k, sorted = checks.count(k, n), checks.flag("sorted", sorted)
-        order = order_for(_as_dtype("dtype", dtype), largest, nan)
-        index_dtype = _as_dtype("index_dtype", index_dtype)
-        if index_dtype not in (np.int32, np.int64):
-            raise ValueError(f"index_dtype must be int32 or int64, got index_dtype={index_dtype}")
-        if n - 1 > np.iinfo(index_dtype).max:
-            raise ValueError(f"index_dtype={index_dtype} cannot hold the indices of n={n}")
+        order = order_for(_as_dtype(dtype), largest, nan)
+        index_dtype = checks.index_dtype(index_dtype, n)
 
         names = str(order.dtype), order.largest, sorted, nan, index_dtype.name
         self._spec = _Spec(batch, n, k, *names)
@@ -315,7 +311,7 @@ def _unpickle(text: str, device: str | int | None) -> SelectK:
     return SelectK.from_json(text, device=device)
 
 
-def _as_dtype(name: str, value: Any) -> np.dtype[Any]:
+def _as_dtype(value: Any) -> np.dtype[Any]:
     import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
 
     if type(value).__module__ == "torch":
@@ -323,7 +319,7 @@ def _as_dtype(name: str, value: Any) -> np.dtype[Any]:
     try:
         dtype: np.dtype[Any] = np.dtype(value)
     except TypeError:
-        raise TypeError(f"{name}={value!r} is not a dtype") from None
+        raise TypeError(f"dtype={value!r} is not a dtype") from None
     return dtype
 
 

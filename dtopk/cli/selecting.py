@@ -109,6 +109,10 @@ def _parse_dims(context: click.Context, option: click.Parameter, texts: Sequence
     help="The axis along which shards are joined.",
 )
 @click.option("--smallest", is_flag=True, help="Keep the smallest entries, not the largest.")
+@click.option("--by-magnitude", is_flag=True, help="Rank by absolute value, and keep the signs.")
+@click.option(
+    "--logprobs", is_flag=True, help="The input holds logits; give the winners' log-probabilities."
+)
 @click.option("--nan", type=click.Choice(NAN_RULES), default="last", help="Where NaN ranks.")
 @click.option(
     "--recall-target",
@@ -142,6 +146,8 @@ def run(
     groupby: str | None,
     concat_axis: int | None,
     smallest: bool,
+    by_magnitude: bool,
+    logprobs: bool,
     nan: str,
     recall_target: float | None,
     override: int | None,
@@ -165,6 +171,12 @@ def run(
     if groupby is not None and not dims:
         raise click.UsageError("--groupby needs --dim")
     options: dict[str, Any] = {"k": k, "largest": not smallest, "nan": nan}
+    if by_magnitude:  # a store records only the flags that are set, so that older ones resume
+        _refuse_beside("by_magnitude", "recall_target")
+        options["by_magnitude"] = True
+    if logprobs:
+        _refuse_beside("logprobs", "smallest", "by_magnitude", "nan", "groupby", "recall_target")
+        options["logprobs"] = True
     if recall_target is not None:
         options |= {
             "recall_target": recall_target,
@@ -240,6 +252,15 @@ def knn(
         return Bare(Searching(first, second, seen, options))
 
     carry_out(ask, **where)
+
+
+def _refuse_beside(name: str, *others: str) -> None:
+    """`name` and `others` are parameters of the running command."""
+    context = click.get_current_context()
+    flags = {parameter.name: parameter.opts[0] for parameter in context.command.params}
+    for other in others:
+        if context.get_parameter_source(other) != ParameterSource.DEFAULT:
+            raise click.UsageError(f"{flags[name]} cannot be combined with {flags[other]}")
 
 
 def _check_outside(output: str | None, inputs: Sequence[str]) -> None:

@@ -4,6 +4,7 @@ import operator
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
 from numpy.exceptions import AxisError
 
 Axis = int | tuple[int, ...] | None
@@ -30,6 +31,27 @@ def count(k: Any, n: float = float("nan")) -> int:
     if number > n:
         raise ValueError(f"k={number} is larger than the row length n={n}")
     return number
+
+
+def index_name(dtype: Any) -> str:
+    """The name of an index dtype, which may be NumPy's, PyTorch's or JAX's."""
+    name = dtype if type(dtype) is str else str(dtype).removeprefix("torch.")
+    if name not in ("int32", "int64"):
+        try:
+            name = str(np.dtype(dtype))
+        except TypeError:
+            raise TypeError(f"index_dtype={dtype!r} is not a dtype") from None
+    if name not in ("int32", "int64"):
+        raise ValueError(f"index_dtype must be int32 or int64, got index_dtype={name}")
+    return name
+
+
+def index_dtype(dtype: Any, n: float) -> np.dtype[Any]:
+    """Checks that `dtype` holds the indices of a row of length `n`, which is NaN if unknown."""
+    name = index_name(dtype)
+    if name == "int32" and n > 1 << 31:
+        raise ValueError(f"index_dtype=int32 cannot hold the indices of n={n}")
+    return np.dtype(name)
 
 
 def axes(axis: Axis, ndim: int) -> tuple[int, ...]:

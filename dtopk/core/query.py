@@ -1,10 +1,11 @@
 """What a call asks for, checked, in the form that every layer below the entry points takes."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dtopk.arrays import Array
+from dtopk.core import softmax
 from dtopk.core.order import Order
 from dtopk.core.windows import Windows
 
@@ -16,6 +17,13 @@ class Query(NamedTuple):
     windows: Windows | None = None  # None asks for the exact answer
     clamped: bool = False  # lets a row of unknown length turn out shorter than k
     padded: bool = False  # lets rows have fewer than k competitors, and end in padding
+    index_dtype: np.dtype[Any] = np.dtype(np.int64)  # of the result; candidates have int64
+    temperature: float = 0  # of the softmax whose logarithms the result holds, if it is not 0
+
+    @property
+    def value_dtype(self) -> np.dtype[Any]:
+        dtype = self.order.dtype
+        return softmax.result_dtype(dtype) if self.temperature else dtype
 
     @property
     def length(self) -> int:

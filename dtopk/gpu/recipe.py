@@ -46,7 +46,7 @@ class Problem(NamedTuple):
     start: int = 0
     limits: Limits | None = None  # with either of these, k may exceed n
     segments: Segments | None = None
-    temperature: float | None = None  # of a softmax, for sorted winners of whole rows
+    temperature: float = 0  # of a softmax over whole rows, if not 0; the winners must be sorted
 
 
 class Launch(NamedTuple):

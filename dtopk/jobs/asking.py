@@ -11,6 +11,7 @@ from dtopk.io.inputs import Input
 from dtopk.jobs.outputs.contents import Bare, Contents
 from dtopk.jobs.spec import Question
 from dtopk.reductions.groups import GroupRanking
+from dtopk.reductions.logprobs import Logprobs
 from dtopk.reductions.topk import RowRanking
 
 
@@ -29,6 +30,8 @@ def along_dims(
     from dtopk.labelled.selection import Selection
 
     labels = data.labels()
+    if "logprobs" in options:  # the units and the valid range were those of the logits
+        labels = labels._replace(attrs={})
     sizes: dict[Any, int] = dict(zip(labels.dims, data.shape, strict=True))
     if len(sizes) < data.ndim:
         raise ValueError(f"{data.path} has the same dimension twice, {labels.dims}; use --axis")
@@ -52,7 +55,8 @@ def along_dims(
 
 def _ranking(data: Input, axes: tuple[int, ...], options: dict[str, Any]) -> Question:
     query = _query(data, axes, options, data.is_sparse)
-    return Question(RowRanking(axes, query, fill_value=_fill_value(data)), [data], options)
+    ranking = RowRanking(axes, query, fill_value=_fill_value(data))
+    return Question(Logprobs(ranking) if query.temperature else ranking, [data], options)
 
 
 def _fill_value(data: Input) -> Any:
@@ -61,7 +65,9 @@ def _fill_value(data: Input) -> Any:
 
 def _query(data: Input, axes: tuple[int, ...], options: dict[str, Any], padded: bool) -> Query:
     k, largest, nan = options["k"], options["largest"], options["nan"]
-    request: requests.Request = requests.exact(k, largest, True, nan)
+    request: requests.Request = requests.exact(k, largest, True, nan, "by_magnitude" in options)
+    if "logprobs" in options:
+        request = requests.normalised(k, 1.0, "int64")
     if "recall_target" in options:
         tuning = options["reduction_input_size_override"], options["seed"]
         request = requests.approximate(k, largest, nan, options["recall_target"], True, *tuning)

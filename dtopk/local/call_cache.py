@@ -6,7 +6,7 @@ checked. It writes the winners into contiguous buffers of the caller's, on the c
 
 import math
 import sys
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -16,7 +16,8 @@ from dtopk.arrays import Array, TopK, is_cupy, is_on_other_gpu
 from dtopk.core import checks
 from dtopk.core.query import Query, Within
 from dtopk.core.requests import Request
-from dtopk.local import candidates, selection
+from dtopk.core.softmax import logprobs
+from dtopk.local import candidates, selection, softmax
 from dtopk.local.rows import last_run
 
 Sizes: TypeAlias = tuple[int, ...]
@@ -55,7 +56,8 @@ class OnCpu:
     ) -> None:
         *batch, n = layout.shape
         self.shape, self._dtype = (*batch, query.length), query.order.dtype
-        self._query, self._index_dtype, self._start = query, index_dtype, start
+        self.dtypes = query.value_dtype, index_dtype
+        self._query, self._start = query, start
         self._kernel: Any = None
         self._calls = 0
         rows = layout.in_three_axes()
@@ -64,6 +66,7 @@ class OnCpu:
             and rows.strides[2] == self._dtype.itemsize
             and 0 < query.length <= n
             and query.windows is None
+            and not query.temperature
             and self._dtype.isnative
             and index_dtype == INDEX
         )
@@ -92,9 +95,14 @@ class OnCpu:
 
     def _select(self, x: Array, within: Within | None) -> TopK:
         query = self._query
-        found = selection.select(x, (x.ndim - 1,), query, self._start, within)
-        bits, indices = candidates.pad(found, query.length, query.order)
-        return TopK(query.order.values(bits), indices.astype(self._index_dtype, copy=False))
+        if query.temperature:
+            bits, indices, _, sums = softmax.select(x, (x.ndim - 1,), query)
+            values = logprobs(bits, sums[..., 0], query.order, query.temperature)
+        else:
+            found = selection.select(x, (x.ndim - 1,), query, self._start, within)
+            bits, indices = candidates.pad(found, query.length, query.order)
+            values = query.order.values(bits)
+        return TopK(values, indices.astype(self.dtypes[1], copy=False))
 
     def _bind(self) -> bool:
         if self._bindable:
@@ -120,16 +128,19 @@ class OnGpu:
         from dtopk.gpu.program import program_for  # which a process without a GPU never needs
 
         self.shape = (*layout.shape[:-1], query.length)
-        self._dtypes = query.order.dtype, index_dtype
+        self.dtypes = query.value_dtype, index_dtype
         self.workspace_bytes = 0
         self.run: Any = _do_nothing
         if 0 not in self.shape:
             program = program_for(problem_of(layout, query, index_dtype, start), ordinal)
             self.workspace_bytes, self.run = program.workspace_bytes, program.run
+            if query.temperature:
+                self.run = partial(_run_with_softmax, program)
+                self.workspace_bytes += math.prod(self.shape) * query.order.dtype.itemsize
 
     def __call__(self, x: Array) -> TopK:
         """Selects in a CuPy array, with CuPy's memory and its current stream."""
-        cupy, (dtype, index_dtype) = sys.modules["cupy"], self._dtypes
+        cupy, (dtype, index_dtype) = sys.modules["cupy"], self.dtypes
         values, indices = cupy.ndarray(self.shape, dtype), cupy.ndarray(self.shape, index_dtype)
         # CuPy's pool hands freed memory only to later work on the same stream.
         scratch = cupy.cuda.alloc(self.workspace_bytes) if self.workspace_bytes else None
@@ -145,15 +156,15 @@ def problem_of(layout: Layout, query: Query, index_dtype: np.dtype[Any], start: 
     shape, strides, *limits = rows
     return Problem(
         shape, strides, query.order, query.k, query.sorted, index_dtype.itemsize, query.windows,
-        start, Limits(*limits) if any(limits) else None,
+        start, Limits(*limits) if any(limits) else None, temperature=query.temperature,
     )  # fmt: skip
 
 
 def prepare(ordinal: int | None, layout: Layout, query: Query) -> Any:
     """The call for the CPU or the GPU `ordinal`. None says that the rows have to be copied."""
     if ordinal is None:
-        return OnCpu(layout, query)
-    return layout.in_three_axes() and OnGpu(ordinal, layout, query)
+        return OnCpu(layout, query, query.index_dtype)
+    return layout.in_three_axes() and OnGpu(ordinal, layout, query, query.index_dtype)
 
 
 def call_for(x: Any, axis: checks.Axis, request: Request) -> Any:
@@ -189,6 +200,14 @@ def _joined(batch: list[int], strides: Sizes, split: int) -> Sizes | None:
             return None
         joined.append(stride)
     return *joined, strides[-1]
+
+
+def _run_with_softmax(
+    program: Any, stream: int, x: int, values: int, indices: int, workspace: int, *_: int
+) -> None:
+    """The winning logits go to the end of the workspace, and `values` get log-probabilities."""
+    logits = workspace + program.workspace_bytes
+    program.run(stream, x, logits, indices, workspace, logprobs=values)
 
 
 def _do_nothing(*addresses: int) -> None:

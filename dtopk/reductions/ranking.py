@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 from dtopk import local
 from dtopk.arrays import Array, is_dask, is_masked, on_device_of, with_fill_value
 from dtopk.core.boxes import Box
@@ -25,7 +23,7 @@ class Ranking(Reduction):
     @property
     def outputs(self) -> tuple[Output, ...]:
         values = Output("values", self.query.order.dtype, is_masked=self.fill_value is not None)
-        return values, Output("indices", np.dtype(np.int64), -1, is_position=True)
+        return values, Output("indices", self.query.index_dtype, -1, is_position=True)
 
     @property
     def answer(self) -> tuple[int, ...]:
@@ -43,6 +41,8 @@ class Ranking(Reduction):
         found = local.pad(state, query.length, query.order) if query.padded else state
         masked = self.fill_value is not None or local.has_masked(found)
         values, indices = local.to_result(found, query.order, masked)
+        with on_device_of(indices):
+            indices = indices.astype(query.index_dtype, copy=False)
         return with_fill_value(values, self.fill_value), indices
 
 

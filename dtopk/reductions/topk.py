@@ -65,11 +65,12 @@ class RowRanking(Ranking):
         if within and self.has_ranges:
             within = None if 0 in box else _within_chunk(x, within, box, at)
         bits, indices = local.select(x, self.axes, query, 0, within)
-        return bits, _in_row(indices, box, at)
+        return bits, in_row(indices, box, at)
 
     def check_length(self, state: State, n: int) -> None:
         if not (self.query.clamped or self.query.padded):
             checks.count(self.query.k, n)
+        checks.index_dtype(self.query.index_dtype, n)
 
 
 def _span_of(within: Within, n: float) -> range | None:
@@ -81,7 +82,7 @@ def _span_of(within: Within, n: float) -> range | None:
     return range(int(np.min(begins, initial=int(n))), int(np.max(ends, initial=0)))
 
 
-def _in_row(indices: Array, box: Sequence[int], at: Region) -> Array:
+def in_row(indices: Array, box: Sequence[int], at: Region) -> Array:
     """Positions in the row, from `indices` into the chunk of shape `box`."""
     if list(box[1:]) != list(at.row_shape[1:]) and indices.size:
         moved = ravel(unravel(indices % MASKED, box), at.row_shape) + (indices & MASKED)

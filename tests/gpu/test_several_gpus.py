@@ -5,6 +5,7 @@ Most tests work on GPU 1, as one rank of a training job does, and must leave GPU
 
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import dask.array as da
@@ -78,6 +79,15 @@ def test_an_array_on_another_gpu_than_the_current(machine):
     values, indices = dtopk.merge([dtopk.topk(put(X), 5)], 5)
     check(machine, (values, indices), BEST)
     check(machine, (dtopk.take_along_axis(put(X), indices, -1), indices), BEST)
+
+
+@pytest.mark.parametrize("axis", [-1, (1,)], ids=["prepared", "as a reduction"])
+def test_logprobs(machine, axis):
+    x = make("normal", X.shape, np.float32)
+    with cuda_driver.on_gpu(1) if axis == -1 else nullcontext():
+        found = dtopk.topk_logprobs(put(x), 5, axis, index_dtype="int32")
+    assert (found.values.device.id, found.indices.dtype, machine.contexts) == (1, np.int32, {1})
+    oracle.assert_logprobs([array.get() for array in found], oracle.topk_logprobs(x, 5), x.dtype)
 
 
 def test_each_card_gets_its_own_kernels(machine):

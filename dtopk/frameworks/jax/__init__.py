@@ -50,6 +50,8 @@ def _select(
         result = rows.select_along(x, axes, within, query)
     else:
         result = shards.select_along(x, axes, within, query, sharding)
+    if query.index_dtype == np.int32:
+        result = TopK(result.values, result.indices.astype(np.int32))
     return TopK(*[jnp.moveaxis(a, -1, result_axis) for a in result])
 
 

@@ -42,7 +42,7 @@ def _run_alone(*operands: Array, **options: Any) -> Any:
 @_SELECT.def_abstract_eval
 def _result_types(model: Any, x: Any, *limits: Any, query: Query, **_: Any) -> list[Any]:
     shape = (*x.shape[:-1], query.length)
-    return [model.update(shape=shape, dtype=dtype) for dtype in (x.dtype, model.dtype)]
+    return [model.update(shape=shape, dtype=dtype) for dtype in (query.value_dtype, model.dtype)]
 
 
 def _on_the_cpu(model: Array, x: Array, *limits: Array, names: Any, **options: Any) -> Any:
@@ -54,7 +54,7 @@ def _on_the_cpu(model: Array, x: Array, *limits: Array, names: Any, **options: A
         values, indices = map(np.asarray, out)
         call.run(np.asarray(x), values, indices, arrays)
 
-    results = [jax.ShapeDtypeStruct(call.shape, a.dtype) for a in (x, model)]
+    results = [jax.ShapeDtypeStruct(call.shape, dtype) for dtype in call.dtypes]
     return buffer_callback(run, results)(x, within)
 
 
@@ -68,12 +68,18 @@ def _on_a_gpu(model: Array, x: Array, *limits: Array, names: Any, **options: Any
     def run(context: Any, out: Any, x: Any, within: Within) -> None:
         calls[current_gpu()].run(context.stream, *map(_address_of, (x, *out, *within)))
 
-    bits = x.view(np.uint16) if x.dtype.name == "bfloat16" else x  # which has no typestr
-    results = [jax.ShapeDtypeStruct(calls[ordinals[0]].shape, a.dtype) for a in (bits, model)]
+    bits = x.view(_with_typestr(x.dtype))
+    shape, (dtype, index_dtype) = calls[ordinals[0]].shape, calls[ordinals[0]].dtypes
+    results = [jax.ShapeDtypeStruct(shape, d) for d in (_with_typestr(dtype), index_dtype)]
     workspace_bytes = max(1, *(call.workspace_bytes for call in calls.values()))
     workspace = jax.ShapeDtypeStruct((workspace_bytes,), np.uint8)
     values, indices, _ = buffer_callback(run, [*results, workspace])(bits, within)
-    return values.view(x.dtype), indices
+    return values.view(dtype), indices
+
+
+def _with_typestr(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """The CUDA array interface has no type for bfloat16."""
+    return np.dtype(np.uint16) if dtype.name == "bfloat16" else dtype
 
 
 def _layout_of(x: Array, within: Within) -> Layout:

@@ -1,12 +1,13 @@
 """Selection along the last axis of what one device holds, with rules for `vmap` and derivatives."""
 
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dtopk.arrays import Array, TopK
+from dtopk.arrays import Array, Pair, TopK
 from dtopk.core.query import Query, Within
 from dtopk.frameworks.jax import primitive
 
@@ -24,7 +25,8 @@ def select(x: Array, within: Within, query: Query, start: int = 0) -> TopK:
             return primitive.select(x, within, query, index_dtype(), start)
         shape = (*x.shape[:-1], query.length)
         padding = query.order.values(np.array(query.order.padding, query.order.unsigned))
-        return TopK(jnp.full_like(x, padding, shape=shape), jnp.full(shape, -1, index_dtype()))
+        values = jnp.full_like(x, padding, query.value_dtype, shape)
+        return TopK(values, jnp.full(shape, -1, index_dtype()))
 
     @call.def_vmap
     def mapped(size: int, is_mapped: list[Any], *operands: Any) -> tuple[TopK, TopK]:
@@ -34,7 +36,9 @@ def select(x: Array, within: Within, query: Query, start: int = 0) -> TopK:
         return call(*jax.tree.map(in_front, list(operands), is_mapped)), TopK(True, True)
 
     values, indices = call(jax.lax.stop_gradient(x), within)
-    if jnp.issubdtype(x.dtype, jnp.floating):
+    if query.temperature:
+        values = _normalised_in(query.temperature, x, values, indices)
+    elif jnp.issubdtype(x.dtype, jnp.floating):
         values = _found_in(x, values, indices)
     return TopK(values, indices)
 
@@ -48,6 +52,27 @@ def _found_in(x: Array, values: Array, indices: Array) -> Array:
 @_found_in.defjvp
 def _with_tangents(primals: Any, tangents: Any) -> tuple[Array, Array]:
     return _found_in(*primals), fetch(tangents[0], primals[2], 0)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _normalised_in(temperature: float, x: Array, values: Array, indices: Array) -> Array:
+    """`values`, with the derivatives of the log-probabilities at `indices` of the logits `x`."""
+    return values
+
+
+@_normalised_in.defjvp
+def _with_softmax_tangents(temperature: float, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    x, values, indices = primals
+    weights = jnp.exp(below_peak(x, (x.ndim - 1,), temperature, values.dtype)[0])
+    change = tangents[0].astype(values.dtype) / temperature
+    mean = (weights / weights.sum(-1, keepdims=True) * change).sum(-1, keepdims=True)
+    return _normalised_in(temperature, *primals), fetch(change, indices, 0) - mean
+
+
+def below_peak(x: Array, axes: tuple[int, ...], temperature: float, dtype: Any) -> Pair:
+    """The logits `x` less each row's greatest and over the temperature, and those greatest."""
+    peaks = jax.lax.stop_gradient(x).max(axes, keepdims=True, initial=-np.inf).astype(dtype)
+    return (x.astype(dtype) - peaks) / temperature, peaks
 
 
 def fetch(rows: Array, places: Array, fill: int) -> Array:

@@ -27,6 +27,8 @@ def select_along(
 ) -> TopK:
     """As `rows.select_along`. The batch stays sharded, and the winners' axis is replicated."""
     mesh, spec = sharding.mesh, [*sharding.spec, *[None] * (x.ndim - len(sharding.spec))]
+    if query.temperature and any(spec[axis] for axis in axes):
+        return _normalised(x, axes, query, sharding)
     if query.windows or within.starts is not None or within.lengths is not None:
         for axis in axes[1:]:  # these need a shard to be one stretch of the row
             spec[axis] = None
@@ -57,6 +59,15 @@ def select_along(
         Within(placed(starts, *batch), placed(lengths, *batch), placed(where, *whole)),
     )
     return result
+
+
+def _normalised(x: Array, axes: tuple[int, ...], query: Query, sharding: Any) -> TopK:
+    """Log-probabilities of rows that are cut. XLA knows how to sum across devices."""
+    logits, indices = select_along(x, axes, Within(), query._replace(temperature=0), sharding)
+    powers, peaks = rows.below_peak(x, axes, query.temperature, query.value_dtype)
+    normalisers = jnp.log(jnp.exp(powers).sum(axes))[..., None]
+    winners = (logits.astype(powers.dtype) - peaks.squeeze(axes)[..., None]) / query.temperature
+    return TopK(winners - normalisers, indices)
 
 
 def _select_in_shard(

@@ -13,7 +13,7 @@ from dtopk.arrays import TopK
 from dtopk.core import checks, operands
 from dtopk.core.missing import filled
 from dtopk.core.query import Within
-from dtopk.core.requests import Exact, Request
+from dtopk.core.requests import Exact, Normalised, Request
 from dtopk.core.take import check_take
 from dtopk.frameworks.kinds import is_jax
 from dtopk.frameworks.torch import gradients, kernels
@@ -50,7 +50,7 @@ def group_topk(
     members = _beside(x, groups, "groups"), _beside(x, offsets, "offsets")
     grouping = *members, num_groups, _from_the_end(axis, x)
     if not _is_plain(x):
-        return TopK(*_operators().group_topk(x, *grouping, *request))
+        return TopK(*_operators().group_topk(x, *grouping, *request[:4]))
     values, indices = kernels.group_topk(x, *grouping, request)
     if gradients.is_tracked(x):
         values = gradients.grouped(values, indices, x, grouping[-1])
@@ -96,6 +96,8 @@ def _select_in_rows(x: Tensor, request: Any, within: Within | None) -> TopK:
     if not _is_plain(x) or not (within is None or all(a is None or _is_plain(a) for a in within)):
         if isinstance(request, Exact):
             return TopK(*_operators().topk(x, *(within or Within()), *request))
+        if isinstance(request, Normalised):
+            return TopK(*_operators().topk_logprobs(x, *request))
         *options, seed, mapped_axes = request
         signed_seed = seed - (1 << 64) if seed >= 1 << 63 else seed
         return TopK(*_operators().approx_topk(x, *options, signed_seed, mapped_axes))
@@ -105,6 +107,8 @@ def _select_in_rows(x: Tensor, request: Any, within: Within | None) -> TopK:
         result = kernels.select_within(x, request, within)
     if not gradients.is_tracked(x):
         return result
+    if isinstance(request, Normalised):
+        return TopK(gradients.normalised(*result, x, request.temperature), result.indices)
     padded = within is not None or not isinstance(request, Exact)
     return TopK(gradients.selected(*result, x, -1, padded), result.indices)
 

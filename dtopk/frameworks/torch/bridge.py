@@ -53,7 +53,7 @@ class TorchBridge(ForeignBridge):
         return _as_cupy(x) if x.is_cuda else as_numpy(x)
 
     def copy_out(self, result: Array) -> Tensor:
-        dtype = getattr(torch, result.dtype.name)
+        dtype = torch_dtype(result.dtype)
         tensor = torch.empty(result.shape, dtype=dtype, device=self.device)
         target = self.view(tensor)
         if dtype.is_floating_point:  # CuPy does not know them all
@@ -82,6 +82,11 @@ def ordinal_of(device: Any) -> int | None:
 @cache
 def numpy_dtype(dtype: Any) -> np.dtype[Any]:
     return np.dtype(str(dtype).removeprefix("torch."))
+
+
+@cache
+def torch_dtype(dtype: np.dtype[Any]) -> Any:
+    return getattr(torch, dtype.name)  # NumPy takes microseconds to find that name
 
 
 def as_numpy(x: Tensor) -> Array:

@@ -1,6 +1,5 @@
 """`dtopk.frameworks.buffers` for tensors."""
 
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,7 @@ from dtopk.frameworks.torch.bridge import (
     check_dense,
     numpy_dtype,
     ordinal_of,
+    torch_dtype,
 )
 from dtopk.frameworks.torch.gradients import Tensor
 from dtopk.frameworks.torch.kernels import BOUNDS
@@ -34,7 +34,7 @@ def on_host(x: Tensor) -> Array:
 
 
 def empty(like: Tensor, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Tensor:
-    return like.new_empty(shape, dtype=_torch_dtype(dtype))
+    return like.new_empty(shape, dtype=torch_dtype(dtype))
 
 
 def bounds(name: str, value: Any, x: Tensor) -> Tensor:
@@ -63,9 +63,4 @@ def on_stream(handle: int) -> Any:
 def finished(result: TopK, x: Tensor) -> TopK:
     if not gradients.is_tracked(x):
         return result
-    return TopK(gradients.selected(result.values, result.indices.long(), x, -1), result.indices)
-
-
-@cache
-def _torch_dtype(dtype: np.dtype[Any]) -> Any:
-    return getattr(torch, dtype.name)  # NumPy takes microseconds to find that name
+    return TopK(gradients.selected(result.values, result.indices, x, -1), result.indices)

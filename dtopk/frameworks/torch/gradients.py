@@ -19,11 +19,23 @@ def is_tracked(x: Tensor) -> bool:
 
 def selected(values: Tensor, indices: Tensor, x: Tensor, axis: int, padded: bool = True) -> Tensor:
     """`values`, which were found at `indices` along `axis` of `x`."""
+    indices = indices.long()
     if not padded:
         return x.gather(axis, indices)
     if x.shape[axis] == 0:
         return values + x.sum(axis, keepdim=True)
     return x.gather(axis, indices.clamp(min=0)).where(indices >= 0, values)
+
+
+def normalised(values: Tensor, indices: Tensor, x: Tensor, temperature: float) -> Tensor:
+    """`values`, which are the log-probabilities at `indices` along the last axis of logits `x`."""
+    x, indices = x.to(values.dtype), indices.long()
+    if not indices.shape[-1]:
+        return x[..., :0].clone()
+    peaks = x.detach().gather(-1, indices[..., :1])
+    plain = ((x - peaks) / temperature).log_softmax(-1).gather(-1, indices)
+    # Where the plain formula is not finite, it equals `values`, and their difference is NaN.
+    return (values + (plain - plain.detach())).where(plain.isfinite(), plain)
 
 
 def grouped(values: Tensor, indices: Tensor, x: Tensor, axis: int) -> Tensor:

@@ -17,6 +17,7 @@ from dtopk.frameworks.torch.bridge import (
     check_dense,
     numpy_dtype,
     ordinal_of,
+    torch_dtype,
 )
 from dtopk.frameworks.torch.gradients import Tensor
 from dtopk.local import call_cache
@@ -33,7 +34,7 @@ def select(x: Tensor, request: Request) -> TopK:
     call = _prepare(x.device, x.shape, x.stride(), x.dtype, request)
     if call is None:
         return select(x.contiguous(), request)
-    values, indices = x.new_empty(call.shape), x.new_empty(call.shape, dtype=torch.int64)
+    values, indices = _results_of(call, x)
     if x.is_cuda:
         launch(call, x, values, indices)
     else:
@@ -47,7 +48,7 @@ def select_within(x: Tensor, request: Exact, within: Within) -> TopK:
         starts, lengths, where = ready
         limits = _width(starts), _width(lengths), None if where is None else where.stride()
         if call := _prepare(x.device, x.shape, x.stride(), x.dtype, request, *limits):
-            values, indices = x.new_empty(call.shape), x.new_empty(call.shape, dtype=torch.int64)
+            values, indices = _results_of(call, x)
             launch(call, x, values, indices, *[0 if a is None else a.data_ptr() for a in ready])
             return TopK(values, indices)
     with TorchBridge([x]) as bridge:
@@ -125,6 +126,11 @@ def _prepare(
     shape, strides = tuple(shape), tuple([step * dtype.itemsize for step in steps])
     query = request.query(shape, numpy_dtype(dtype), bool(limits))
     return call_cache.prepare(ordinal, Layout(shape, strides, *limits), query)
+
+
+def _results_of(call: Any, x: Tensor) -> tuple[Tensor, Tensor]:
+    shape, (values, indices) = call.shape, map(torch_dtype, call.dtypes)
+    return x.new_empty(shape, dtype=values), x.new_empty(shape, dtype=indices)
 
 
 def _as_a_gpu_reads(x: Tensor, within: Within) -> Within | None:

@@ -12,8 +12,9 @@ import torch
 from torch._C._dynamo import eval_frame
 
 from dtopk.arrays import TopK
+from dtopk.core import checks
 from dtopk.core.query import Within
-from dtopk.core.requests import Approximate, Exact
+from dtopk.core.requests import Approximate, Exact, Normalised
 from dtopk.frameworks.torch import gradients, kernels
 from dtopk.frameworks.torch.bridge import numpy_dtype
 from dtopk.frameworks.torch.gradients import Tensor
@@ -26,7 +27,8 @@ _LIBRARY = torch.library.Library("dtopk", "DEF")
 class _TopK:
     schema = (
         "topk(Tensor x, Tensor? starts, Tensor? lengths, Tensor? where, SymInt k, bool largest, "
-        "bool sorted, str nan) -> (Tensor, Tensor)"
+        "bool sorted, str nan, bool by_magnitude=False, str index_dtype='int64') "
+        "-> (Tensor, Tensor)"
     )
 
     @staticmethod
@@ -36,8 +38,9 @@ class _TopK:
         return kernels.select_within(x, Exact(*options), Within(starts, lengths, where))
 
     @staticmethod
-    def fake(x: Tensor, starts: Tensor, lengths: Tensor, where: Tensor, k: int, *_: Any) -> TopK:
-        return _empty(x, (*x.shape[:-1], k))
+    def fake(x: Tensor, starts: Tensor, lengths: Tensor, where: Tensor, *options: Any) -> TopK:
+        request = Exact(*options)
+        return _empty(x, (*x.shape[:-1], request.k), request.index_dtype)
 
     @staticmethod
     def tracked(values: Tensor, indices: Tensor, x: Tensor, *rest: Any) -> Tensor:
@@ -49,6 +52,29 @@ class _TopK:
         ranks = x.ndim - 1, x.ndim - 1, x.ndim
         limits = map(_broadcasting, rest, dims[1:], ranks)
         return torch.ops.dtopk.topk(x, *limits, *rest[3:])
+
+
+class _TopKLogprobs:
+    schema = (
+        "topk_logprobs(Tensor x, SymInt k, float temperature, str index_dtype) -> (Tensor, Tensor)"
+    )
+
+    @staticmethod
+    def run(x: Tensor, *options: Any) -> TopK:
+        return kernels.select(x, Normalised(*options))
+
+    @staticmethod
+    def fake(x: Tensor, k: int, temperature: float, index_dtype: str) -> TopK:
+        model = x.new_empty(0, dtype=torch.promote_types(x.dtype, torch.float32))
+        return _empty(model, (*x.shape[:-1], k), index_dtype)
+
+    @staticmethod
+    def tracked(values: Tensor, indices: Tensor, x: Tensor, *options: Any) -> Tensor:
+        return gradients.normalised(values, indices, x, Normalised(*options).temperature)
+
+    @staticmethod
+    def mapped(size: int, dims: Sequence[Dim], x: Tensor, *options: Any) -> Any:
+        return torch.ops.dtopk.topk_logprobs(_in_front(x, dims[0], size), *options)
 
 
 class _ApproxTopK:
@@ -197,8 +223,9 @@ def _with_derivatives(operator: Any, tracked: Callable[..., Tensor]) -> Callable
     return kernel
 
 
-def _empty(x: Tensor, shape: Sequence[int]) -> TopK:
-    return TopK(x.new_empty(shape), x.new_empty(shape, dtype=torch.int64))
+def _empty(x: Tensor, shape: Sequence[int], index_dtype: str = "int64") -> TopK:
+    dtype = getattr(torch, checks.index_name(index_dtype))
+    return TopK(x.new_empty(shape), x.new_empty(shape, dtype=dtype))
 
 
 def _replaced(shape: Sequence[int], axis: int, *sizes: int) -> Sequence[int]:
@@ -217,7 +244,7 @@ def _broadcasting(limit: Tensor | None, dim: Dim, rank: int) -> Tensor | None:
     return limit.reshape(limit.shape[0], *[1] * (rank - limit.ndim), *limit.shape[1:])
 
 
-for _rules in _TopK, _ApproxTopK, _GroupTopK, _Merge, _Positions:
+for _rules in _TopK, _TopKLogprobs, _ApproxTopK, _GroupTopK, _Merge, _Positions:
     _register(_rules)
 # This lets `torch.export.save` write a program that returns the pair as it comes.
 torch.utils._pytree._register_namedtuple(TopK, serialized_type_name="dtopk.TopK")
