@@ -11,7 +11,7 @@ from numba.extending import intrinsic
 
 from dtopk.arrays import Array
 from dtopk.core.scoring import element_of
-from dtopk.cpu.vectors import LANES, Vector, like, operation, processor_has
+from dtopk.cpu.vectors import LANES, Vector, like, llvm, operation, processor_has
 
 # Numba has no floats of 16 bits, so these two integer types stand for them.
 _STAND_INS = {"float16": np.uint16, "bfloat16": np.int16}
@@ -59,8 +59,8 @@ def _load_up_to(builder: Any, pointer: Any, index: Any, stop: Any) -> Any:
         with part:
             mask = builder.icmp_signed("<", _INTS(list(range(LANES))), like(builder, left, _INTS))
             arguments = address, _INT32(1), mask, vector(None)
-            name = f"masked.load.{_suffix(vector)}.p0"
-            builder.store(_call(builder, name, vector, *arguments), loaded)
+            some = llvm(builder, "masked.load", vector, *arguments, named_for=vector)
+            builder.store(some, loaded)
     return builder.load(loaded)
 
 
@@ -74,16 +74,6 @@ def _from_halves(builder: Any, bits: Any) -> Any:
     exponent = builder.and_(moved, _INTS(0x0F800000))
     endless = builder.bitcast(builder.or_(moved, _INTS(0x70000000)), _SINGLES)
     return builder.select(builder.icmp_signed("==", exponent, _INTS(0x0F800000)), endless, finite)
-
-
-def _suffix(vector: Any) -> str:
-    return f"v{LANES}{vector.element.intrinsic_name}"
-
-
-def _call(builder: Any, name: str, result: Any, *arguments: Any, **options: Any) -> Any:
-    signature = ir.FunctionType(result, [argument.type for argument in arguments])
-    function = cgutils.get_or_insert_function(builder.module, signature, f"llvm.{name}")
-    return builder.call(function, arguments, **options)
 
 
 @operation(lambda vector: Vector(types.float64))
@@ -115,7 +105,7 @@ def times(builder: Any, left: Any, right: Any) -> Any:
 def times_plus(builder: Any, left: Any, right: Any, addend: Any) -> Any:
     """Rounds once or twice, as the machine prefers, so it has no place in a score."""
     arguments = left, like(builder, right, left.type), addend
-    return _call(builder, f"fmuladd.{_suffix(left.type)}", left.type, *arguments)
+    return llvm(builder, "fmuladd", left.type, *arguments)
 
 
 @operation(lambda powers: powers)
@@ -126,19 +116,20 @@ def power_of_two(builder: Any, powers: Any) -> Any:
     # Adding the shift rounds to a whole power, and leaves its biased exponent in the lowest bits.
     shifted = builder.fadd(powers, shift)
     whole = builder.bitcast(builder.shl(builder.bitcast(shifted, _INTS), _INTS(23)), _SINGLES)
-    fraction, series = builder.fsub(powers, builder.fsub(shifted, shift)), None
-    for degree in range(6, -1, -1):
-        term = _SINGLES(math.log(2) ** degree / math.factorial(degree))
-        name = f"fmuladd.{_suffix(_SINGLES)}"
-        series = term if series is None else _call(builder, name, _SINGLES, series, fraction, term)
+    fraction = builder.fsub(powers, builder.fsub(shifted, shift))
+    series, *terms = (_SINGLES(math.log(2) ** i / math.factorial(i)) for i in range(6, -1, -1))
+    for term in terms:
+        series = llvm(builder, "fmuladd", _SINGLES, series, fraction, term)
     return builder.fmul(series, whole)
 
 
 @operation(lambda vector: vector.dtype)
 def total(builder: Any, vector: Any) -> Any:
     """The sum of the lanes, in any order."""
-    name, lane = f"vector.reduce.fadd.{_suffix(vector.type)}", vector.type.element
-    return _call(builder, name, lane, lane(-0.0), vector, fastmath=("reassoc",))
+    name, lane = "vector.reduce.fadd", vector.type.element
+    return llvm(
+        builder, name, lane, lane(-0.0), vector, named_for=vector.type, fastmath=("reassoc",)
+    )
 
 
 @operation(lambda vector: vector.dtype)

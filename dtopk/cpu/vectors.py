@@ -70,13 +70,16 @@ def like(builder: Any, value: Any, model: Any) -> Any:
     return builder.shuffle_vector(first, first, ir.VectorType(_INT32, model.count)(None))
 
 
-def _call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
-    """Calls one of LLVM's own intrinsics, which are named after the type of their first operand."""
-    kind = arguments[0].type
-    suffix = f"v{LANES}{kind.element}" if isinstance(kind, ir.VectorType) else kind
+def llvm(
+    builder: Any, name: str, result: Any, *arguments: Any, named_for: Any = None, **options: Any
+) -> Any:
+    """Calls one of LLVM's own intrinsics. Most are named for the type of their first operand."""
+    kind = arguments[0].type if named_for is None else named_for
+    is_vector = isinstance(kind, ir.VectorType)
+    suffix = f"v{LANES}{kind.element.intrinsic_name}" if is_vector else kind
     signature = ir.FunctionType(result, [argument.type for argument in arguments])
     function = cgutils.get_or_insert_function(builder.module, signature, f"llvm.{name}.{suffix}")
-    return builder.call(function, arguments)
+    return builder.call(function, arguments, **options)
 
 
 def _vector_at(builder: Any, pointer: Any, index: Any) -> Any:
@@ -188,12 +191,12 @@ def add(builder: Any, left: Any, right: Any) -> Any:
 
 @operation(_first)
 def maximum(builder: Any, left: Any, right: Any) -> Any:
-    return _call(builder, "smax", left.type, left, like(builder, right, left.type))
+    return llvm(builder, "smax", left.type, left, like(builder, right, left.type))
 
 
 @operation(_first)
 def minimum(builder: Any, left: Any, right: Any) -> Any:
-    return _call(builder, "smin", left.type, left, like(builder, right, left.type))
+    return llvm(builder, "smin", left.type, left, like(builder, right, left.type))
 
 
 @operation(lambda left, right, then, otherwise: otherwise)
@@ -220,12 +223,12 @@ def tally_below(builder: Any, tally: Any, vector: Any, limit: Any) -> Any:
 
 @operation(lambda vector: vector.dtype)
 def greatest(builder: Any, vector: Any) -> Any:
-    return _call(builder, "vector.reduce.smax", vector.type.element, vector)
+    return llvm(builder, "vector.reduce.smax", vector.type.element, vector)
 
 
 @operation(lambda vector: vector.dtype)
 def least(builder: Any, vector: Any) -> Any:
-    return _call(builder, "vector.reduce.smin", vector.type.element, vector)
+    return llvm(builder, "vector.reduce.smin", vector.type.element, vector)
 
 
 @operation(lambda *_: types.int64)
@@ -275,7 +278,7 @@ def to_keys(builder: Any, bits: Any, order: Any) -> Any:
     flip, negative_flip, rotation = _constants(builder, order, bits.type)
     if _has_mask(order):
         masked = builder.and_(bits, like(builder, builder.extract_value(order, 7), bits.type))
-        bits = _call(builder, "abs", bits.type, masked, cgutils.false_bit)
+        bits = llvm(builder, "abs", bits.type, masked, cgutils.false_bit)
     else:
         flip = _flips(builder, bits, flip, negative_flip)
     return builder.add(builder.xor(bits, flip), rotation)

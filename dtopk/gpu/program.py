@@ -48,16 +48,13 @@ class Program:
         for launch in self._launchers:
             launch(on, pointers)
 
-    def __call__(
-        self, x: int, values: int, indices: int, workspace: int | None = None, **others: int
-    ) -> None:
-        """`run` on CuPy's current stream, and with a workspace from CuPy unless one is given."""
+    def __call__(self, x: int, values: int, indices: int, **others: int) -> None:
+        """`run` on CuPy's current stream, and with a workspace from CuPy."""
         cuda = sys.modules["cupy"].cuda
-        if workspace is None and self.workspace_bytes:
-            # CuPy's pool hands freed memory only to later work on the same stream.
-            scratch = cuda.alloc(self.workspace_bytes)
-            workspace = scratch.ptr
-        self.run(cuda.get_current_stream().ptr, x, values, indices, workspace or 0, **others)
+        # CuPy's pool hands freed memory only to later work on the same stream.
+        scratch = cuda.alloc(self.workspace_bytes) if self.workspace_bytes else None
+        workspace = scratch.ptr if scratch else 0
+        self.run(cuda.get_current_stream().ptr, x, values, indices, workspace, **others)
 
 
 @lru_cache(maxsize=4096)

@@ -24,7 +24,8 @@ def run_on_gpu(recipe, rows, **others):
     bits, indices = cupy.full(shape, 85, rows.dtype), cupy.full(shape, 85, index_dtype)
     workspace = cupy.full(recipe.workspace_bytes, 0xA5, np.uint8)
     pointers = {name: memory.ptr for name, memory in copies.items()}
-    Program(recipe, 0)(x.ptr, bits.data.ptr, indices.data.ptr, workspace.data.ptr, **pointers)
+    buffers = x.ptr, bits.data.ptr, indices.data.ptr, workspace.data.ptr
+    Program(recipe, 0).run(cupy.cuda.get_current_stream().ptr, *buffers, **pointers)
     for name in others.keys() & {"logprobs", "sums"}:  # which are further results
         others[name][...] = cupy.ndarray(others[name].shape, others[name].dtype, copies[name]).get()
     return bits.get(), indices.get(), workspace.get()
