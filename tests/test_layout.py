@@ -80,5 +80,5 @@ def test_only_the_graph_layer_builds_graphs():
 def test_a_small_call_loads_nothing_heavy():
     script = "import sys, dtopk; dtopk.topk(range(1000), 3); print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True, cwd=ROOT).split()
-    heavy = {"cupy", "numba", "dask.array", "distributed", "zarr", "xarray", "torch", "jax"}
+    heavy = {"cupy", "numba", "dask", "distributed", "zarr", "xarray", "torch", "jax"}
     assert heavy.isdisjoint(loaded)

@@ -1,14 +1,11 @@
 """The winners among logits in memory, with what normalises them. See `dtopk.core.softmax`."""
 
-from typing import Any
-
 import numpy as np
 
 from dtopk.arrays import Array, is_cupy, is_masked, namespace, on_device_of
 from dtopk.core import softmax
 from dtopk.core.query import Query
-from dtopk.cpu import softmax as on_cpu
-from dtopk.gpu import softmax as on_gpu
+from dtopk.cpu.loading import load
 from dtopk.local import masked
 from dtopk.local.candidates import padding
 from dtopk.local.rows import as_rows
@@ -26,7 +23,7 @@ def select(x: Array, axes: tuple[int, ...], query: Query) -> tuple[Array, Array,
         if not rows.size or not k:
             nothing = xp.full((*batch, 1), -np.inf), xp.zeros((*batch, 1))
             return *padding(rows, (*batch, k), order), *nothing
-        backend: Any = on_gpu if is_cupy(x) else on_cpu
+        backend = load("dtopk.gpu.softmax" if is_cupy(x) else "dtopk.cpu.softmax")
         bits, indices, sums = backend.select_and_sum(rows, k, order, query.temperature)
         bits, indices = bits.reshape(*batch, k), indices.reshape(*batch, k)
         return bits, indices, softmax.widened(bits[..., :1], order), sums.reshape(*batch, 1)
