@@ -6,7 +6,7 @@
 #else
 // Without a softmax there is nothing to sum.
 struct Exponentials {
-  template <class Vectors> __device__ void add(const Row&, Position, Position, Vectors&) {}
+  __device__ void add(const Row&, Position, const Vector&) {}
   template <int Lanes> __device__ void store(const Row&, u32) {}
 };
 #endif
@@ -27,8 +27,8 @@ __device__ inline void store_tile_maxima(const Row& row, Position first, Bits* m
 #pragma unroll
   for (int i = 0; i < LOADS; ++i) {
     best[i / kLoads] = larger(best[i / kLoads], best_raw_key(row.params, tile[i]));
+    exponentials.add(row, first + i * kWarp + lane_id(), tile[i]);
   }
-  exponentials.add(row, first + lane_id(), kWarp, tile);
 
   // Two lanes that share two spans finish one each, which halves the shuffles at every step.
   // In the end `best[i]` is the whole maximum of part `i + lane_id() % kSharers`.

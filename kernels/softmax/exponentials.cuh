@@ -55,33 +55,26 @@ struct alignas(16) Exponentials {
   double sum = 0;
   Real reference = kLeastReal;
 
-  // Adds the vectors `first`, `first + step` and so on of `row`, as its loads returned them.
-  template <int Loads>
-  __device__ void add(const Row& row, Position first, Position step, Vector (&vectors)[Loads]) {
+  // Adds vector number `number` of `row`, as a load returned it.
+  __device__ void add(const Row& row, Position number, const Vector& vector) {
     const KernelParams& params = row.params;
-    if (first * kVector < row.begin || (first + (Loads - 1) * step + 1) * kVector > row.end) {
+    Real logits[kVector], peak = reference;
 #pragma unroll
-      for (int i = 0; i < Loads * kVector; ++i) {
-        const Position slot = (first + i / kVector * step) * kVector + i % kVector;
-        if (!row.competes(slot)) vectors[i / kVector].set(i % kVector, kMinusInfinity);
+    for (int i = 0; i < kVector; ++i) logits[i] = real_of(vector.on_top(i));
+    if (const Position first = number * kVector; first < row.begin || first + kVector > row.end) {
+#pragma unroll
+      for (int i = 0; i < kVector; ++i) {
+        if (!row.competes(first + i)) logits[i] = logit_of(kMinusInfinity);
       }
     }
-    const auto logit = [&](int i) { return real_of(vectors[i / kVector].on_top(i % kVector)); };
-    Real peak = reference;
 #pragma unroll
-    for (int i = 0; i < Loads * kVector; ++i) peak = fmax(peak, logit(i));
+    for (const Real logit : logits) peak = fmax(peak, logit);
     // Each move of the reference rounds the sum, so it waits for a weight of 8.
     if ((peak - reference) * Real(params.rate) > 3) refer_to(params, peak);
 
-    // Short sums in single precision lose little, and double precision is slow on most cards.
-    Real total = 0;
+    Real total = weight_of(params, logits[0], reference);
 #pragma unroll
-    for (int i = 0; i < Loads * kVector; i += kVector) {
-      Real part = weight_of(params, logit(i), reference);
-#pragma unroll
-      for (int j = 1; j < kVector; ++j) part += weight_of(params, logit(i + j), reference);
-      total += part;
-    }
+    for (int i = 1; i < kVector; ++i) total += weight_of(params, logits[i], reference);
     sum += total;
   }
 

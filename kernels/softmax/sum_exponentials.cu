@@ -15,7 +15,8 @@ KERNEL(sum_exponentials, 1) {
        !is_spare && first < row.vectors(); first += Position(parts) * LOADS * LANES) {
     Vector vectors[LOADS];
     row.load_spread(first, LANES, vectors);
-    exponentials.add(row, first, LANES, vectors);
+#pragma unroll
+    for (int i = 0; i < LOADS; ++i) exponentials.add(row, first + i * LANES, vectors[i]);
   }
   exponentials.store<LANES>(row, part, !is_spare);
 }
