@@ -94,7 +94,7 @@ class Index:
             self._answers_lazily = is_dask(base)
             _check_vectors(base=vectors)
             if is_dask(vectors):
-                copy = copy and not load("dtopk.graph.placement").holders(vectors)
+                copy = copy and not load("dtopk.graph.placement").is_persisted(vectors)
                 vectors = vectors.map_blocks(_copy, meta=vectors._meta) if copy else vectors
                 self._base, self._prepared = load(_GRAPH).prepare(vectors, metric)
             else:

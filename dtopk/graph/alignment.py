@@ -8,7 +8,7 @@ import dask.array as da
 from dask.task_spec import TaskRef
 
 from dtopk.arrays import Array, is_array, is_dask, is_sparse
-from dtopk.core.boxes import Block, contiguous_chunks
+from dtopk.core.boxes import contiguous_chunks
 from dtopk.reductions.base import Reduction
 
 # An operand this small rides in each task, which is quicker than to fetch it from another.
@@ -50,17 +50,24 @@ class Operands:
                 )
             found = dict(zip(axes, _chunks_of(x), strict=True)) | found
         self.chunks = [found[axis] for axis in range(len(found.keys() - {None}))]
+        self.batch = {a: sizes for a, sizes in enumerate(self.chunks) if a not in reduction.axes}
 
     @property
     def lazy(self) -> list[Array]:
         return list(filter(is_dask, self.values))
+
+    @property
+    def unshared(self) -> list[Array]:
+        """The lazy operands that have a chunk of their own for each chunk of the input."""
+        count = math.prod(map(len, self.chunks))
+        return [x for x in self.lazy if x.npartitions == count]
 
     def spanning(self, axes: Sequence[int]) -> tuple[int, tuple[int, ...]]:
         """The number of the first operand that runs along all `axes`, and its own axes for them."""
         number = next(n for n, own in self.axes.items() if set(axes) <= set(own))
         return number, tuple(map(self.axes[number].index, axes))
 
-    def at(self, block: Block) -> list[Any]:
+    def at(self, block: Sequence[int]) -> list[Any]:
         """What the chunk `block` of the input has of each operand."""
         return [
             chunk_at(x, [0 if axis is None else block[axis] for axis in self.axes[number]])

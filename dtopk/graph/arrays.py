@@ -1,97 +1,149 @@
 """Runs a reduction on Dask arrays: the tree's leaves take their chunks, and its roots make more."""
 
 import math
-from collections.abc import Iterator, Sequence
-from itertools import product
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from itertools import accumulate, islice, pairwise, product
 from typing import Any
 
 import dask.array as da
 import numpy as np
 from dask.base import tokenize
 from dask.highlevelgraph import HighLevelGraph
-from dask.task_spec import List, Task, TaskRef
+from dask.task_spec import Task, TaskRef
 
 from dtopk.arrays import Array, is_dask, is_on_gpu, is_sparse
 from dtopk.core import boxes, config
-from dtopk.core.boxes import Block, Box
-from dtopk.graph import placement
+from dtopk.core.boxes import Block
+from dtopk.graph import capacity as limits
+from dtopk.graph import inlining, placement
 from dtopk.graph.alignment import Operands
+from dtopk.graph.capacity import Capacity
+from dtopk.graph.leaves import Leaves
 from dtopk.graph.tasks import Graph
-from dtopk.graph.tree import Source, Tree
-from dtopk.local.positions import ravel
+from dtopk.graph.tree import Tree
 from dtopk.local.rows import with_answer_at
-from dtopk.reductions.base import Output, Reduction, Region
+from dtopk.reductions.base import Output, Reduction
 from dtopk.reductions.ranking import Ranking
 from dtopk.reductions.stacked import Stacked
 from dtopk.reductions.unsized import Unsized
 
 # Persisted blocks of rows share one chunk of the result while that has at most this many entries.
 STACKED_ENTRIES = 1 << 20
+# A chunk of more than this many times its state is left to Dask, which can share it with others.
+INLINED_BELOW = 16
 
 
 def reduce(
-    reduction: Reduction, parts: Sequence[Sequence[Any]], axis: int, split_every: int | None
+    reduction: Reduction,
+    parts: Sequence[Sequence[Any]],
+    axis: int,
+    split_every: int | None,
+    recompute: bool = False,
 ) -> list[Array]:
     """The lazy outputs of `reduction`, with each row's answer at `axis`.
 
-    `parts` has the operands of each part of the rows. Only `merge` has more than one.
+    `parts` has the operands of each part of the rows. Only `merge` has more than one. `recompute`
+    is for a later pass, which should compute lazy chunks again rather than have them kept.
     """
-    inputs = _aligned(reduction, parts)
-    batch = [sizes for a, sizes in enumerate(inputs[0].chunks) if a not in reduction.axes]
-    lazy, held = [x for part in inputs for x in part.lazy], [_holders(reduction, p) for p in inputs]
-    model = inputs[0].values[0]
-    # The same keys must not name other tasks once chunks have moved, or the config has changed.
-    layout = [str(sorted(workers.items())) for workers in held], config.get("split-every")
-    token = tokenize(reduction, [p.values for p in inputs], is_on_gpu(model), split_every, layout)
-    graph = Graph(token)
+    first = Operands(reduction, next(part for part in parts if any(map(is_dask, part))), {})
+    device, batch = "gpu" if is_on_gpu(first.values[0]) else "cpu", first.batch
+    rows = math.prod(1 if math.isnan(sum(sizes)) else sum(sizes) for sizes in batch.values())
+    capacity = Capacity.current(device, size := reduction.state_bytes(rows))
+    batch = dict(
+        zip(batch, _refined(batch.values(), partial(capacity.band_shape, reduction)), strict=True)
+    )
+    reused = len(parts) == 1 and batch == first.batch
+    inputs = [first] if reused else [Operands(reduction, part, batch) for part in parts]
+    lazy, is_large = [x for part in inputs for x in part.lazy], size >= limits.LARGE_BYTES
+    is_sized = not any(math.isnan(sum(sizes)) for part in inputs for sizes in part.chunks)
+    wants_inlining = recompute or (is_large and _is_short(reduction, inputs[0]))
+    persisted = [x for x in lazy if wants_inlining or len(x.dask.layers) == 1]
+    held = placement.holders(*persisted) if is_sized and not reduction.needs_order else {}
 
-    rooted, runs = reduction, [[range(i, i + 1) for i in range(len(sizes))] for sizes in batch]
+    # The same keys must not name other tasks once chunks have moved, or the config has changed.
+    layout = str(sorted(held.items(), key=str)), capacity, config.get("split-every"), recompute
+    graph = Graph(tokenize(reduction, [part.values for part in inputs], split_every, layout))
+    rooted, runs = _rooted(reduction, inputs, bool(held) and not wants_inlining, is_large)
+    leaves = [Leaves(graph, reduction, rooted, part, held) for part in inputs]
+    bands = list(product(*runs))
+    sources = [
+        [source for part in leaves for block in product(*band) for source in part.sources(block)]
+        for band in bands
+    ]
+    if wants_inlining and all(part.can_inline for part in leaves):
+        own = [x for part in inputs for x in part.unshared]
+        flat = iter(inlining.inlined([s for band in sources for s in band], own, held))
+        sources = [list(islice(flat, len(band))) for band in sources]
+
+    tree = Tree(graph, rooted, capacity, rows, len(bands), device == "cpu", split_every)
+    edges = boxes.grid_of(batch.values())
+    joined = [
+        tuple(sum(sizes[run.start : run.stop]) for run in along)
+        for sizes, along in zip(batch.values(), runs, strict=True)
+    ]
+    answer = [(length,) for length in reduction.answer]
+    chunks = _refined(
+        [*joined, *answer], lambda widest: capacity.result_shape(reduction, widest[: len(joined)])
+    )
+    numbers = _numbers([*joined, *answer], chunks)
+    roots: dict[Block, TaskRef] = {}
+    grid = boxes.grid_of(chunks)
+    is_contiguous = boxes.are_contiguous([inputs[0].chunks[a] for a in reduction.axes])
+    for band, own_sources, along in zip(bands, sources, product(*numbers), strict=True):
+        box = tuple(slice(e[run.start], e[run.stop]) for e, run in zip(edges, band, strict=True))
+        blocks = list(product(*along))
+        wanted = [tuple(slice(*e[i : i + 2]) for e, i in zip(grid, b, strict=True)) for b in blocks]
+        roots |= zip(blocks, tree.roots(own_sources, box, is_contiguous, wanted), strict=True)
+    return _outputs(reduction, graph, lazy, roots, chunks, axis, first.values[0])
+
+
+def _refined(
+    chunks: Iterable[tuple[int, ...]], shape_for: Callable[[list[int]], list[int]]
+) -> list[tuple[int, ...]]:
+    """`chunks`, each cut to the shape that `shape_for` gives for the widest. Unknown ones stay."""
+    widest = list(map(max, chunks := list(chunks)))
+    if math.isnan(sum(map(sum, chunks))) or (shape := shape_for(widest)) == widest:
+        return chunks
+    return [
+        tuple(min(step, size - at) for size in sizes for at in range(0, size or 1, step))
+        for sizes, step in zip(chunks, shape, strict=True)
+    ]
+
+
+def _numbers(
+    coarse: Sequence[tuple[int, ...]], fine: Sequence[tuple[int, ...]]
+) -> list[list[range]]:
+    """Along each axis, the numbers of the `fine` chunks that make up each `coarse` one."""
+    found = []
+    for sizes, parts in zip(coarse, fine, strict=True):
+        step = max(parts)
+        counts = [1 if len(parts) == len(sizes) else -(-size // step) or 1 for size in sizes]
+        found.append([range(*ends) for ends in pairwise(accumulate(counts, initial=0))])
+    return found
+
+
+def _is_short(reduction: Reduction, operands: Operands) -> bool:
+    """Whether a chunk's state is no sliver of it, or may not be."""
+    length = math.prod(max(operands.chunks[axis]) for axis in reduction.axes)
+    return not length * operands.values[0].dtype.itemsize > INLINED_BELOW * reduction.state_bytes(1)
+
+
+def _rooted(
+    reduction: Reduction, inputs: Sequence[Operands], is_persisted: bool, is_large: bool
+) -> tuple[Reduction, list[list[range]]]:
+    """What the tree runs, and along each axis of the batch the chunks that share a root."""
+    batch = list(inputs[0].batch.values())
+    runs = [[range(i, i + 1) for i in range(len(sizes))] for sizes in batch]
     if any(math.isnan(sum(part.chunks[a])) for part in inputs for a in reduction.axes):
         shifts = reduction.is_shiftable and len(reduction.axes) == 1
-        rooted = Unsized(reduction, shifts, *inputs[0].spanning(reduction.axes))
-    elif any(held) and isinstance(reduction, Ranking) and len(reduction.answer) == 1:
-        runs = _stacked_runs(batch, reduction.answer[0])
-        if any(len(run) > 1 for along in runs for run in along):
-            rooted = Stacked(reduction)
-    device = "gpu" if is_on_gpu(model) else "cpu"
-    tree = Tree(graph, rooted, device, device == "cpu", split_every)
-    leaves = [_Leaves(graph, reduction, rooted, *pair) for pair in zip(inputs, held, strict=True)]
-    is_contiguous = boxes.are_contiguous([inputs[0].chunks[a] for a in reduction.axes])
-
-    edges, roots = boxes.grid_of(batch), {}
-    for block in product(*(range(len(along)) for along in runs)):
-        band = [along[i] for along, i in zip(runs, block, strict=True)]
-        sources = [s for part in leaves for rows in product(*band) for s in part.sources(rows)]
-        rows = tuple(slice(e[run.start], e[run.stop]) for e, run in zip(edges, band, strict=True))
-        roots[*block, *[0] * len(reduction.answer)] = tree.root(sources, rows, is_contiguous)
-    chunks = [
-        tuple(sum(sizes[run.start : run.stop]) for run in along)
-        for sizes, along in zip(batch, runs, strict=True)
-    ]
-    chunks += [(size,) for size in reduction.answer]
-    return _outputs(reduction, graph, lazy, roots, chunks, axis, model)
-
-
-def _aligned(reduction: Reduction, parts: Sequence[Sequence[Any]]) -> list[Operands]:
-    """The batch of all parts is chunked as that of the first lazy one."""
-    first = next(part for part in parts if any(map(is_dask, part)))
-    model = Operands(reduction, first, {})
-    batch = {axis: sizes for axis, sizes in enumerate(model.chunks) if axis not in reduction.axes}
-    return [model if part is first else Operands(reduction, part, batch) for part in parts]
-
-
-def _holders(reduction: Reduction, operands: Operands) -> dict[Block, str]:
-    """The worker that holds each chunk of the input, as far as one does."""
-    number, _ = operands.spanning(reduction.axes)
-    x, axes = operands.values[number], operands.axes[number]
-    if reduction.needs_order or not is_dask(x) or math.isnan(sum(map(sum, operands.chunks))):
-        return {}
-    held = placement.holders(x)
-    keys = (
-        (block, tuple(0 if a is None else block[a] for a in axes))
-        for block in boxes.blocks_of(operands.chunks if held else [()])
-    )
-    return {block: held[key] for block, key in keys if key in held}
+        return Unsized(reduction, shifts, *inputs[0].spanning(reduction.axes)), runs
+    is_split = len(inputs) > 1 or any(len(inputs[0].chunks[a]) > 1 for a in reduction.axes)
+    if is_persisted and isinstance(reduction, Ranking) and len(reduction.answer) == 1:
+        stacked = _stacked_runs(batch, reduction.answer[0])
+        if stacked != runs and not (is_large and is_split):  # which an exchange serves better
+            return Stacked(reduction), stacked
+    return reduction, runs
 
 
 def _stacked_runs(batch: Sequence[Sequence[int]], length: int) -> list[list[range]]:
@@ -103,83 +155,6 @@ def _stacked_runs(batch: Sequence[Sequence[int]], length: int) -> list[list[rang
         entries *= run
         found.append([range(at, min(at + run, len(sizes))) for at in range(0, len(sizes), run)])
     return found[::-1]
-
-
-class _Leaves:
-    """Lists the chunks of each block of rows."""
-
-    def __init__(
-        self,
-        graph: Graph,
-        reduction: Reduction,
-        rooted: Reduction,
-        operands: Operands,
-        held: dict[Block, str],
-    ) -> None:
-        self.graph, self.axes, self.operands, self.held = graph, reduction.axes, operands, held
-        self.kept = [axis for axis in range(len(operands.chunks)) if axis not in self.axes]
-        self.edges = boxes.grid_of(operands.chunks)
-        self.shifts = isinstance(rooted, Unsized) and rooted.shifts
-        self.alongs = _wanted([operands.chunks[axis] for axis in self.axes], reduction.reach)
-        self.number, self.own_axes = operands.spanning(self.axes)
-        x = operands.values[self.number]
-        size = math.prod(x.chunksize if is_dask(x) else x.shape) * x.dtype.itemsize
-        self.nbytes = 0 if math.isnan(size) else size
-
-    def sources(self, row_block: Block) -> Iterator[Source]:
-        block = [0] * len(self.edges)
-        for axis, number in zip(self.kept, row_block, strict=True):
-            block[axis] = number
-        rows: Box = tuple(slice(*self.edges[a][block[a] : block[a] + 2]) for a in self.kept)
-        edges = [self._edges_along(block, axis) for axis in self.axes]
-        shape = [along[-1] for along in edges]
-        if shape and isinstance(shape[0], TaskRef):
-            shape[0] = -1  # to wait for it would keep every chunk in memory
-        is_lazy = any(isinstance(along[-1], TaskRef) for along in edges)
-        for along in self.alongs:
-            origin = []
-            for axis, starts, number in zip(self.axes, edges, along, strict=True):
-                block[axis] = number
-                origin.append(starts[number])
-            at: Any = Region(rows, origin, shape)
-            if is_lazy:
-                at = Task(None, Region, rows, List(*origin), List(*shape))
-            key = tuple(block)
-            yield Source(at, self.operands.at(key), self.nbytes, None, self.held.get(key))
-
-    def _edges_along(self, block: Sequence[int], axis: int) -> list[Any]:
-        """Where the chunks in line with `block` begin along `axis`, and where the last ends.
-
-        Unknown ones are tasks. Each waits only for the chunks before it, so none is kept for long.
-        """
-        count = len(self.operands.chunks[axis])
-        if not math.isnan(self.edges[axis][-1]):
-            return self.edges[axis]
-        if self.shifts:
-            return [0] * count + [-1]
-        edges: list[Any] = [0]
-        for number in range(count):
-            chunk = self.operands.at((*block[:axis], number, *block[axis + 1 :]))[self.number]
-            edges.append(
-                self.graph.add(measure, edges[-1], chunk, self.own_axes[self.axes.index(axis)])
-            )
-        return edges
-
-
-def _wanted(row_chunks: Sequence[Sequence[int]], reach: range | None) -> list[Block]:
-    """The chunks along a row that can matter. One always stays, to give the shape of the batch."""
-    occupied = [[i for i, size in enumerate(sizes) if size] or [0] for sizes in row_chunks]
-    alongs = list(product(*occupied))
-    if reach is None:
-        return alongs
-    edges, shape = boxes.grid_of(row_chunks), list(map(sum, row_chunks))
-
-    def is_reached(along: Block) -> bool:
-        first = ravel([e[i] for e, i in zip(edges, along, strict=True)], shape)
-        last = ravel([e[i + 1] - 1 for e, i in zip(edges, along, strict=True)], shape)
-        return bool(first < reach.stop and last >= reach.start)
-
-    return list(filter(is_reached, alongs)) or alongs[-1:]
 
 
 def _outputs(
@@ -215,10 +190,6 @@ def _meta_for(output: Output, model: Array, ndim: int) -> Array:
             meta.data if is_sparse(meta) else meta, output.dtype, shape=(0,) * ndim
         )
     return (np.ma if output.is_masked else np).empty((0,) * ndim, output.dtype)
-
-
-def measure(edge: int, chunk: Array, axis: int) -> int:
-    return edge + int(chunk.shape[axis])
 
 
 def unpack(outputs: Sequence[Array], number: int, count: int, axis: int) -> Array:

@@ -1,12 +1,25 @@
 """A graph of tasks that is being built. It needs no `dask.array`, which small jobs never load."""
 
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 from dask.delayed import Delayed
 from dask.task_spec import Task, TaskRef
 
+from dtopk.reductions.base import Region
+
 Step: TypeAlias = TaskRef  # stands for the result of a task
+
+
+class Source(NamedTuple):
+    """How a task comes by one chunk."""
+
+    at: Region
+    arguments: Sequence[Any]  # the operands or those of `load`, as values or as steps
+    nbytes: int  # about
+    length: int  # along the row, about; 0 if that is not known
+    load: Callable[..., Sequence[Any]] | None = None
+    holder: str | None = None  # the worker that has the arguments; only a hint, as they may move
 
 
 class Graph:
@@ -16,9 +29,9 @@ class Graph:
         self.token = token
         self.tasks: dict[Any, Task] = {}
 
-    def add(self, function: Callable[..., Any], *arguments: Any) -> TaskRef:
-        """A task that Dask's dashboard shows under the name of `function`."""
-        key = (f"{function.__name__.strip('_')}-{self.token}", len(self.tasks))
+    def add(self, function: Callable[..., Any], *arguments: Any, label: str = "") -> Step:
+        """A task that Dask knows by `label`, by default the name of `function`."""
+        key = (f"{label or function.__name__.strip('_')}-{self.token}", len(self.tasks))
         self.tasks[key] = Task(key, function, *arguments)
         return TaskRef(key)
 

@@ -1,96 +1,271 @@
 """The tree that runs every reduction, for Dask arrays and for jobs.
 
-Leaves read chunks, merges combine a few states at a time, and a root makes the outputs.
+Leaves read chunks, merges combine a few states at a time, and a root makes the outputs. Where
+states are large, a leaf is a *lane*: a chain of tasks that folds many chunks into one state on one
+worker. And in place of the merges, an `Exchange` moves only what can win.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
-from dask.task_spec import List, TaskRef
+from dask.task_spec import List, Task
 
 from dtopk.arrays import Array, on_device_of
 from dtopk.core import checks, config
-from dtopk.core.boxes import Box, extent
-from dtopk.graph.tasks import Graph
+from dtopk.core.boxes import Box, counted_from, extent, whole
+from dtopk.graph import capacity as limits
+from dtopk.graph.capacity import Capacity
+from dtopk.graph.exchange import Exchange, Run
+from dtopk.graph.tasks import Graph, Source, Step
+from dtopk.local.ladders import Spacing
 from dtopk.local.transport import sendable
 from dtopk.reductions.base import Reduction, Region, State
+from dtopk.reductions.ranking import Ranking
 
-# Past these sizes a task's own cost is lost in its work. Larger leaves would only leave a worker's
+# Past these sizes a task's own cost is lost in its work. Larger tasks would only leave a worker's
 # other threads idle, and call more spilled chunks back into memory at once.
-LEAF_BYTES = {"cpu": 256 << 20, "gpu": 4 << 30}
+LEAF_BYTES = {"cpu": 256 << 20, "gpu": 8 << 30}
+# Data that is this many times the size of a state hides the cost of sorting that state once more.
+READ_PER_STATE = 32
+SPARE_LANES = 16  # that a cluster gets if the data allows, for workers that join or are quicker
+MOST_RUNS = 256  # beyond one for each thread; each costs an exchange two tasks and a ladder
 
 
-class Source(NamedTuple):
-    """How a task comes by one chunk."""
+class Node(NamedTuple):
+    """A state, and how many entries of each row lie behind it."""
 
-    at: Region
-    arguments: Sequence[Any]  # the operands or those of `load`, as values or as tasks
-    nbytes: int
-    load: Callable[..., Sequence[Any]] | None = None
-    holder: str | None = None  # the worker that has the arguments; only a hint, as they may move
+    step: Step
+    length: int
 
 
 class Tree:
-    """`on_host` has the outputs of a GPU delivered as NumPy arrays."""
+    """Adds to `graph` the tasks for each of `blocks` blocks of rows, which have `rows` in all.
+
+    `on_host` has the outputs of a GPU delivered as NumPy arrays. `width` is how many states a merge
+    takes, and by default follows from their size.
+    """
 
     def __init__(
-        self, graph: Graph, reduction: Reduction, device: str, on_host: bool, width: int | None
+        self,
+        graph: Graph,
+        reduction: Reduction,
+        capacity: Capacity,
+        rows: int,
+        blocks: int,
+        on_host: bool,
+        width: int | None = None,
     ) -> None:
-        self.graph, self.reduction, self.device, self.on_host = graph, reduction, device, on_host
-        self.width = width
+        self.graph, self.reduction, self.capacity = graph, reduction, capacity
+        self.blocks, self.on_host = blocks, on_host
+        self.is_large = reduction.state_bytes(rows) >= limits.LARGE_BYTES
+        self.width = width or checks.integer("split_every", config.get("split-every"), minimum=2)
+        self.fold_room = (size := config.chunk_bytes(capacity.device)) // 4
+        self.merge_room = math.inf if width else min(size, capacity.state_bytes)
 
-    def root(self, sources: Sequence[Source], rows: Box, is_contiguous: bool) -> TaskRef:
-        """The outputs for `rows`, from `sources` in the order of the row."""
-        reduction, width, add = self.reduction, self._width_for(rows), self.graph.add
-        level = []
-        for group in self._groups(sources):
-            loads, places = (
-                [source.load for source in group],
-                List(*(source.at for source in group)),
+    def roots(
+        self, sources: Sequence[Source], rows: Box, is_contiguous: bool, wanted: Sequence[Box]
+    ) -> list[Step]:
+        """The outputs for the `wanted` boxes of the result, which lie in `rows`, in C order.
+
+        `sources` come in the order of the row. The boxes have the answer's axes last.
+        """
+        return _Block(self, sources, rows, is_contiguous, wanted).roots()
+
+
+class _Block:
+    """Plans one block of rows."""
+
+    def __init__(
+        self,
+        tree: Tree,
+        sources: Sequence[Source],
+        rows: Box,
+        is_contiguous: bool,
+        wanted: Sequence[Box],
+    ) -> None:
+        self.tree, self.add, self.capacity = tree, tree.graph.add, tree.capacity
+        self.sources, self.rows, self.wanted = sources, rows, wanted
+        self.is_contiguous = is_contiguous
+        self.in_order = is_contiguous and not any(source.holder for source in sources)
+        self.reduction = reduction = tree.reduction
+        count = math.prod(size if size >= 0 else 1 for size in extent(rows))  # NaN is unknown
+        self.state_bytes, self.fits = (
+            (size := reduction.state_bytes(count)),
+            size <= self.capacity.state_bytes,
+        )
+        self.ranking = None
+        if isinstance(reduction, Ranking) and not reduction.query.windows and size:
+            self.ranking = reduction
+        self.cuts_ranks = bool(self.ranking) and extent(wanted[0])[-1] < reduction.answer[-1]
+
+    def roots(self) -> list[Step]:
+        ranking = self._exchanged()
+        if ranking is None:
+            return self._merged([self._lane(own) for own in self._lanes()])
+        self.reduction = ranking
+        exchange = Exchange(self.tree.graph, ranking, self.rows, self.in_order, self.tree.on_host)
+        if not self.fits:
+            return exchange.roots([self._run(own) for own in self._short_runs()], self.wanted)
+        nodes = [self._lane(own) for own in self._lanes()]
+        held = self.capacity.threads * self.capacity.state_bytes
+        while len(nodes) > self.capacity.threads and (
+            len(nodes) > MOST_RUNS or sum(map(self._bytes_of, nodes)) > held
+        ):
+            nodes = self._merged_once(nodes)
+        if len(nodes) == 1 or not (self.cuts_ranks or self._ladders_pay(nodes)):
+            return self._merged(nodes)
+        return exchange.roots([Run(node.step) for node in nodes], self.wanted)
+
+    def _exchanged(self) -> Ranking | None:
+        """The ranking, with sorted states, if an exchange may be better than merges."""
+        if (ranking := self.ranking) is None or math.isnan(sum(extent(self.rows))):
+            return None
+        if self.cuts_ranks and ranking.query.length != ranking.answer[-1]:
+            return None  # which entry a search drops is known only from the whole row
+        is_sent = self.tree.is_large and self.capacity.workers > 1
+        if self.fits and (len(self.sources) == 1 or not (is_sent or self.cuts_ranks)):
+            return None
+        return ranking.with_k(ranking.query.length)
+
+    def _ladders_pay(self, nodes: Sequence[Node]) -> bool:
+        *groups, k = self.reduction.answer
+        lengths = [min(k, -(-node.length // math.prod(groups))) for node in nodes]
+        return Spacing.of(k, len(nodes), 1).entries_sent(lengths) < sum(lengths)
+
+    def _lanes(self) -> Iterator[Sequence[Source]]:
+        """The chunks of each leaf.
+
+        To select in a chunk that a worker holds is often quicker than to schedule a task, so a leaf
+        takes many of those. A chunk that another task computes gets its own, which Dask fuses.
+        """
+        is_large = self.tree.is_large
+        for own in self._by_holder():
+            if own[0].holder and not is_large:
+                yield from _in_parts(own, -(-_bytes_of(own) // LEAF_BYTES[self.capacity.device]))
+            elif len(own) > 1 and is_large:
+                yield from _in_parts(own, self._lane_count(own))
+            else:
+                yield from ([source] for source in own)
+
+    def _by_holder(self) -> list[list[Source]]:
+        found: dict[Any, list[Source]] = defaultdict(list)
+        for number, source in enumerate(self.sources):
+            found[source.holder or (None if source.load else number)].append(source)
+        return list(found.values())
+
+    def _lane_count(self, sources: Sequence[Source]) -> int:
+        """Just enough that all threads have as much to do, since each lane holds a state."""
+        (_, workers, threads, _), blocks = self.capacity, self.tree.blocks
+        if sources[0].holder:
+            threads = -(-threads // workers)
+        count = min(threads // math.gcd(threads, blocks), -(-4 * threads // blocks))
+        if workers > 1 and not sources[0].holder:
+            worthwhile = _bytes_of(sources) // (2 * READ_PER_STATE * max(1, self.state_bytes))
+            count = max(count, min(worthwhile, SPARE_LANES // blocks))
+        return count
+
+    def _lane(self, sources: Sequence[Source]) -> Node:
+        if len(sources) == 1 and not (source := sources[0]).load:
+            return Node(
+                self.add(select, self.reduction, source.at, *source.arguments), source.length
             )
-            arguments = List(*(List(*source.arguments) for source in group))
-            level.append(add(select, reduction, is_contiguous, width, loads, places, arguments))
-        in_order = is_contiguous and not any(source.holder for source in sources)
-        while len(level) > width:
-            groups = [level[first : first + width] for first in range(0, len(level), width)]
-            level = [add(merge, reduction, in_order, *g) if g[1:] else g[0] for g in groups]
-        return add(finalize, reduction, in_order, rows, self.on_host, *level)
+        step_bytes = LEAF_BYTES[self.capacity.device]
+        earlier: list[Step] = []
+        if not sources[0].holder:
+            step_bytes = max(step_bytes, READ_PER_STATE * self.state_bytes)
+        for own in _in_parts(sources, -(-_bytes_of(sources) // step_bytes)):
+            earlier = [self.add(*self._leaf(own, self.reduction), *earlier)]
+        return Node(earlier[0], sum(source.length for source in sources))
 
-    def _width_for(self, rows: Box) -> int:
-        """A merge holds all its inputs, which are large where rows are many or k is large."""
-        if self.width:
-            return self.width
-        widest = checks.integer("split_every", config.get("split-every"), minimum=2)
-        size = self.reduction.state_bytes(math.prod(size for size in extent(rows) if size > 0))
-        return max(2, min(widest, config.chunk_bytes(self.device) // max(1, size)))
+    def _leaf(self, sources: Sequence[Source], reduction: Any) -> tuple[Any, ...]:
+        """The function and the arguments of a task that reads `sources`."""
+        loads, places = [source.load for source in sources], List(*(s.at for s in sources))
+        arguments = List(*(List(*source.arguments) for source in sources))
+        return fold, reduction, self.is_contiguous, self.tree.fold_room, loads, places, arguments
 
-    def _groups(self, sources: Sequence[Source]) -> list[list[Source]]:
-        """The sources of each leaf. To select in a chunk that a worker holds is often quicker than
-        to schedule a task, so one leaf takes many of those."""
-        by_holder: dict[str | int, list[Source]] = defaultdict(list)
-        for number, source in enumerate(sources):
-            by_holder[source.holder or number].append(source)
-        most = max(1, LEAF_BYTES[self.device] // max(1, *(source.nbytes for source in sources)))
-        return [own[i : i + most] for own in by_holder.values() for i in range(0, len(own), most)]
+    def _short_runs(self) -> Iterator[Sequence[Source]]:
+        """Where no task can hold a full state, groups of so few chunks that theirs is small."""
+        for own in self._by_holder():
+            size = self.state_bytes * sum(s.length for s in own) // math.prod(self.reduction.answer)
+            yield from _in_parts(own, -(-size // self.capacity.chunk_bytes))
+
+    def _run(self, sources: Sequence[Source]) -> Run:
+        """Runs together are larger than the answer, so they are read twice rather than held."""
+        if len(self.reduction.answer) == 1 and (sources[0].load or sources[0].holder):
+            return Run(None, lambda reduction: Task(None, *self._leaf(sources, reduction)))
+        return Run(self.add(*self._leaf(sources, self.reduction)))
+
+    def _bytes_of(self, node: Node) -> int:
+        if self.ranking and 0 < node.length < (full := math.prod(self.reduction.answer)):
+            return self.state_bytes * node.length // full
+        return self.state_bytes
+
+    def _merges(self, nodes: Sequence[Node]) -> list[list[Node]]:
+        """Neighbours that one task can merge. It holds them all."""
+        room = max(self.tree.merge_room, 2 * self.state_bytes)
+        groups: list[list[Node]] = [[]]
+        size = 0
+        for node in nodes:
+            size += (own := self._bytes_of(node))
+            if len(groups[-1]) == self.tree.width or size > room:
+                groups.append([])
+                size = own
+            groups[-1].append(node)
+        return groups
+
+    def _merged_once(self, nodes: Sequence[Node]) -> list[Node]:
+        merged = []
+        for group in self._merges(nodes):
+            steps, lengths = zip(*group, strict=True)
+            step = self.add(merge, self.reduction, self.in_order, *steps) if steps[1:] else steps[0]
+            merged.append(Node(step, sum(lengths)))
+        return merged
+
+    def _merged(self, nodes: Sequence[Node]) -> list[Step]:
+        while len(nodes) > self.tree.width or len(self._merges(nodes)) > 1:
+            nodes = self._merged_once(nodes)
+        options = self.reduction, self.in_order, self.rows, self.tree.on_host
+        root = self.add(finalize, *options, *(node.step for node in nodes))
+        everything = (*self.rows, *whole(self.reduction.answer))
+        if len(self.wanted) == 1 and str(self.wanted[0]) == str(everything):  # sizes may be NaN
+            return [root]
+        return [self.add(cut, root, counted_from(everything, box)) for box in self.wanted]
 
 
-def select(
+def _bytes_of(sources: Sequence[Source]) -> int:
+    return sum(source.nbytes for source in sources)
+
+
+def _in_parts(sources: Sequence[Source], count: int) -> list[Sequence[Source]]:
+    count = max(1, min(count, len(sources)))
+    return [sources[a:b] for a, b in pairwise(len(sources) * i // count for i in range(count + 1))]
+
+
+def select(reduction: Reduction, at: Region, *arrays: Any) -> State:
+    with on_device_of(arrays[0]):  # Dask's threads start on GPU 0, wherever the chunks are
+        return reduction.chunk(arrays, at)
+
+
+def fold(
     reduction: Reduction,
     in_order: bool,
-    width: int,
-    loads: Sequence[Any],
+    room: int,
+    loads: Sequence[Callable[..., Sequence[Any]] | None],
     places: Sequence[Region],
     arguments: Sequence[Sequence[Any]],
+    *earlier: State,
 ) -> State:
     chunks = (
         (load(*own) if load else own, at)
         for load, at, own in zip(loads, places, arguments, strict=True)
     )
-    # Dask's threads start on GPU 0, wherever the chunks are.
-    with on_device_of(arguments[0][0] if arguments[0] else None):
-        return reduction.fold(chunks, [], in_order, width)
+    with on_device_of(next(chain(*arguments, *earlier), None)):
+        if len(places) == 1 and not earlier:
+            return reduction.chunk(*next(chunks))
+        return reduction.fold(chunks if any(loads) else list(chunks), earlier, in_order, room)
 
 
 def merge(reduction: Reduction, in_order: bool, *states: State) -> State:
@@ -104,3 +279,7 @@ def finalize(
     with on_device_of(states[0][0]):
         state = reduction.combine(states, in_order) if len(states) > 1 else states[0]
         return tuple(sendable(x, on_host) for x in reduction.finalize(state, rows))
+
+
+def cut(outputs: Sequence[Array], box: Box) -> tuple[Array, ...]:
+    return tuple(x[box].copy() for x in outputs)  # a view would keep the whole result alive

@@ -60,7 +60,8 @@ class Job:
             min(n, -(-rows // max(1, math.prod(shape[a + 1 :])))) for a, n in enumerate(shape)
         ]
         box = whole(corner[: len(question.batch)])
-        with self.machine_for(share := self._share([box])) as machine:
+        share = self._share([question.spliced(box, whole(question.answer))])
+        with self.machine_for(share) as machine:
             result = self._gather(machine, box)
         rows = min(rows, math.prod(shape))
         ranks = min(k, entries // max(1, rows))
@@ -94,47 +95,46 @@ class Job:
         job = question.options | {"inputs": [shard for data in described for shard in data]}
         store = Store(folder, job, self.contents)
         is_resumed = not overwrite and store.resume(self._matches)
-        share = self._share(self._rows_of(store.missing())) if is_resumed else 1
+        share = self._share(store.missing()) if is_resumed else 1
         with self.machine_for(share) as machine:
             if not is_resumed:
-                rows = planning.block_shape(question, machine.choice.device)
-                store.begin(question.spliced(rows, question.answer))
+                shape = planning.block_shape(question, machine.capacity(question))
+                store.begin([shape[axis] for axis in question.output_axes])
             blocks, missing = len(store.blocks()), store.missing()
             if missing and (finished := blocks - len(missing)):
                 self.say(f"resuming: {finished} of {blocks} blocks are already finished")
             if draft := store.draft:
                 with self._watching(described, draft.forget):
-                    writes = [(rows, self._writer(draft, rows)) for rows in self._rows_of(missing)]
-                    self._compute(machine, writes)
+                    self._compute(machine, [self._writing(draft, box) for box in missing])
         store.finish()
         return Work(machine.choice, share, len(missing), blocks)
 
-    def _rows_of(self, blocks: Iterable[Box]) -> list[Box]:
-        """The rows that blocks of the output belong to. Several blocks may share theirs."""
-        start, stop = self.question.axis, self.question.axis + len(self.question.answer)
-        rows = (block[:start] + block[stop:] for block in blocks)
-        return list({tuple(side.start for side in box): box for box in rows}.values())
-
-    def _writer(self, draft: "Draft", rows: Box) -> Callable[[Result], None]:
-        box = self.question.spliced(rows, whole(self.question.answer))
-        return partial(_write_blocks, draft, box, self.contents.encoder(rows))
+    def _writing(self, draft: "Draft", box: Box) -> tuple[Box, Callable[[Result], None]]:
+        """The block of the result that is `box` of the output, and what writes it there."""
+        axes = self.question.output_axes
+        block = tuple(box[axes.index(axis)] for axis in range(len(axes)))
+        encode = self.contents.encoder(block[: len(self.question.batch)])
+        return block, partial(_write_blocks, draft, box, encode)
 
     def _gather(self, machine: Machine, rows: Box) -> Result:
         if not self.question.size:
             return self.question.empty(extent(rows))
-        return tuple(self._compute(machine, [(rows, tuple)])[0])
+        return tuple(self._compute(machine, [(rows + whole(self.question.answer), tuple)])[0])
 
     def _compute(
         self, machine: Machine, blocks: Sequence[tuple[Box, Callable[[Result], Any]]]
     ) -> Any:
         if not blocks:
             return []
-        device = machine.choice.device
-        return machine.compute(*planning.plan(self.question, blocks, device, machine.threads))
+        capacity = machine.capacity(self.question)
+        return machine.compute(*planning.plan(self.question, blocks, capacity))
 
     def _share(self, blocks: Iterable[Box]) -> float:
-        rows = sum(math.prod(extent(block)) for block in blocks)
-        return rows / max(1, math.prod(self.question.batch))
+        """That of the rows which `blocks` of the output belong to. Several may have the same."""
+        start, stop = self.question.axis, self.question.axis + len(self.question.answer)
+        rows = {str(own): own for own in (block[:start] + block[stop:] for block in blocks)}
+        count = sum(math.prod(extent(own)) for own in rows.values())
+        return count / max(1, math.prod(self.question.batch))
 
     def _check_memory(self, machine: Machine, name: str) -> None:
         size = self.question.result_bytes(self.question.batch)

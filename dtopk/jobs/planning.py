@@ -1,12 +1,15 @@
 """The tasks of a job. They are the same in threads, on a GPU and on a cluster.
 
-A *block* is some rows of the result, which are delivered together. The input's own chunks cut it
-into *bands* of rows, and a band into *parts* along the row, which one task each reads and ranks.
+A *block* is a box of the result that is delivered at once. The input's own chunks cut the batch
+into *bands* of rows, each of which has a tree, and the row into *parts*, which are read one by one.
 """
 
 import math
 import uuid
+from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -14,41 +17,69 @@ import numpy as np
 from dtopk.arrays import Array, is_masked, with_fill_value
 from dtopk.core import boxes, config
 from dtopk.core.boxes import Box, Grid, extent, whole
-from dtopk.graph.tasks import Graph, Step
-from dtopk.graph.tree import Source, Tree
+from dtopk.graph.capacity import Capacity
+from dtopk.graph.tasks import Graph, Source, Step
+from dtopk.graph.tree import Tree
 from dtopk.jobs.spec import Question, Result
 from dtopk.reductions.base import Region
 
 LEAST_PART_BYTES = 8 << 20  # less is ranked in the time that a task takes to be scheduled
 
 
-def block_shape(question: Question, device: str) -> tuple[int, ...]:
-    """The rows of a block, for an output whose blocks must all be alike."""
+def block_shape(question: Question, capacity: Capacity) -> tuple[int, ...]:
+    """That of a block, with the answer's axes last, for an output with blocks of one shape."""
     if not question.size:
-        return (1,) * len(question.batch)
-    grid = question.grid(config.chunk_bytes(device), device)
-    return boxes.widest(tuple(grid[axis] for axis in question.kept))
+        return (1,) * len(question.batch) + question.answer
+    grid = question.grid(config.chunk_bytes(capacity.device), capacity.device)
+    band = boxes.widest(_bands(question, grid, capacity))
+    return tuple(capacity.result_shape(question.reduction, band))
 
 
 def plan(
-    question: Question,
-    blocks: Sequence[tuple[Box, Callable[[Result], Any]]],
-    device: str,
-    threads: int,
+    question: Question, blocks: Sequence[tuple[Box, Callable[[Result], Any]]], capacity: Capacity
 ) -> tuple[Graph, Step]:
     """A graph that computes each block, and gives a list of what its function made of it."""
-    for_all_threads = max(LEAST_PART_BYTES, question.input_bytes // threads)
+    device, reduction, depth = capacity.device, question.reduction, len(question.batch)
+    for_all_threads = max(LEAST_PART_BYTES, question.input_bytes // capacity.threads)
     size = min(for_all_threads, *(data.chunk_bytes(device) for data in question.operands))
-    grid, reduction = question.grid(size, device), question.reduction
+    grid = question.grid(size, device)
+    bands, along = _bands(question, grid, capacity), tuple(grid[axis] for axis in reduction.axes)
+    answer = boxes.even_grid(question.answer, capacity.result_shape(reduction, [1] * depth)[depth:])
+
+    # The pieces that the bands cut each block into, and for each band the pieces that it gives.
+    pieces = [boxes.cut(block, (*bands, *answer)) for block, _ in blocks]
+    by_band = defaultdict(list)
+    for piece in sorted(chain(*pieces), key=_corner):
+        by_band[tuple(map(bisect_right, bands, _corner(piece)))].append(piece)
+
     graph = Graph(uuid.uuid4().hex)  # not a hash, as a file may have changed under its name
-    tree, ends = Tree(graph, reduction, device, True, None), []
-    along = tuple(grid[axis] for axis in reduction.axes)
+    tree = Tree(graph, reduction, capacity, math.prod(question.batch), len(by_band), True)
+    roots: dict[tuple[int, ...], Step] = {}
     is_contiguous = boxes.are_contiguous(boxes.chunks_of(along))
-    for block, write in blocks:
-        bands = boxes.cut(block, tuple(grid[axis] for axis in question.kept))
-        roots = [tree.root(_sources(question, b, along, device), b, is_contiguous) for b in bands]
-        ends.append(graph.add(deliver, write, block, bands, *roots))
+    for wanted in by_band.values():
+        sides = list(zip(*wanted, strict=True))[:depth]
+        rows = tuple(slice(min(s.start for s in own), max(s.stop for s in own)) for own in sides)
+        found = tree.roots(_sources(question, rows, along, device), rows, is_contiguous, wanted)
+        roots.update(zip(map(_corner, wanted), found, strict=True))
+    ends = [
+        graph.add(deliver, write, block, own, *(roots[_corner(piece)] for piece in own))
+        for (block, write), own in zip(blocks, pieces, strict=True)
+    ]
     return graph, graph.add(gather, *ends)
+
+
+def _bands(question: Question, grid: Grid, capacity: Capacity) -> Grid:
+    """Cuts the batch as the input's chunks do, and further if a state would be too large."""
+    cuts = tuple(grid[axis] for axis in question.kept)
+    steps = capacity.band_shape(question.reduction, boxes.widest(cuts))
+    return tuple(
+        [*(at for ends in pairwise(along) for at in range(*ends, step)), along[-1]]
+        for along, step in zip(cuts, steps, strict=True)
+    )
+
+
+def _corner(box: Box) -> tuple[int, ...]:
+    return tuple(side.start for side in box)
 
 
 def _sources(question: Question, band: Box, along: Grid, device: str) -> list[Source]:
@@ -60,25 +91,25 @@ def _sources(question: Question, band: Box, along: Grid, device: str) -> list[So
         box = tuple(sides[axis] for axis in sorted(sides))
         at = Region(band, [side.start for side in part], row_shape)
         size = round(entry_bytes * math.prod(extent(box)))
-        sources.append(Source(at, (), size, question.reader(box, device)))
+        sources.append(Source(at, (), size, math.prod(extent(part)), question.reader(box, device)))
     return sources
 
 
 def deliver(
-    write: Callable[[Result], Any], block: Box, bands: Sequence[Box], *results: Result
+    write: Callable[[Result], Any], block: Box, pieces: Sequence[Box], *results: Result
 ) -> Any:
-    return write(tuple(_joined(block, bands, arrays) for arrays in zip(*results, strict=True)))
+    return write(tuple(_joined(block, pieces, arrays) for arrays in zip(*results, strict=True)))
 
 
 def gather(*results: Any) -> tuple[Any, ...]:
     return results
 
 
-def _joined(block: Box, bands: Sequence[Box], arrays: Sequence[Array]) -> Array:
+def _joined(block: Box, pieces: Sequence[Box], arrays: Sequence[Array]) -> Array:
     if len(arrays) == 1:
         return arrays[0]
     library = np.ma if any(map(is_masked, arrays)) else np
-    joined = library.empty((*extent(block), *arrays[0].shape[len(block) :]), arrays[0].dtype)
-    for band, array in zip(bands, arrays, strict=True):
-        joined[boxes.counted_from(block, band)] = array
+    joined = library.empty(extent(block), arrays[0].dtype)
+    for piece, array in zip(pieces, arrays, strict=True):
+        joined[boxes.counted_from(block, piece)] = array
     return with_fill_value(joined)

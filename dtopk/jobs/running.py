@@ -14,6 +14,7 @@ from dask.system import CPU_COUNT
 
 from dtopk import cpu
 from dtopk.core import checks, config
+from dtopk.graph.capacity import Capacity
 from dtopk.graph.tasks import Graph, Step
 from dtopk.jobs.device import Choice, choose
 from dtopk.jobs.spec import Question
@@ -42,6 +43,12 @@ class Machine:
         # Leaving the pool waits for its tasks, so that none writes after the job has failed.
         with Callback(posttask=count), ThreadPoolExecutor(self.threads, "dtopk-job") as pool:
             return dask.threaded.get(graph.tasks, end.key, pool=pool)
+
+    def capacity(self, question: Question) -> Capacity:
+        if self.cluster:
+            return Capacity.of_cluster(self.choice.device, self.cluster.client())
+        size = question.result_bytes(question.batch)
+        return Capacity.of_process(self.choice.device, self.threads, size)
 
     def memory_limit(self) -> int:
         """How many bytes the smallest process that may gather a result has."""

@@ -1,5 +1,7 @@
 """Candidates: how they mark masked entries and padding, and how they become a result."""
 
+from typing import Any
+
 import numpy as np
 
 from dtopk.arrays import (
@@ -19,10 +21,12 @@ from dtopk.core.order import Order
 MASKED = 1 << 62
 
 
-def padding(like: Array, shape: tuple[int, ...], order: Order) -> Candidates:
+def padding(
+    like: Array, shape: tuple[int, ...], order: Order, index_dtype: Any = np.int64
+) -> Candidates:
     xp = namespace(like)
     bits = xp.full(shape, order.unsigned.type(order.padding), order.unsigned)
-    return bits, xp.full(shape, -1, np.int64)
+    return bits, xp.full(shape, -1, index_dtype)
 
 
 def pad(candidates: Candidates, length: int, order: Order) -> Candidates:
@@ -38,7 +42,15 @@ def pad(candidates: Candidates, length: int, order: Order) -> Candidates:
 
 def shift(indices: Array, offset: int) -> Array:
     """Moves indices along the row, and leaves padding at -1."""
-    return namespace(indices).where(indices < 0, -1, indices + offset) if offset else indices
+    if not offset:
+        return indices
+    return namespace(indices).where(indices < 0, -1, indices.astype(np.int64, copy=False) + offset)
+
+
+def narrowed(indices: Array, n: int) -> Array:
+    """`indices` into a row of length `n` as int32, if all can be. A negative `n` is not known."""
+    fits = 0 <= n <= 1 << 31 and not has_masked((indices, indices))
+    return indices.astype(np.int32, copy=False) if fits else indices
 
 
 def from_part(values: Array, indices: Array, axis: int, offset: int, order: Order) -> Candidates:
@@ -61,7 +73,7 @@ def from_part(values: Array, indices: Array, axis: int, offset: int, order: Orde
 
 def to_result(candidates: Candidates, order: Order, masked: bool) -> Pair:
     """Values and indices. The values are a masked array if `masked`."""
-    bits, indices = candidates
+    bits, indices = candidates[0], candidates[1].astype(np.int64, copy=False)
     if not masked:
         return order.values(bits), indices
     mask = indices >= MASKED
@@ -76,4 +88,4 @@ def may_have_padding(candidates: Candidates) -> bool:
 
 def has_masked(candidates: Candidates) -> bool:
     _, indices = candidates
-    return not is_cupy(indices) and bool(indices.max(initial=0) >= MASKED)
+    return not is_cupy(indices) and int(indices.max(initial=0)) >= MASKED

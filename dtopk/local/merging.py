@@ -27,7 +27,7 @@ def merge(parts: Sequence[Candidates], query: Query, *, in_order: bool = False) 
     *batch, _ = parts[0][0].shape
     if (missing := query.k - sum(bits.shape[-1] for bits, _ in parts)) > 0:
         parts = [*parts, padding(parts[0][0], (*batch, missing), order)]
-    bits, indices = (xp.concatenate(arrays, axis=-1) for arrays in zip(*parts, strict=True))
+    bits, indices = (xp.concatenate(a, -1) if a[1:] else a[0] for a in zip(*parts, strict=True))
     total = bits.shape[-1]
     any_masked = has_masked((bits, indices))
     if any_masked or not in_order:
@@ -69,8 +69,28 @@ def best_of_groups(
     return best, xp.where(places < 0, -1, indices.take(_flatten(flat, total)).reshape(places.shape))
 
 
+def precedes(left: Candidates, right: Candidates, order: Order) -> Array:
+    """Where an entry of `left` is the entry of `right`, or ranks before it."""
+    left_keys, right_keys = _keys(left, order), _keys(right, order)
+    ours, theirs = (x[1].astype(np.int64, copy=False).view(np.uint64) for x in (left, right))
+    return (left_keys > right_keys) | ((left_keys == right_keys) & (ours <= theirs))
+
+
+def reaches_kth(part: Candidates, best: Candidates, query: Query) -> bool:
+    """Whether in any row all of `part` is among the k `best`. Both are sorted."""
+    last, kth = ((bits[..., -1:], indices[..., -1:]) for bits, indices in (part, best))
+    return best[0].shape[-1] < query.length or bool(precedes(last, kth, query.order).any())
+
+
+def ranking(candidates: Candidates, order: Order) -> Array:
+    """The places of `candidates`, best first."""
+    places, xp = _by_index(candidates[1]), namespace(candidates[1])
+    by_key = _best(_keys(_take(candidates, places), order), places.shape[-1])
+    return xp.take_along_axis(places, by_key, -1)
+
+
 def _is_real(indices: Array) -> Array:
-    return indices.view(np.uint64) < np.uint64(MASKED)
+    return indices >= 0 if indices.itemsize < 8 else indices.view(np.uint64) < np.uint64(MASKED)
 
 
 def _by_index(indices: Array) -> Array:
@@ -79,9 +99,7 @@ def _by_index(indices: Array) -> Array:
 
 
 def _better_of(left: Candidates, right: Candidates, order: Order) -> Candidates:
-    left_keys, right_keys = _keys(left, order), _keys(right, order)
-    left_is_earlier = left[1].view(np.uint64) < right[1].view(np.uint64)
-    left_wins = (left_keys > right_keys) | ((left_keys == right_keys) & left_is_earlier)
+    left_wins = precedes(left, right, order)
     where = namespace(left_wins).where
     return where(left_wins, left[0], right[0]), where(left_wins, left[1], right[1])
 
@@ -120,5 +138,6 @@ def _take(candidates: Candidates, places: Array) -> Candidates:
 
 def _flatten(places: Array, length: int) -> Array:
     """Places in rows of `length`, for `take`, which is several times as fast as along an axis."""
-    batch = places.shape[:-1]
-    return places + length * namespace(places).arange(math.prod(batch)).reshape(*batch, 1)
+    if (rows := math.prod(batch := places.shape[:-1])) == 1:
+        return places
+    return places + length * namespace(places).arange(rows).reshape(*batch, 1)

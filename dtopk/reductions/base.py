@@ -100,15 +100,19 @@ class Reduction(ABC):
         return self.finalize(self.chunk(arrays, at), rows)
 
     def fold(
-        self, chunks: Iterable[Chunk], earlier: Sequence[State], in_order: bool, width: int
+        self, chunks: Iterable[Chunk], earlier: Sequence[State], in_order: bool, room: int
     ) -> State:
-        """One state for `earlier` and then `chunks`. At most `width` are held at a time."""
+        """One state for `earlier` and then `chunks`, holding about `room` bytes of states."""
         held: list[State] = []
+        size = 0
         for state in self.scan(chunks, earlier, in_order):
             held.append(state)
-            if len(held) == width:
-                held = [self.combine(held, in_order)]
-        return self.combine(held, in_order) if len(held) > 1 else held[0]
+            # Waiting until the states have doubled keeps the cost of all merges linear.
+            if (size := size + _bytes_of(state)) > max(room, 2 * _bytes_of(held[0]) - 1):
+                held = [self.combine(held, in_order)] if held[1:] else held
+                size = _bytes_of(held[0])
+            del state
+        return self.combine(held, in_order) if held[1:] else held[0]
 
     def scan(
         self, chunks: Iterable[Chunk], earlier: Sequence[State], in_order: bool
@@ -145,3 +149,7 @@ class Reduction(ABC):
     def check_length(self, state: State, n: int) -> None:
         """Checks what the call could not, as it did not know the row's length `n`."""
         return
+
+
+def _bytes_of(state: State) -> int:
+    return sum(getattr(item, "nbytes", 0) for item in state)

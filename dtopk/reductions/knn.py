@@ -9,8 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from dtopk import local
-from dtopk.arrays import Array
+from dtopk.arrays import Array, Candidates
 from dtopk.core import checks
 from dtopk.core.boxes import Box
 from dtopk.core.order import is_supported
@@ -79,10 +78,11 @@ class NeighborRanking(Ranking):
         search = Search(self.metric, self.query.length, exclude, where, at.start)
         return neighbors.nearest(queries, base, search, prepared)
 
-    def finalize(self, state: State, rows: Box) -> tuple[Array, ...]:
-        found = local.pad(state, self.query.length, self.query.order)
+    def unpack(self, found: Candidates, rows: Box) -> tuple[Array, ...]:
         first_query = rows[0].start if self.exclude_self else None
-        return neighbors.result(found, self.outputs[0].dtype, first_query)
+        return neighbors.result(
+            (found[0], found[1].astype(np.int64, copy=False)), self.outputs[0].dtype, first_query
+        )
 
     def check_length(self, state: State, n: int) -> None:
         if self.query.length > n:

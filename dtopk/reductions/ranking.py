@@ -1,11 +1,11 @@
 """What all reductions share that end in the best entries of each row, as values and indices."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 from dtopk import local
-from dtopk.arrays import Array, is_dask, is_masked, on_device_of, with_fill_value
+from dtopk.arrays import Array, Candidates, is_dask, is_masked, on_device_of, with_fill_value
 from dtopk.core.boxes import Box
 from dtopk.core.query import Query
 from dtopk.reductions.base import Output, Reduction, State
@@ -38,12 +38,26 @@ class Ranking(Reduction):
 
     def finalize(self, state: State, rows: Box) -> tuple[Array, ...]:
         query = self.query
-        found = local.pad(state, query.length, query.order) if query.padded else state
+        return self.unpack(
+            local.pad(state, query.length, query.order) if query.padded else state, rows
+        )
+
+    def candidates(self, state: State, box: Box) -> Candidates:
+        """Those of `state` in `box`, which has a side for each axis of the result but the last."""
+        bits, indices = state
+        return bits[box], indices[box]
+
+    def unpack(self, found: Candidates, rows: Box) -> tuple[Array, ...]:
+        """The outputs for the winners of `rows`, or for a range of their ranks."""
         masked = self.fill_value is not None or local.has_masked(found)
-        values, indices = local.to_result(found, query.order, masked)
+        values, indices = local.to_result(found, self.query.order, masked)
         with on_device_of(indices):
-            indices = indices.astype(query.index_dtype, copy=False)
+            indices = indices.astype(self.query.index_dtype, copy=False)
         return with_fill_value(values, self.fill_value), indices
+
+    def with_k(self, k: int) -> Self:
+        """The same ranking, sorted, for another number of winners."""
+        return replace(self, query=self.query._replace(k=k, sorted=True))
 
 
 def fill_value_of(*arrays: Array) -> Any:

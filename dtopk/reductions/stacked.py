@@ -34,14 +34,14 @@ class Stacked(Reduction):
         return self.inner.answer
 
     def chunk(self, arrays: Sequence[Any], at: Region) -> State:
-        return self.fold([(arrays, at)], [], True, 2)
+        return self.fold([(arrays, at)], [], True, 0)
 
     def fold(
-        self, chunks: Iterable[Chunk], earlier: Sequence[State], in_order: bool, width: int
+        self, chunks: Iterable[Chunk], earlier: Sequence[State], in_order: bool, room: int
     ) -> State:
         found = {
             (tuple(side.start for side in rows), extent(rows)): self.inner.fold(
-                list(own), [], in_order, width
+                list(own), [], in_order, room
             )
             for rows, own in groupby(chunks, lambda chunk: chunk[1].rows)
         }

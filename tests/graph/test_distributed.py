@@ -97,7 +97,7 @@ def test_a_persisted_array_takes_one_task_on_each_worker(client, chunks, masked)
     held = persisted(client, x, chunks)
     with get_task_stream(client) as stream:
         oracle.assert_same(compute(client, dtopk.topk(held, 20)), oracle.topk(x, 20))
-    selecting = [task["worker"] for task in stream.data if "select" in str(task["key"])]
+    selecting = [t["worker"] for t in stream.data if t["key"][0].startswith(("select", "fold"))]
     assert sorted(selecting) == sorted(client.nthreads())
     assert len(stream.data) < 12
     for aggregate, k in (True, 20), (False, None):

@@ -1,0 +1,96 @@
+"""Has the task that reads a lazy chunk compute it too.
+
+A state that folds many chunks then stays on its worker, and no chunk is computed ahead of its turn.
+It also lets a later pass compute a chunk again, where Dask would keep all chunks from the first.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import dask.core
+from dask._task_spec import convert_legacy_graph
+from dask.highlevelgraph import HighLevelGraph
+from dask.task_spec import DataNode, TaskRef
+from dask.utils import ensure_dict
+
+from dtopk.arrays import Array
+from dtopk.graph.tasks import Source
+
+_SHARED = -1  # the owner of a task that several chunks need
+
+
+@dataclass(frozen=True)
+class Producer:
+    """Computes the operands of one chunk, from its other operands and the results of `shared`."""
+
+    tasks: dict[Any, Any]
+    keys: dict[int, Any]  # by the number of the operand
+    shared: Sequence[Any]
+
+    def __call__(self, *values: Any) -> list[Any]:
+        count = len(values) - len(self.shared)
+        given = dict(zip(self.shared, values[count:], strict=True))
+        computed = dask.core.get(self.tasks, list(self.keys.values()), given)
+        found = dict(zip(self.keys, computed, strict=True))
+        return [found.get(number, value) for number, value in enumerate(values[:count])]
+
+
+def inlined(
+    sources: Sequence[Source], arrays: Sequence[Array], held: Mapping[Any, str]
+) -> Sequence[Source]:
+    """`sources` that compute their own chunks of `arrays`, or as they are if they cannot.
+
+    They cannot where chunks share computed chunks, as after a `rechunk`, or where tasks have
+    annotations, which would be lost. `held` has the worker of each result that a cluster holds.
+    """
+    merged = HighLevelGraph.merge(*(x.dask for x in arrays))
+    if any(layer.annotations for layer in merged.layers.values()):
+        return sources
+    graph, names = convert_legacy_graph(ensure_dict(merged)), {x.name for x in arrays}
+    wanted = [
+        {
+            number: ref.key
+            for number, ref in enumerate(source.arguments)
+            if isinstance(ref, TaskRef) and ref.key[0] in names and ref.key in graph  # type: ignore[index]
+        }
+        for source in sources
+    ]
+    owners = _owners(graph, [keys.values() for keys in wanted])
+    tasks: list[dict[Any, Any]] = [{} for _ in sources]
+    for key, owner in owners.items():
+        if owner != _SHARED and key in graph:
+            tasks[owner][key] = graph[key]
+        elif key not in held and not _is_light(key, graph):
+            return sources
+
+    found = []
+    for source, keys, own in zip(sources, wanted, tasks, strict=True):
+        shared = list({*keys.values()}.union(*(t.dependencies for t in own.values())) - own.keys())
+        others = [None if number in keys else x for number, x in enumerate(source.arguments)]
+        holder = source.holder or min((held[key] for key in shared if key in held), default=None)
+        arguments, load = [*others, *map(TaskRef, shared)], Producer(own, keys, shared)
+        found.append(
+            source._replace(arguments=arguments, load=load, holder=holder) if own else source
+        )
+    return found
+
+
+def _owners(graph: Mapping[Any, Any], wanted: Sequence[Collection[Any]]) -> dict[Any, int]:
+    """For each task behind the `wanted` keys, the number of the one chunk that needs it."""
+    owners: dict[Any, int] = {}
+    for number, keys in enumerate(wanted):
+        pending = list(keys)
+        while pending:
+            key = pending.pop()
+            if (owner := owners.get(key)) in (number, _SHARED):
+                continue
+            owners[key] = number if owner is None else _SHARED
+            if key in graph:
+                pending += graph[key].dependencies
+    return owners
+
+
+def _is_light(key: Any, graph: Mapping[Any, Any]) -> bool:
+    """Whether a shared task is an open file or the like. The keys of chunks are tuples."""
+    return key in graph and (not isinstance(key, tuple) or isinstance(graph[key], DataNode))

@@ -1,0 +1,102 @@
+"""Lists the chunks of Dask arrays as the sources of a tree, with their places in the row."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import product
+from typing import Any
+
+from dask.task_spec import List, Task, TaskRef
+
+from dtopk.arrays import Array, is_dask
+from dtopk.core import boxes
+from dtopk.core.boxes import Block, Box
+from dtopk.graph.alignment import Operands
+from dtopk.graph.tasks import Graph, Source
+from dtopk.local.positions import ravel
+from dtopk.reductions.base import Reduction, Region
+from dtopk.reductions.unsized import Unsized
+
+
+class Leaves:
+    """Lists the chunks of each block of rows."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        reduction: Reduction,
+        rooted: Reduction,
+        operands: Operands,
+        held: Mapping[Any, str],
+    ) -> None:
+        self.graph, self.axes, self.operands, self.held = graph, reduction.axes, operands, held
+        self.kept = [axis for axis in range(len(operands.chunks)) if axis not in self.axes]
+        self.edges = boxes.grid_of(operands.chunks)
+        self.shifts = isinstance(rooted, Unsized) and rooted.shifts
+        self.alongs = _wanted([operands.chunks[axis] for axis in self.axes], reduction.reach)
+        self.number, self.own_axes = operands.spanning(self.axes)
+        x = operands.values[self.number]
+        size = math.prod(x.chunksize if is_dask(x) else x.shape) * x.dtype.itemsize
+        length = math.prod(max(operands.chunks[axis]) for axis in self.axes)
+        self.sizes = [0 if math.isnan(amount) else amount for amount in (size, length)]
+        # Tasks that measure a chunk need it as Dask computes it.
+        self.can_inline = self.shifts or not isinstance(rooted, Unsized)
+
+    def sources(self, row_block: Block) -> Iterator[Source]:
+        block = [0] * len(self.edges)
+        for axis, number in zip(self.kept, row_block, strict=True):
+            block[axis] = number
+        rows: Box = tuple(slice(*self.edges[a][block[a] : block[a] + 2]) for a in self.kept)
+        edges = [self._edges_along(block, axis) for axis in self.axes]
+        shape = [along[-1] for along in edges]
+        if shape and isinstance(shape[0], TaskRef):
+            shape[0] = -1  # to wait for it would keep every chunk in memory
+        is_lazy = any(isinstance(along[-1], TaskRef) for along in edges)
+        for along in self.alongs:
+            origin = []
+            for axis, starts, number in zip(self.axes, edges, along, strict=True):
+                block[axis] = number
+                origin.append(starts[number])
+            at: Any = Region(rows, origin, shape)
+            if is_lazy:
+                at = Task(None, Region, rows, List(*origin), List(*shape))
+            arguments = self.operands.at(block)
+            holder = self.held.get(getattr(arguments[self.number], "key", None))
+            yield Source(at, arguments, self.sizes[0], self.sizes[1], None, holder)
+
+    def _edges_along(self, block: Sequence[int], axis: int) -> list[Any]:
+        """Where the chunks in line with `block` begin along `axis`, and where the last ends.
+
+        Unknown ones are tasks. Each waits only for the chunks before it, so none is kept for long.
+        """
+        count = len(self.operands.chunks[axis])
+        if not math.isnan(self.edges[axis][-1]):
+            return self.edges[axis]
+        if self.shifts:
+            return [0] * count + [-1]
+        edges: list[Any] = [0]
+        for number in range(count):
+            chunk = self.operands.at((*block[:axis], number, *block[axis + 1 :]))[self.number]
+            edges.append(
+                self.graph.add(measure, edges[-1], chunk, self.own_axes[self.axes.index(axis)])
+            )
+        return edges
+
+
+def _wanted(row_chunks: Sequence[Sequence[int]], reach: range | None) -> list[Block]:
+    """The chunks along a row that can matter. One always stays, to give the shape of the batch."""
+    occupied = [[i for i, size in enumerate(sizes) if size] or [0] for sizes in row_chunks]
+    alongs = list(product(*occupied))
+    if reach is None:
+        return alongs
+    edges, shape = boxes.grid_of(row_chunks), list(map(sum, row_chunks))
+
+    def is_reached(along: Block) -> bool:
+        first = ravel([e[i] for e, i in zip(edges, along, strict=True)], shape)
+        last = ravel([e[i + 1] - 1 for e, i in zip(edges, along, strict=True)], shape)
+        return bool(first < reach.stop and last >= reach.start)
+
+    return list(filter(is_reached, alongs)) or alongs[-1:]
+
+
+def measure(edge: int, chunk: Array, axis: int) -> int:
+    return edge + int(chunk.shape[axis])

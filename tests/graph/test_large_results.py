@@ -1,0 +1,173 @@
+"""Lanes, pools, exchanges and second passes, with limits so small that tiny inputs reach them."""
+
+from collections import Counter
+from contextlib import contextmanager
+
+import dask
+import dask.array as da
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import dtopk
+from dtopk import cpu
+from dtopk.graph import arrays, capacity, placement, tree
+from dtopk.graph.capacity import Capacity
+from dtopk.reductions import topk
+from tests import oracle, strategies
+from tests.api.drawing import MASKED_DTYPES, computed, draw_mask
+
+# The pool is compiled for each width of dtype, which takes seconds.
+DTYPES = [np.dtype(name) for name in ("f4", "i4", "u4", "f8", "M8[ns]")]
+
+
+@contextmanager
+def pretending(workers=3, threads=3, memory=1 << 30, leaf_bytes=1 << 20, held=False):
+    """Builds graphs as for such a cluster, which holds the chunks of arrays in turn if `held`."""
+
+    def holders(*lazy):
+        keys = [key for x in lazy for key in dask.core.flatten(x.__dask_keys__())]
+        return {key: f"worker-{number % workers}" for number, key in enumerate(keys) if held}
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            Capacity, "current", lambda device, _: Capacity(device, workers, threads, memory)
+        )
+        patch.setattr(capacity, "LARGE_BYTES", 0)
+        patch.setattr(placement, "holders", holders)
+        patch.setattr(tree, "LEAF_BYTES", dict.fromkeys(["cpu", "gpu"], leaf_bytes))
+        patch.setattr(tree, "READ_PER_STATE", 1)
+        patch.setattr(topk, "LEAST_SHARED_K", 1)
+        patch.setattr(arrays, "INLINED_BELOW", 64)
+        yield
+
+
+clusters = st.fixed_dictionaries(
+    {
+        "workers": st.sampled_from([1, 2, 5]),
+        "threads": st.sampled_from([1, 2, 5]),
+        "memory": st.sampled_from([4000, 20_000, 100_000, 1 << 30]),
+        "leaf_bytes": st.sampled_from([2000, 1 << 20]),
+        "held": st.booleans(),
+    }
+)
+
+
+def draw_input(data, device, masks=True):
+    shape = data.draw(st.sampled_from([(700,), (3, 300), (300, 2), (2, 20, 15)]))
+    dtype = data.draw(st.sampled_from([dtype for dtype in DTYPES if dtype in device.dtypes]))
+    x = strategies.make(data.draw(st.sampled_from(strategies.PATTERNS)), shape, dtype)
+    if (
+        masks
+        and device.name == "cpu"
+        and dtype in MASKED_DTYPES
+        and not data.draw(st.integers(0, 4))
+    ):
+        x = draw_mask(data, x)
+    chunks = tuple(
+        -(-n // data.draw(st.sampled_from([1, 2, 7] if n > 3 else [1, 2]))) for n in shape
+    )
+    return x, da.from_array(device.put(x), chunks, asarray=False)
+
+
+def labels(result):
+    graph = result[0].dask.cull(set(dask.core.flatten(result[0].__dask_keys__())))
+    return Counter(dask.utils.key_split(key) for key in graph)
+
+
+@given(st.data(), clusters, strategies.orders, st.booleans())
+def test_topk(device, data, cluster, order, pools):
+    x, lazy = draw_input(data, device)
+    axis = data.draw(st.sampled_from([int(np.argmax(x.shape)), None]))
+    n = oracle.as_rows(x, axis)[0].shape[-1]
+    k = data.draw(st.integers(0, n))
+    with pretending(**cluster), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cpu, "SMALL", 0 if pools else cpu.SMALL)
+        found = computed(dtopk.topk(lazy, k, axis, **order))
+    oracle.assert_same(found, oracle.topk(x, k, axis, **order))
+
+
+@given(st.data(), clusters, strategies.orders)
+def test_what_ends_in_padding(device, data, cluster, order):
+    """In memory these are compared with the oracle elsewhere."""
+    x, lazy = draw_input(data, device)
+    axis = int(np.argmax(x.shape))
+    n, rng = x.shape[axis], np.random.default_rng(data.draw(st.integers(0, 99)))
+    k = data.draw(st.integers(0, n + 20))
+    where = device.put(rng.random(x.shape) < data.draw(st.sampled_from([0.05, 0.7])))
+    groups, offsets = rng.integers(-1, 3, n), np.sort(rng.integers(0, n, 4))
+
+    def merged(x):
+        halves = [dtopk.topk(x, k, axis, where=own, **order) for own in (where, ~where)]
+        return dtopk.merge(halves, k, axis, **order)
+
+    call = data.draw(
+        st.sampled_from(
+            [
+                lambda x: dtopk.topk(x, k, axis, where=where, **order),
+                lambda x: dtopk.topk(x, k, axis, starts=n // 5, lengths=n // 2, **order),
+                lambda x: dtopk.group_topk(x, k, groups, axis, **order),
+                lambda x: dtopk.group_topk(x, k, offsets=offsets, axis=axis, **order),
+                lambda x: dtopk.approx_topk(x, min(k, n), axis, recall_target=0.1, **order),
+                merged,
+            ]
+        )
+    )
+    with pretending(**cluster):
+        found = computed(call(lazy))
+    oracle.assert_same(found, [oracle.to_host(a) for a in call(device.put(x))])
+
+
+@given(st.data(), clusters, st.booleans())
+def test_knn(device, data, cluster, exclude_self):
+    base = np.random.default_rng(0).integers(0, 6, (400, 2)).astype("f4")
+    k = data.draw(st.integers(0, 399))
+    distances = np.sqrt(((base[:3, None] - base).astype("f8") ** 2).sum(-1))
+    distances[range(3), range(3)] += 1000 * exclude_self
+    lazy = da.from_array(
+        device.put(base), (data.draw(st.sampled_from([60, 400])), 2), asarray=False
+    )
+    with pretending(**cluster):
+        found = computed(dtopk.knn(device.put(base[:3]), lazy, k, exclude_self=exclude_self))
+    values, indices = oracle.topk(distances, k, largest=False)
+    oracle.assert_same(found, (values.astype("f4"), indices))
+
+
+def counted(x, chunk):
+    """A lazy `x`, and how often each chunk has been computed."""
+    counts = Counter()
+
+    def compute(block_id):
+        counts[block_id] += 1
+        return x[block_id[0] * chunk :][:chunk]
+
+    return da.map_blocks(compute, chunks=((chunk,) * (len(x) // chunk),), meta=x[:0]), counts
+
+
+@pytest.mark.parametrize(("memory", "passes"), [(1 << 30, 1), (100_000, 2)])
+def test_a_lazy_array_is_computed_once_if_a_worker_can_hold_k_entries(memory, passes):
+    x = strategies.make("ties", (20_000,), "f4")
+    lazy, counts = counted(x, 500)
+    with pretending(memory=memory):
+        result = dtopk.topk(lazy, 3000)
+    oracle.assert_same(computed(result), oracle.topk(x, 3000))
+    assert set(counts.values()) == {passes}
+    assert labels(result)["collect"] == result.values.npartitions
+    assert max(result.indices.chunks[0]) * 8 <= memory // capacity.RESULT_CHUNKS_IN_MEMORY
+
+
+def test_an_input_that_changes_between_two_passes_is_an_error():
+    rng = np.random.default_rng(0)
+    lazy = da.map_blocks(lambda: rng.random(500), chunks=((500,) * 40,), meta=np.empty(0))
+    with pretending(memory=100_000), pytest.raises(RuntimeError, match="changed between two"):
+        computed(dtopk.topk(lazy, 3000))
+
+
+def test_chunks_that_share_others_are_left_to_dask():
+    x = strategies.make("normal", (6000,), "f4")
+    lazy, counts = counted(x, 500)
+    with pretending():
+        result = dtopk.topk(lazy.rechunk(300), 2000)
+    oracle.assert_same(computed(result), oracle.topk(x, 2000))
+    assert set(counts.values()) == {1}
