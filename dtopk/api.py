@@ -6,7 +6,7 @@ from typing import Any
 from dtopk import dispatch
 from dtopk.arrays import TopK
 from dtopk.core import checks, names, requests
-from dtopk.core.categories import as_categories, rankable
+from dtopk.core.categories import as_categories, rankable, rankable_together
 from dtopk.core.containers import lazily, settled
 from dtopk.core.query import Within
 from dtopk.core.requests import Approximate, Exact, Request
@@ -234,6 +234,9 @@ def _select_borrowed(
 def _merge_borrowed(parts: Sequence[Any], starts: Sequence[int], axis: int, request: Exact) -> TopK:
     wanted = names.batch_axes_of(parts[0][0], axis, answer=True)
     parts = [[names.matched("a part", x, wanted) for x in part] for part in parts]
+    ranked, categories = rankable_together([values for values, _ in parts])
+    parts = [(values, indices) for values, (_, indices) in zip(ranked, parts, strict=True)]
     with bridge_for(*[x for part in parts for x in part]) as bridge:
         pairs = [(bridge.borrow(values), bridge.borrow(indices)) for values, indices in parts]
-        return TopK(*map(bridge.wrap, dispatch.merge(pairs, starts, axis, request)))
+        result = TopK(*map(bridge.wrap, dispatch.merge(pairs, starts, axis, request)))
+    return as_categories(result, categories)

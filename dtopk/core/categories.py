@@ -1,6 +1,7 @@
 """Columns whose order is not that of their NumPy array: ordered categories, and zoned dates."""
 
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -36,6 +37,14 @@ def rankable(x: Any) -> tuple[Any, Array | None]:
         raise TypeError("ordered categories can be ranked only beside the same categories")
     categories = in_memory(dtype.categories) if ordered else None
     return x.map_partitions(_ranks) if lazy else _ranks(x), categories
+
+
+def rankable_together(parts: Sequence[Any]) -> tuple[list[Any], Array | None]:
+    """`rankable` of arrays that compete with each other, and so must have one order."""
+    ranked, (first, *others) = zip(*map(rankable, parts), strict=True)
+    if not all(np.array_equal(first, other) for other in others):
+        raise TypeError("ordered categories can be ranked only beside the same categories")
+    return list(ranked), first
 
 
 def as_categories(result: TopK, categories: Array | None) -> TopK:

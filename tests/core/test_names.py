@@ -125,3 +125,14 @@ def test_a_list_never_rounds_an_id():
         with pytest.raises(TypeError, match="float64 would round its"):
             dtopk.topk(ids, 1)
     assert dtopk.topk([2**60, 1e300, 0.5], 1).indices.tolist() == [1]
+
+
+def test_merge_ranks_ordered_categories_in_their_order():
+    def part(values, categories=(3, 2, 1)):
+        return pd.Categorical(values, categories, ordered=True), [0, 1]
+
+    best = dtopk.merge([part([3, None]), part([2, 1])], 3, offsets=[0, 2])
+    assert (best.values.tolist(), best.indices.tolist()) == ([1, 2, 3], [3, 2, 0])
+    for other in part([2, 1], (1, 2, 3)), ([2, 1], [0, 1]):
+        with pytest.raises(TypeError, match="only beside the same categories"):
+            dtopk.merge([part([3, 1]), other], 1, offsets=[0, 2])
