@@ -197,6 +197,8 @@ class Input:
         """It declares chunks on the host for either device, so that planning makes no CUDA call."""
         chunks = chunks or self.chunks(self.chunk_bytes(device), axes)
         meta = self.read((slice(0, 0),) * self.ndim)
+        if device == "cpu" and any(source.may_be_masked for source in self.shards):
+            meta = np.ma.masked_array(meta, fill_value=0)
         boxes = cut(whole(self.shape), grid_of(chunks))
         return read_blocks([self.reader(box, device) for box in boxes], chunks, meta)
 

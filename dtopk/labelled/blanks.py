@@ -31,7 +31,7 @@ def blanked(taken: xr.Variable, present: xr.Variable | None, source: xr.Variable
 
 
 def may_be_masked(x: Array) -> bool:
-    """Lazy integers may have masked chunks without declaring it, as those of `read_array` do."""
+    """Lazy integers may have masked chunks without declaring it."""
     return is_masked(x) or (is_dask(x) and x.dtype.kind in "biu" and not is_on_gpu(x))
 
 
@@ -48,29 +48,39 @@ def as_numpy(column: Any) -> Array:
 
 def _long_integers(taken: Array, present: Array, source: xr.Variable) -> Array:
     """Floats where those are exact, and otherwise Python's integers, as objects."""
-    if is_dask(taken):
-        present = load("dask.array").asarray(present).rechunk(taken.chunks)
-    if source.chunks:  # only the winners can tell, and all their chunks must agree
-        flags = np.empty((0,) * taken.ndim, bool)
-        is_wide = taken.map_blocks(_exceeds, present, chunks=(1,) * taken.ndim, meta=flags).any()
-    else:
-        is_wide = exceeds_float64(source.data if is_cupy(source.data) else in_memory(source.data))
+    is_wide = _is_wide(source)
     if not is_dask(taken):
         return taken if is_wide and present.all() else _with_nan(taken, present, is_wide)
-    if is_on_gpu(taken) and (is_dask(is_wide) or not is_wide):
-        meta = taken._meta.astype(np.float64)
-    else:
-        meta = np.empty((0,) * taken.ndim, object if is_dask(is_wide) or is_wide else np.float64)
+    present = load("dask.array").asarray(present).rechunk(taken.chunks)
+    library = np if is_wide else namespace(taken._meta)
+    meta = library.empty((0,) * taken.ndim, object if is_wide else np.float64)
     return taken.map_blocks(_with_nan, present, is_wide, meta=meta)
 
 
-def _exceeds(integers: Array, present: Array) -> Array:
-    return np.full((1,) * integers.ndim, exceeds_float64(integers[present]))
+def _is_wide(source: xr.Variable) -> bool:
+    """Whether float64 would round some of `source`, which a lazy result must know in advance.
+
+    Lazy labels along one dimension are read to find that out. Larger variables are not.
+    """
+    if not source.chunks:
+        return exceeds_float64(source.data if is_cupy(source.data) else in_memory(source.data))
+    if source.ndim > 1:
+        return False
+    return any(source.data.map_blocks(_exceeds, chunks=(1,), meta=np.empty(0, bool)).compute())
+
+
+def _exceeds(integers: Array) -> Array:
+    return np.array([exceeds_float64(integers)])
 
 
 def _with_nan(integers: Array, present: Array, is_wide: bool) -> Array:
     if is_wide:
         return np.where(_to_host(present), _to_host(integers).astype(object), np.nan)
+    if exceeds_float64(integers[present]):
+        raise ValueError(
+            "a lazy variable has integers above 2**53 at the winners, which float64 would round; "
+            "load that variable first, or convert it with .astype(object)"
+        )
     return namespace(integers).where(present, integers, np.nan)
 
 

@@ -323,3 +323,28 @@ def test_lazy_integers_may_be_masked_without_declaring_it(dtype):
     np.testing.assert_array_equal(
         [best, best.x], [[[-5, np.nan], [-7, np.nan]], [[0, np.nan], [2, np.nan]]]
     )
+
+
+def test_a_null_winner_from_a_file_has_no_label(tmp_path):
+    pd.DataFrame({"a": pd.array([-5, None, -7], "Int32")}).to_parquet(tmp_path / "a.parquet")
+    array = xr.DataArray(dtopk.read_array(tmp_path / "a.parquet"), {"day": [7, 8, 9]})
+    best = array.dtopk.topk(3, "day").compute()
+    np.testing.assert_array_equal(best, [-5, -7, np.nan])
+    np.testing.assert_array_equal(best.day, [7, 9, np.nan])
+
+
+@pytest.mark.parametrize(("ids", "dtype"), [(IDS, object), (IDS - 2**60, float)], ids=str)
+def test_lazy_integers_declare_the_dtype_that_they_compute_to(ids, dtype):
+    docs = xr.Dataset({"score": ("doc", [1.0, np.nan, 3]), "id": ("doc", ids)}).chunk(2)
+    best = docs.dtopk.topk(2, "doc", "score").id
+    assert best.chunks
+    assert best.dtype == best.compute().dtype == dtype
+
+
+def test_a_large_lazy_variable_is_neither_read_early_nor_rounded():
+    docs = xr.Dataset({"score": ("doc", [1.0, np.nan, 3]), "id": (("x", "doc"), [IDS])}).chunk(2)
+    best = docs.dtopk.topk(2, "doc", "score").id
+    with pytest.raises(ValueError, match="float64 would round; load that variable first"):
+        best.compute()
+    exact = docs.assign(id=docs.id.astype(object)).dtopk.topk(2, "doc", "score").id
+    assert exact.values.tolist() == [IDS[[2, 0]].tolist()]

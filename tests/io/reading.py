@@ -18,7 +18,8 @@ def read(path, key=None, device="cpu", **options):
     whole, missing = np.empty(lazy.shape, lazy.dtype), np.zeros(lazy.shape, bool)
     chunks = dask.compute(*lazy.to_delayed().ravel())
     for box, chunk in zip(slices_from_chunks(lazy.chunks), chunks, strict=True):
-        assert isinstance(chunk, type(lazy._meta))
+        declares_mask = np.ma.isMaskedArray(lazy._meta)  # which a chunk without gaps does without
+        assert isinstance(chunk, np.ndarray) if declares_mask else type(chunk) is type(lazy._meta)
         assert (chunk.dtype, isinstance(chunk, np.ndarray)) == (lazy.dtype, device == "cpu")
         if np.ma.isMaskedArray(chunk):
             missing[box], chunk = chunk.mask, chunk.data

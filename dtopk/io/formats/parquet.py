@@ -36,6 +36,7 @@ class Column(Source):
 
     groups: tuple[int, ...]  # the rows of each row group
     has_flags: bool
+    uncounted: tuple[int, ...] = ()  # the row groups to look into, if the footer counts no null
 
     @property
     def stored_grain(self) -> tuple[int, ...]:
@@ -44,6 +45,12 @@ class Column(Source):
     @property
     def may_be_masked(self) -> bool:
         return self.has_flags and self.dtype.kind in "biu"
+
+    def has_masked(self) -> bool:
+        rows = max(1, _BATCH_BYTES // max(1, math.prod(self.stored_shape[1:])))
+        batches = (batch for group in self.uncounted for batch in self._batches(group, rows))
+        with self._reading():
+            return self.may_be_masked and (not self.uncounted or any(map(np.ma.is_masked, batches)))
 
     def cut(self, axis: int, step: int) -> tuple[int, ...]:
         if axis:
@@ -170,6 +177,7 @@ def open_shard(place: Place, lookup: Lookup) -> Shard:
         decoding=Decoding(decimals=getattr(kind, "scale", 0)),
         groups=tuple(group.num_rows for group in groups),
         has_flags=dtype.kind in "biu" and any(count != 0 for count in counts),
+        uncounted=tuple(range(len(groups))) if None in counts and not any(counts) else (),
         compressed_bytes=sum(column.total_compressed_size for column in columns) or None,
     )
     return Shard(source)

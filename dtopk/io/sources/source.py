@@ -83,6 +83,10 @@ class Source(ABC):
     def may_be_masked(self) -> bool:
         return self.dtype.kind in "iu" and (bool(self.decoding.gaps) or self.decoding.wide)
 
+    def has_masked(self) -> bool:
+        """`may_be_masked`, but a format whose metadata may leave that open reads the data."""
+        return self.may_be_masked
+
     @property
     def may_need_width(self) -> bool:
         """Whether `dtype` may be too narrow for some values, which only reading them can tell."""

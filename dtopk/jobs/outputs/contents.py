@@ -116,7 +116,14 @@ class Bare(Contents):
 
     @cached_property
     def blanks(self) -> dict[str, Any]:
-        return {out.name: self._blank_of(out) for out in self.question.outputs if out.is_masked}
+        """One that would turn integers into floats is used only if the input needs it."""
+        return {
+            out.name: blank
+            for out in self.question.outputs
+            if out.is_masked
+            if (blank := self._blank_of(out)).dtype == out.dtype
+            or any(shard.has_masked() for shard in self.question.inputs[0].shards)
+        }
 
     def fields(self) -> dict[str, Field]:
         return {out.name: self._field(out.name, out, {}) for out in self.question.outputs}

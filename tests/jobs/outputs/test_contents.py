@@ -184,3 +184,14 @@ def test_an_answer_with_labels_of_its_own():
     FORMATS[".nc"].write(Path("o.nc"), labelled(question, "quantile", quantile=[0.5, 0.9]), result)
     heat = xr.load_dataset("o.nc").heat
     assert (heat.dims, heat.sel(city="Oslo", quantile=0.9)) == (("quantile", "city"), 1)
+
+
+@pytest.mark.parametrize("output", ["o.nc", "o.zarr"])
+@pytest.mark.parametrize(("last", "dtype"), [(3, "int16"), (None, "float32")])
+def test_integers_without_statistics_stay_integers_unless_one_is_null(output, last, dtype):
+    table = pa.table({"a": pa.array([1, 5, last], "int16")})
+    pq.write_table(table, "a.parquet", row_group_size=2, write_statistics=False)
+    succeed("run", "a.parquet", "-k", 3, "-o", output)
+    values = xr.load_dataset(output)["values"]
+    assert values.dtype == dtype
+    np.testing.assert_array_equal(values, [5, 3, 1] if last else [5, 1, np.nan])
