@@ -26,7 +26,7 @@ Example:
 """
 
 
-def _job_options(command: Callable[..., None]) -> Callable[..., None]:
+def job_options(command: Callable[..., None]) -> Callable[..., None]:
     options = (
         click.option(
             "--format",
@@ -75,38 +75,54 @@ def _parse_dims(context: click.Context, option: click.Parameter, texts: Sequence
     return [name.strip() for text in texts for name in text.split(",")]
 
 
+def row_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Those that say which array to read, and what its rows are. `check_row` goes with them."""
+    options = (
+        _key_option("--key", "INPUT"),
+        click.option(
+            "--axis",
+            metavar="N|all",
+            default="-1",
+            callback=_parse_axis,
+            help="The axis to select along.",
+        ),
+        click.option(
+            "--dim",
+            "dims",
+            metavar="NAME[,NAME...]",
+            multiple=True,
+            callback=_parse_dims,
+            show_default="no labels",
+            help="In place of --axis, named dimensions. The result is then labelled.",
+        ),
+        click.option(
+            "--concat-axis",
+            type=int,
+            metavar="N",
+            show_default="0, or with --dim by their labels",
+            help="The axis along which shards are joined.",
+        ),
+    )
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+def check_row(inputs: Sequence[str], dims: Sequence[str], output: str | None) -> None:
+    if dims and click.get_current_context().get_parameter_source("axis") != ParameterSource.DEFAULT:
+        raise click.UsageError("--axis and --dim both say what to select along; pass one")
+    _check_outside(output, inputs)
+
+
 @click.command(epilog=_RUN_EXAMPLES)
 @click.argument("inputs", metavar="INPUT...", nargs=-1, required=True)
 @click.option("-k", type=int, required=True, help="How many entries to keep of each row.")
-@_key_option("--key", "INPUT")
-@click.option(
-    "--axis",
-    metavar="N|all",
-    default="-1",
-    callback=_parse_axis,
-    help="The axis to select along.",
-)
-@click.option(
-    "--dim",
-    "dims",
-    metavar="NAME[,NAME...]",
-    multiple=True,
-    callback=_parse_dims,
-    show_default="no labels",
-    help="In place of --axis, named dimensions. The result is then labelled.",
-)
+@row_options
 @click.option(
     "--groupby",
     metavar="LABEL",
     show_default="whole rows",
     help="With --dim: rank each group of a coordinate, or of a part of a date such as time.year.",
-)
-@click.option(
-    "--concat-axis",
-    type=int,
-    metavar="N",
-    show_default="0, or with --dim by their labels",
-    help="The axis along which shards are joined.",
 )
 @click.option("--smallest", is_flag=True, help="Keep the smallest entries, not the largest.")
 @click.option("--by-magnitude", is_flag=True, help="Rank by absolute value, and keep the signs.")
@@ -136,7 +152,7 @@ def _parse_dims(context: click.Context, option: click.Parameter, texts: Sequence
     show_default="0",
     help="With --recall-target: seeds the windows.",
 )
-@_job_options
+@job_options
 def run(
     inputs: Sequence[str],
     k: int,
@@ -166,8 +182,6 @@ def run(
 
     if k < 0:
         raise click.UsageError(f"-k {k} is negative; for the smallest entries pass --smallest")
-    if dims and click.get_current_context().get_parameter_source("axis") != ParameterSource.DEFAULT:
-        raise click.UsageError("--axis and --dim both say what to select along; pass one")
     if groupby is not None and not dims:
         raise click.UsageError("--groupby needs --dim")
     options: dict[str, Any] = {"k": k, "largest": not smallest, "nan": nan}
@@ -186,7 +200,7 @@ def run(
     elif override is not None or seed is not None:
         raise click.UsageError("--seed and --reduction-input-size-override need --recall-target")
 
-    _check_outside(where["output"], inputs)
+    check_row(inputs, dims, where["output"])
 
     def ask() -> "Contents":
         data = open_input(inputs, key, format=format, concat_axis=concat_axis, dims=dims)
@@ -217,7 +231,7 @@ def run(
 @_key_option("--queries-key", "QUERIES")
 @_key_option("--base-key", "BASE")
 @_key_option("--exclude-key", "FILE")
-@_job_options
+@job_options
 def knn(
     queries: str,
     base: str,

@@ -16,11 +16,9 @@ from dtopk.reductions.topk import RowRanking
 
 
 def along_axis(data: Input, axis: int | None, options: dict[str, Any]) -> Contents:
-    if axis is not None and not -data.ndim <= axis < data.ndim:
-        raise ValueError(f"axis {axis} is out of bounds for {data.path}, of shape {data.shape}")
-    axis = axis if axis is None else axis % data.ndim
-    axes = tuple(range(data.ndim)) if axis is None else (axis,)
-    return Bare(_ranking(data, axes, _recorded(data, options, axis=axis)))
+    axes = axes_of(data, axis)
+    axis = axis if axis is None else axes[0]
+    return Bare(_ranking(data, axes, recorded(data, options, axis=axis)))
 
 
 def along_dims(
@@ -32,9 +30,7 @@ def along_dims(
     labels = data.labels()
     if "logprobs" in options:  # the units and the valid range were those of the logits
         labels = labels._replace(attrs={})
-    sizes: dict[Any, int] = dict(zip(labels.dims, data.shape, strict=True))
-    if len(sizes) < data.ndim:
-        raise ValueError(f"{data.path} has the same dimension twice, {labels.dims}; use --axis")
+    sizes = sizes_of(data, labels.dims)
     # The ranks are a dimension of a result already, where that is ranked again.
     in_use = {labels.name, *labels.coords.variables, *(sizes.keys() - set(dims))}
     rank_dim = next(
@@ -42,7 +38,7 @@ def along_dims(
     )
     selection = Selection.of(labels.coords, labels.name, sizes, dims, rank_dim, groupby)
     axes = selection.axes
-    options = _recorded(data, options, dim=list(selection.row))
+    options = recorded(data, options, dim=list(selection.row))
     if groups := selection.groups:
         options["groupby"] = groupby
         query, size = _query(data, axes, options, True), groups.labels.size
@@ -51,6 +47,18 @@ def along_dims(
     else:
         question = _ranking(data, axes, options)
     return Labelled(question, selection, labels)
+
+
+def axes_of(data: Input, axis: int | None) -> tuple[int, ...]:
+    if axis is not None and not -data.ndim <= axis < data.ndim:
+        raise ValueError(f"axis {axis} is out of bounds for {data.path}, of shape {data.shape}")
+    return tuple(range(data.ndim)) if axis is None else (axis % data.ndim,)
+
+
+def sizes_of(data: Input, dims: Sequence[Any]) -> dict[Any, int]:
+    if len(set(dims)) < data.ndim:
+        raise ValueError(f"{data.path} has the same dimension twice, {dims}; use --axis")
+    return dict(zip(dims, data.shape, strict=True))
 
 
 def _ranking(data: Input, axes: tuple[int, ...], options: dict[str, Any]) -> Question:
@@ -74,6 +82,6 @@ def _query(data: Input, axes: tuple[int, ...], options: dict[str, Any], padded: 
     return request.query(as_rows_shape(data.shape, axes), data.dtype, padded)
 
 
-def _recorded(data: Input, options: dict[str, Any], **row: Any) -> dict[str, Any]:
+def recorded(data: Input, options: dict[str, Any], **row: Any) -> dict[str, Any]:
     joining = {"concat_axis": data.axis} if data.axis and len(data.shards) > 1 else {}
     return {"command": "run"} | options | row | joining
