@@ -18,6 +18,7 @@ LAYERS = [
     {"cli", "xarray", "patch", "xla"},
     {"jobs"},
     {"io", "launch", "labelled"},
+    {"tables"},
     {"neighbors", "groups"},
     {"api", "plan", "take"},
     {"frameworks"},

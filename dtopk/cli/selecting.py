@@ -1,6 +1,8 @@
 """`dtopk run` and `dtopk knn`."""
 
+import re
 from collections.abc import Callable, Sequence
+from decimal import Decimal
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +21,7 @@ Examples:
   dtopk run scores.npy -k 10
   dtopk run 'part-*.parquet' --key scores -k 100 -o best.zarr
   dtopk run 'tas_*.nc' --dim time --groupby time.year -k 5 -o hot.nc
+  dtopk run sales/ --key price -k 3 --groupby shop --keep day,item -o best.parquet
 """
 _KNN_EXAMPLES = """\b
 Example:
@@ -64,6 +67,35 @@ def _key_option(name: str, of: str) -> Callable[[Callable[..., None]], Callable[
     )
 
 
+def _k_option(help: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    return click.option("-k", metavar="K|P%", required=True, callback=_parse_k, help=help)
+
+
+def _keep_option(name: str, help: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    return click.option(
+        name,
+        metavar="NAME[,NAME...]",
+        multiple=True,
+        callback=_parse_names,
+        show_default="none",
+        help=help,
+    )
+
+
+def _parse_k(context: click.Context, option: click.Parameter, text: str) -> int | str:
+    """A share stays text, in one spelling, until the row's length is known."""
+    if re.fullmatch(r"(\d+\.?\d*|\.\d+)%", text) and (share := Decimal(text[:-1])) <= 100:
+        return f"{share.normalize():f}%"
+    try:
+        k = int(text)
+    except ValueError:
+        raise click.BadParameter(f"{text!r} is neither an integer nor 0% to 100%.") from None
+    if k < 0:
+        remedy = "; for the smallest entries pass --smallest" * (context.command.name == "run")
+        raise click.UsageError(f"-k {k} is negative{remedy}")
+    return k
+
+
 def _parse_axis(context: click.Context, option: click.Parameter, text: str) -> int | None:
     try:
         return None if text == "all" else int(text)
@@ -71,7 +103,9 @@ def _parse_axis(context: click.Context, option: click.Parameter, text: str) -> i
         raise click.BadParameter(f"{text!r} is neither an integer nor 'all'.") from None
 
 
-def _parse_dims(context: click.Context, option: click.Parameter, texts: Sequence[str]) -> list[str]:
+def _parse_names(
+    context: click.Context, option: click.Parameter, texts: Sequence[str]
+) -> list[str]:
     return [name.strip() for text in texts for name in text.split(",")]
 
 
@@ -91,7 +125,7 @@ def row_options(command: Callable[..., None]) -> Callable[..., None]:
             "dims",
             metavar="NAME[,NAME...]",
             multiple=True,
-            callback=_parse_dims,
+            callback=_parse_names,
             show_default="no labels",
             help="In place of --axis, named dimensions. The result is then labelled.",
         ),
@@ -116,14 +150,15 @@ def check_row(inputs: Sequence[str], dims: Sequence[str], output: str | None) ->
 
 @click.command(epilog=_RUN_EXAMPLES)
 @click.argument("inputs", metavar="INPUT...", nargs=-1, required=True)
-@click.option("-k", type=int, required=True, help="How many entries to keep of each row.")
+@_k_option("How many entries to keep of each row, or which share of its length, such as 10%.")
 @row_options
 @click.option(
     "--groupby",
     metavar="LABEL",
     show_default="whole rows",
-    help="With --dim: rank each group of a coordinate, or of a part of a date such as time.year.",
+    help="Rank each group of a column. With --dim, of a coordinate or a part of one: time.year.",
 )
+@_keep_option("--keep", "Columns or 1-D variables of INPUT to write beside the winners.")
 @click.option("--smallest", is_flag=True, help="Keep the smallest entries, not the largest.")
 @click.option("--by-magnitude", is_flag=True, help="Rank by absolute value, and keep the signs.")
 @click.option(
@@ -155,11 +190,12 @@ def check_row(inputs: Sequence[str], dims: Sequence[str], output: str | None) ->
 @job_options
 def run(
     inputs: Sequence[str],
-    k: int,
+    k: int | str,
     key: str | None,
     axis: int | None,
     dims: list[str],
     groupby: str | None,
+    keep: list[str],
     concat_axis: int | None,
     smallest: bool,
     by_magnitude: bool,
@@ -178,13 +214,11 @@ def run(
     """
     from dtopk.cli.reporting import carry_out
     from dtopk.io.inputs import open_input
-    from dtopk.jobs import asking
+    from dtopk.jobs import asking, keeping
 
-    if k < 0:
-        raise click.UsageError(f"-k {k} is negative; for the smallest entries pass --smallest")
-    if groupby is not None and not dims:
-        raise click.UsageError("--groupby needs --dim")
     options: dict[str, Any] = {"k": k, "largest": not smallest, "nan": nan}
+    if keep:
+        options["keep"] = keep
     if by_magnitude:  # a store records only the flags that are set, so that older ones resume
         _refuse_beside("by_magnitude", "recall_target")
         options["by_magnitude"] = True
@@ -205,8 +239,12 @@ def run(
     def ask() -> "Contents":
         data = open_input(inputs, key, format=format, concat_axis=concat_axis, dims=dims)
         if dims:
-            return asking.along_dims(data, dims, groupby, options)
-        return asking.along_axis(data, axis, options)
+            contents = asking.along_dims(data, dims, groupby, options)
+        elif groupby is not None:
+            contents = asking.by_column(data, axis, groupby, options)
+        else:
+            contents = asking.along_axis(data, axis, options)
+        return keeping.keeping(contents, data, keep)
 
     carry_out(ask, **where)
 
@@ -214,7 +252,7 @@ def run(
 @click.command(epilog=_KNN_EXAMPLES)
 @click.argument("queries")
 @click.argument("base")
-@click.option("-k", type=click.IntRange(min=0), required=True, help="How many neighbours to find.")
+@_k_option("How many neighbours to find, or which share of BASE, such as 1%.")
 @click.option(
     "--metric",
     type=click.Choice(("l2", "ip", "cosine")),
@@ -228,6 +266,8 @@ def run(
     show_default="none",
     help="Base rows to leave out for each query: a sparse matrix, or integers padded with -1.",
 )
+@_keep_option("--keep", "Columns or 1-D variables of BASE to write beside the neighbours.")
+@_keep_option("--queries-keep", "The same of QUERIES, for each query.")
 @_key_option("--queries-key", "QUERIES")
 @_key_option("--base-key", "BASE")
 @_key_option("--exclude-key", "FILE")
@@ -235,10 +275,12 @@ def run(
 def knn(
     queries: str,
     base: str,
-    k: int,
+    k: int | str,
     metric: str,
     exclude_self: bool,
     exclude: str | None,
+    keep: list[str],
+    queries_keep: list[str],
     queries_key: str | None,
     base_key: str | None,
     exclude_key: str | None,
@@ -251,19 +293,21 @@ def knn(
     """
     from dtopk.cli.reporting import carry_out
     from dtopk.io.inputs import open_input
+    from dtopk.jobs.keeping import keeping_ids
     from dtopk.jobs.outputs.contents import Bare
     from dtopk.jobs.searching import Searching
 
     if exclude_key is not None and exclude is None:
         raise click.UsageError("--exclude-key needs --exclude")
-    options = {"k": k, "metric": metric, "exclude_self": exclude_self}
+    options: dict[str, Any] = {"k": k, "metric": metric, "exclude_self": exclude_self}
+    options |= {name: v for name, v in [("keep", keep), ("queries_keep", queries_keep)] if v}
     _check_outside(where["output"], [queries, base])
 
     def ask() -> "Contents":
         named = (queries, queries_key), (base, base_key)
         first, second = (open_input([path], key, format=format) for path, key in named)
         seen = None if exclude is None else open_input([exclude], exclude_key)
-        return Bare(Searching(first, second, seen, options))
+        return keeping_ids(Bare(Searching(first, second, seen, options)), keep, queries_keep)
 
     carry_out(ask, **where)
 

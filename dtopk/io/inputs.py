@@ -23,6 +23,7 @@ from dtopk.io.shards.joining import join
 from dtopk.io.shards.labels import Labels
 from dtopk.io.sources import fingerprints
 from dtopk.io.sources.chunking import box_shape, pack
+from dtopk.io.sources.source import Source
 from dtopk.io.sources.sparse import SparseSource
 from dtopk.io.storage import listing
 from dtopk.io.storage.endings import FORMATS
@@ -135,6 +136,16 @@ class Input:
         self.is_compressed = any(source.compressed_bytes for source in sources)
         self.is_remote = any(source.place.is_remote for source in sources)
         self.is_sparse = isinstance(first, SparseSource)
+        self.has_named_dims = any(shard.dims for shard in shards)
+        self._siblings: list[dict[str, Source]] = [{} for _ in shards]
+
+    def open_sibling(self, number: int, key: str) -> Shard:
+        """Another array in the file of a shard. From then on `describe` covers that too."""
+        opener = self._shards[number].opener
+        assert opener is not None
+        shard = opener(key, with_text=True)
+        self._siblings[number][key] = shard.source
+        return shard
 
     @property
     def host_only(self) -> str | None:
@@ -204,7 +215,13 @@ class Input:
 
     def describe(self) -> list[dict[str, Any]]:
         """For the record of a result store, as its files are now."""
-        return each(fingerprints.describe, self.shards, self.is_remote)
+
+        def describe(number: int) -> dict[str, Any]:
+            about = fingerprints.describe(self.shards[number])
+            siblings = list(map(fingerprints.describe, self._siblings[number].values()))
+            return about | {"siblings": siblings} if siblings else about
+
+        return each(describe, range(len(self.shards)), self.is_remote)
 
     def matches(self, recorded: Sequence[dict[str, Any]]) -> bool:
         """Whether what `describe` gave earlier, in this or an earlier release, still holds."""

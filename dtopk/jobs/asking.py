@@ -7,18 +7,39 @@ from typing import Any
 from dtopk.core import requests
 from dtopk.core.boxes import as_rows_shape
 from dtopk.core.query import Query
+from dtopk.io.columns import open_column
 from dtopk.io.inputs import Input
+from dtopk.jobs.keeping import count_of, name_of
 from dtopk.jobs.outputs.contents import Bare, Contents
+from dtopk.jobs.outputs.kept import Grouped
 from dtopk.jobs.spec import Question
 from dtopk.reductions.groups import GroupRanking
 from dtopk.reductions.logprobs import Logprobs
 from dtopk.reductions.topk import RowRanking
+from dtopk.tables.keys import encode
 
 
 def along_axis(data: Input, axis: int | None, options: dict[str, Any]) -> Contents:
     axes = axes_of(data, axis)
     axis = axis if axis is None else axes[0]
     return Bare(_ranking(data, axes, recorded(data, options, axis=axis)))
+
+
+def by_column(data: Input, axis: int | None, groupby: str, options: dict[str, Any]) -> Contents:
+    """Ranks each group of another column of `data`."""
+    axes = axes_of(data, axis)
+    column = open_column(data, groupby, axes)
+    if axes != (column.axis,):
+        raise ValueError(
+            f"the groups {groupby!r} run along axis {column.axis} of {data.path}, of shape "
+            f"{data.shape}, so they need --axis {column.axis}"
+        )
+    numbers, keys = encode(column.read(), groupby)
+    options = recorded(data, options, axis=column.axis, groupby=groupby)
+    query = _query(data, axes, options, True)
+    reduction = GroupRanking(axes, query, len(keys), fill_value=_fill_value(data))
+    question = Question(reduction, (data, numbers, None), options)
+    return Grouped(question, name_of(data, groupby), keys, column.attributes)
 
 
 def along_dims(
@@ -72,14 +93,15 @@ def _fill_value(data: Input) -> Any:
 
 
 def _query(data: Input, axes: tuple[int, ...], options: dict[str, Any], padded: bool) -> Query:
-    k, largest, nan = options["k"], options["largest"], options["nan"]
+    shape = as_rows_shape(data.shape, axes)
+    k, largest, nan = count_of(options["k"], shape[-1]), options["largest"], options["nan"]
     request: requests.Request = requests.exact(k, largest, True, nan, "by_magnitude" in options)
     if "logprobs" in options:
         request = requests.normalised(k, 1.0, "int64")
     if "recall_target" in options:
         tuning = options["reduction_input_size_override"], options["seed"]
         request = requests.approximate(k, largest, nan, options["recall_target"], True, *tuning)
-    return request.query(as_rows_shape(data.shape, axes), data.dtype, padded)
+    return request.query(shape, data.dtype, padded)
 
 
 def recorded(data: Input, options: dict[str, Any], **row: Any) -> dict[str, Any]:

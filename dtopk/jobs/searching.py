@@ -6,6 +6,7 @@ from typing import Any
 from dtopk.core import boxes
 from dtopk.core.boxes import Grid
 from dtopk.io.inputs import Input
+from dtopk.jobs.keeping import count_of
 from dtopk.jobs.spec import Question
 from dtopk.reductions.knn import NeighborRanking, check_exclusions, check_vectors
 
@@ -22,14 +23,15 @@ class Searching(Question):
         check_vectors({f"the queries {queries.path}": queries, f"the base {base.path}": base})
         if sparse := [data.path for data in (queries, base) if data.is_sparse]:
             raise TypeError(f"{sparse[0]} must hold dense vectors, but is sparse")
-        shape, asked = (queries.shape[0], base.shape[0]), options.copy()
+        shape = queries.shape[0], base.shape[0]
+        asked = count_of(options["k"], shape[1]), options["metric"], options["exclude_self"]
         # A record lists the shards of all inputs in a row, and must say where each input ends.
         if len(queries.shards) > 1:
             options["query_shards"] = len(queries.shards)
         if exclude:
             check_exclusions(f"--exclude {exclude.path}", exclude, exclude.is_sparse, shape)
             options["exclude_shards"] = len(exclude.shards)
-        reduction = NeighborRanking.of(queries, base, **asked, padded=exclude is not None)
+        reduction = NeighborRanking.of(queries, base, *asked, padded=exclude is not None)
         arguments = queries, base, exclude, None, None
         super().__init__(reduction, arguments, {"command": "knn"} | options, shape)
 

@@ -49,6 +49,8 @@ class Shard:
     coords: Mapping[str, Coordinate] = field(default_factory=dict)
     file_attrs: Mapping[str, Any] = field(default_factory=dict)
     name: str | None = None  # where the key does not give it
+    text: Array | None = None  # all of it, where the lookup takes text
+    opener: Callable[..., "Shard"] | None = None  # opens another `key` of the same file
 
 
 class Lookup(NamedTuple):
@@ -56,6 +58,11 @@ class Lookup(NamedTuple):
     labelled: bool  # whether to read the coordinates
     size: int  # of the file
     format: str | None  # as the user or the file's ending names it
+    with_text: bool = False  # whether the array is to be kept, not ranked, and so may be text
+
+    def text_of(self, entry: ArrayInfo) -> Array | None:
+        is_wanted = self.with_text and entry.dtype.kind in "OSTU" and len(entry.shape) <= 2
+        return entry.load() if is_wanted and entry.load else None
 
 
 def choose(key: str | None, entries: Mapping[str, ArrayInfo]) -> str:

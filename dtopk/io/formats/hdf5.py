@@ -93,7 +93,7 @@ def _dense(place: Place, key: str, data: Any, lookup: Lookup) -> Shard:
         nodes |= {name: node for name, node in data.parent.items() if _is_array(node)}
         entries = {n.removeprefix(_NAMESAKE): _entry(place, node) for n, node in nodes.items()}
         coords = coordinates_of(name, entries | {name: entry}, file_attrs)
-    return Shard(source, entry.dims, entry.attrs, coords, file_attrs, name)
+    return Shard(source, entry.dims, entry.attrs, coords, file_attrs, name, lookup.text_of(entry))
 
 
 def _entry(place: Place, node: Any) -> ArrayInfo:

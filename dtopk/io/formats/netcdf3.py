@@ -115,7 +115,7 @@ def open_shard(place: Place, lookup: Lookup) -> Shard:
     entry = entries[key]
     source = replace(sources[key], decoding=Decoding.of(entry.attrs, entry.dtype, netcdf=True))
     coords = coordinates_of(key, entries, header.attrs) if lookup.labelled else {}
-    return Shard(source, entry.dims, entry.attrs, coords, header.attrs)
+    return Shard(source, entry.dims, entry.attrs, coords, header.attrs, text=lookup.text_of(entry))
 
 
 def _load(source: RawSource) -> Array:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from dtopk.arrays import Array
-from dtopk.core.boxes import Box, extent
+from dtopk.core.boxes import Box, extent, whole
 from dtopk.io.formats import npy
 from dtopk.io.formats.catalog import ArrayInfo, Lookup, Shard, choose
 from dtopk.io.sources.raw import RawSource
@@ -104,7 +104,9 @@ def open_shard(place: Place, lookup: Lookup) -> Shard:
         if lookup.key is None and {"format", "shape", "data"} <= set(names):
             return Shard(_sparse(place, archive, lookup.size))
         key = choose(lookup.key, dict.fromkeys(names, ArrayInfo((1,), np.dtype(float))))
-        return Shard(_member(place, archive, key))
+        source = _member(place, archive, key)
+    entry = ArrayInfo(source.shape, source.stored, load=lambda: source.read(whole(source.shape)))
+    return Shard(source, text=lookup.text_of(entry))
 
 
 def _member(place: Place, archive: zipfile.ZipFile, key: str) -> Source:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -32,12 +33,13 @@ def open_shard(
     format: str | None = None,
     labelled: bool = False,
     options: Mapping[str, Any] | None = None,
+    with_text: bool = False,
 ) -> Shard:
     """Describes the array at `path`, or raises an error that names the file and the cause."""
     with blaming(path := os.fspath(path)):
         place, named = Place.of(path, options), format or format_by_ending(path)
         size = _size(place, named)
-        lookup = Lookup(key, labelled, size or 0, named)
+        lookup = Lookup(key, labelled, size or 0, named, with_text)
         if size is None:
             if format not in (None, "zarr"):
                 raise IsADirectoryError(f"it is a folder, not a {format} file")
@@ -47,7 +49,7 @@ def open_shard(
         else:
             module = _module_for(place, size, named, format)
         shard: Shard = import_module(f"{__package__}.{module}").open_shard(place, lookup)
-        if not is_supported(dtype := shard.source.dtype):
+        if shard.text is None and not is_supported(dtype := shard.source.dtype):
             kind = "text" if dtype.kind in "UST" else "values"
             raise ValueError(f"it holds {kind} of dtype {dtype}, which cannot be ranked")
         if not shard.source.shape:
@@ -56,7 +58,8 @@ def open_shard(
         if size is None:
             files = [zarr_metadata(folder) or zarr_metadata(place) or folder for folder in files]
         versions = tuple((file, version_of(file)) for file in files)
-    return replace(shard, source=replace(shard.source, versions=versions))
+    opener = partial(open_shard, path, format=format, options=options)
+    return replace(shard, source=replace(shard.source, versions=versions), opener=opener)
 
 
 def _size(place: Place, named: str | None) -> int | None:

@@ -43,13 +43,17 @@ class Column(Source):
         return 1, *self.stored_shape[1:]
 
     @property
+    def is_table(self) -> bool:
+        return True
+
+    @property
     def may_be_masked(self) -> bool:
         return self.has_flags and self.dtype.kind in "biu"
 
     def has_masked(self) -> bool:
         rows = max(1, _BATCH_BYTES // max(1, math.prod(self.stored_shape[1:])))
         batches = (batch for group in self.uncounted for batch in self._batches(group, rows))
-        with self._reading():
+        with self.reading():
             return self.may_be_masked and (not self.uncounted or any(map(np.ma.is_masked, batches)))
 
     def cut(self, axis: int, step: int) -> tuple[int, ...]:
@@ -101,7 +105,7 @@ class Column(Source):
             yield np.ascontiguousarray(values).reshape(-1).view(np.uint8)
 
     def _batches(self, group: int, rows: int, **options: Any) -> Iterator[Array]:
-        with _opened(self.place, **options) as file:
+        with opened(self.place, **options) as file:
             for batch in file.iter_batches(rows, [group], [self.key], use_threads=False):
                 yield arrow.numbers(batch.column(self.key), self.stored_shape[1:], self.stored)
 
@@ -129,7 +133,7 @@ class Int96Column(Column):
 
 
 @contextmanager
-def _opened(place: Place, **options: Any) -> Iterator[Any]:
+def opened(place: Place, **options: Any) -> Iterator[Any]:
     # pyarrow reads a local file without Python's lock.
     with place.open() if place.is_remote else pa.OSFile(str(place)) as stream:
         try:
@@ -148,7 +152,7 @@ def _opened(place: Place, **options: Any) -> Iterator[Any]:
 
 
 def open_shard(place: Place, lookup: Lookup) -> Shard:
-    with _opened(place) as file:
+    with opened(place) as file:
         schema, about = file.schema_arrow, file.metadata
         layouts = {field.name: arrow.layout(field.type) for field in schema}
         index = (schema.pandas_metadata or {}).get("index_columns", [])

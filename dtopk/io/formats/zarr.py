@@ -43,7 +43,7 @@ def open_shard(place: Place, lookup: Lookup) -> Shard:
         if may_be_result or (lookup.labelled and _dims(root)):
             with suppress(PermissionError):
                 group = _node(replace(place, root=folder))
-        return _dense(place, None, name.removesuffix(".zarr"), root, group, lookup.labelled)
+        return _dense(place, None, name.removesuffix(".zarr"), root, group, lookup)
 
     is_result = results.is_result(root)
     key = _key(root, lookup.key or anndata.default_key(root.attrs, root))
@@ -56,7 +56,7 @@ def open_shard(place: Place, lookup: Lookup) -> Shard:
         shard = Shard(CsrSource.of(place, key, *layout, *parts))
     else:
         group = root[folder] if folder and lookup.labelled else root
-        shard = _dense(place, key, base_name(key), node, group, lookup.labelled)
+        shard = _dense(place, key, base_name(key), node, group, lookup)
     if not (frames := anndata.frames(key, root.attrs)):
         return shard
     coords = _names(root, frames) if lookup.labelled else {}
@@ -102,14 +102,16 @@ def _is_array(node: Any) -> bool:
     return node is not None
 
 
-def _dense(place: Place, key: str | None, name: str, data: Any, group: Any, label: bool) -> Shard:
+def _dense(
+    place: Place, key: str | None, name: str, data: Any, group: Any, lookup: Lookup
+) -> Shard:
     entry, coords = _entry(data), {}
     if entry.attrs.get("dtype") == "bfloat16" and data.dtype == np.uint16:
         decoding = Decoding(bfloat16=True)
     else:
         decoding = Decoding.of(entry.attrs, data.dtype, netcdf=False)
     file_attrs = dict(group.attrs) if isinstance(group, zarr.Group) else {}
-    if label and entry.dims and isinstance(group, zarr.Group):
+    if lookup.labelled and entry.dims and isinstance(group, zarr.Group):
         # A web server may list nothing, and still have what the array itself names.
         named = [*entry.dims, *text(entry.attrs, "coordinates").split()]
         nodes = _members(group, 0) or {n: retrying(group.get, n) for n in named}
@@ -119,7 +121,7 @@ def _dense(place: Place, key: str | None, name: str, data: Any, group: Any, labe
     is_result = isinstance(group, zarr.Group) and results.is_result(group)
     if is_result and isinstance(source, ZarrChunks):
         source = replace(source, is_whole=results.holds_winners(name, entry.dims or (), data.attrs))
-    return Shard(source, entry.dims, entry.attrs, coords, file_attrs, name)
+    return Shard(source, entry.dims, entry.attrs, coords, file_attrs, name, lookup.text_of(entry))
 
 
 def _entry(node: Any) -> ArrayInfo:

@@ -73,11 +73,15 @@ def joined(shards: Sequence[Shard], axis: int) -> Labels:
             message = f"the result has no labels {name}, since {lacking} has none"
             warnings.warn(message, InputWarning, stacklevel=2)
     dataset = xarray.Dataset(coords=coords, attrs=_without(first.file_attrs, {"coordinates"}))
-    source = first.source
-    decoded = _ENCODING | source.decoding.packing.keys() | {"dtype"}
-    is_packed = not {"scale_factor", "add_offset", "_Unsigned"}.isdisjoint(first.attrs)
-    attrs = _without(first.attrs, decoded | _RANGE if is_packed else decoded)
-    return Labels(first.name or base_name(source.key or "value"), dims, attrs, dataset)
+    name = first.name or base_name(first.source.key or "value")
+    return Labels(name, dims, decoded_attributes(first), dataset)
+
+
+def decoded_attributes(shard: Shard) -> dict[str, Any]:
+    """Those that still hold for the values that its source gives."""
+    decoded = _ENCODING | shard.source.decoding.packing.keys() | {"dtype"}
+    is_packed = not {"scale_factor", "add_offset", "_Unsigned"}.isdisjoint(shard.attrs)
+    return _without(shard.attrs, decoded | _RANGE if is_packed else decoded)
 
 
 def comparable(name: str, shards: Sequence[Shard]) -> list[Any]:

@@ -1,8 +1,12 @@
 """Cuts a stored array into boxes of a given size, along the storage's own boundaries."""
 
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import pairwise
 
+import numpy as np
+
+from dtopk.arrays import Array
 from dtopk.core.boxes import Box, cut
 
 
@@ -52,3 +56,10 @@ def overlap(part: slice, start: int, stop: int) -> tuple[slice, slice]:
 
 def replaced(box: Box, axis: int, part: slice) -> Box:
     return (*box[:axis], part, *box[axis + 1 :])
+
+
+def split(positions: Array, lengths: Sequence[int]) -> Iterator[Array]:
+    """The ascending `positions` in each of consecutive pieces, counted from that piece's start."""
+    starts = np.cumsum([0, *lengths])
+    for start, (first, last) in zip(starts, pairwise(positions.searchsorted(starts)), strict=False):
+        yield positions[first:last] - start

@@ -80,6 +80,11 @@ class Source(ABC):
         return self.compressed_bytes or math.prod(self.stored_shape) * self.stored.itemsize
 
     @property
+    def is_table(self) -> bool:
+        """Whether its file holds columns, which all run along its first axis."""
+        return False
+
+    @property
     def may_be_masked(self) -> bool:
         return self.dtype.kind in "iu" and (bool(self.decoding.gaps) or self.decoding.wide)
 
@@ -116,7 +121,7 @@ class Source(ABC):
     def read(self, box: Box) -> Array:
         if 0 in extent(box):
             return np.empty(extent(box), self.dtype)
-        with self._reading():
+        with self.reading():
             block = self.decoding.apply(self.fetch(self._as_stored(box)))
         return block.transpose(self.order) if self.order else block
 
@@ -126,12 +131,12 @@ class Source(ABC):
             out[...] = block = self.read(box)
             return np.ma.getmaskarray(block) if np.ma.isMaskedArray(block) else None
         if out.size:
-            with self._reading():
+            with self.reading():
                 self.fetch_into(box, out.view(self.stored))
         return None
 
     @contextmanager
-    def _reading(self) -> Iterator[None]:
+    def reading(self) -> Iterator[None]:
         """Fails if the file has changed, since this description would misread the new one."""
         with blaming(self.path, OSError):
             try:

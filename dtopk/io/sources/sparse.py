@@ -41,7 +41,7 @@ class SparseSource(Source):
 
         if 0 in extent(box):
             return scipy.sparse.csr_array(extent(box), dtype=self.dtype)
-        with self._reading():
+        with self.reading():
             block = self.fetch(self._as_stored(box))
         return block.T if self.order else block
 

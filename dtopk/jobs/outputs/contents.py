@@ -34,7 +34,7 @@ class Column(NamedTuple):
     """A column of a table. Its arrays broadcast to the result, and masked entries are missing."""
 
     entries: Array
-    labels: Array | None = None  # if given, the entries are places in these
+    labels: Array | None = None  # if given, the entries are places in these, which may be Arrow's
 
 
 class Contents(ABC):
@@ -47,6 +47,11 @@ class Contents(ABC):
     @property
     def names(self) -> list[str]:
         return list(self.fields())
+
+    @property
+    @abstractmethod
+    def reserved(self) -> set[str]:
+        """The names that it uses, in any kind of output."""
 
     @abstractmethod
     def fields(self) -> dict[str, Field]: ...
@@ -68,6 +73,10 @@ class Contents(ABC):
     def blanks(self) -> Mapping[str, Any]:
         """The number for a missing entry, of each field that may have one but has no NaN."""
 
+    def extras(self, result: Result) -> dict[str, Array]:
+        """What a `.npz` holds besides the reduction's outputs."""
+        return {}
+
     def declare_blank(self, name: str, pieces: Iterable[Array]) -> dict[str, Any]:
         """The attribute that names a field's blank, if it has one among its `pieces`.
 
@@ -81,7 +90,14 @@ class Contents(ABC):
 
     def begin_store(self, path: Path) -> None:
         """Writes what a store holds besides the fields."""
-        return
+        from zarr.storage import LocalStore
+
+        frame = self.frame()
+        frame.attrs = as_json(frame.attrs)
+        for variable in frame.variables.values():
+            variable.attrs = as_json(variable.attrs)
+        # xarray would hand a path to Zarr as text, which takes that for a URL.
+        frame.to_zarr(LocalStore(path), zarr_format=3, consolidated=False)
 
     def end_store(self, group: "zarr.Group") -> None:
         """Does what needs all blocks to be there."""
@@ -114,6 +130,17 @@ class Bare(Contents):
         self.dims = [f"dim_{axis}" for axis in range(len(self.shape))]
         self._answer_axis, self._labels = answer_axis, labels
 
+    @property
+    def reserved(self) -> set[str]:
+        names = [output.name for output in self.question.outputs]
+        return {
+            "row",
+            self._answer_axis,
+            *self.dims,
+            *names,
+            *(_SINGULARS.get(n, n) for n in names),
+        }
+
     @cached_property
     def blanks(self) -> dict[str, Any]:
         """One that would turn integers into floats is used only if the input needs it."""
@@ -144,6 +171,9 @@ class Bare(Contents):
         import xarray as xr
 
         return xr.Dataset()
+
+    def begin_store(self, path: Path) -> None:
+        """There is no frame, and so no need to load xarray."""
 
 
 def row_numbers(question: Question, shape: tuple[int, ...]) -> Array:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
+from zipfile import ZipFile
 
 import numpy as np
 
@@ -33,8 +34,12 @@ def write_npz(path: Path, contents: Contents, result: Result) -> None:
     for output in question.outputs:
         if output.is_position and lost.any():
             arrays[output.name] = np.where(lost, -1, arrays[output.name])
-    with path.open("wb") as file:
-        np.savez(file, **{name: a.transpose(question.output_axes) for name, a in arrays.items()})
+    arrays = {name: array.transpose(question.output_axes) for name, array in arrays.items()}
+    # `numpy.savez` would take a column named "file" for its own argument.
+    with ZipFile(path, "w") as archive:
+        for name, array in (arrays | contents.extras(result)).items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, np.asarray(array), allow_pickle=False)
 
 
 FORMATS = {

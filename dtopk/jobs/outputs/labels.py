@@ -7,7 +7,6 @@ text once, however often it wins.
 import datetime
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +17,7 @@ from dtopk.arrays import Array
 from dtopk.core.boxes import Box, whole
 from dtopk.core.missing import BLANK_ATTRIBUTE, blank_for, exceeds_float64
 from dtopk.io.shards.labels import Labels
-from dtopk.jobs.outputs.contents import Column, Contents, Field, as_json, encoded
+from dtopk.jobs.outputs.contents import Column, Contents, Field, encoded
 from dtopk.jobs.spec import Question, Result
 from dtopk.labelled import dates
 from dtopk.labelled.selection import Selection
@@ -50,6 +49,10 @@ class Labelled(Contents):
             if name != selection.by and selection.row.keys() & set(label.dims)
             if any(output.is_position for output in question.outputs)
         }
+
+    @property
+    def reserved(self) -> set[str]:
+        return {*self.dims, *self._outputs, *self._along, *map(str, self._kept.variables)}
 
     @cached_property
     def blanks(self) -> dict[str, Any]:
@@ -115,16 +118,6 @@ class Labelled(Contents):
         for variable in frame.variables.values():
             variable.attrs, variable.encoding = _plain(variable.attrs), _time_encoding(variable)
         return frame
-
-    def begin_store(self, path: Path) -> None:
-        from zarr.storage import LocalStore
-
-        frame = self.frame()
-        frame.attrs = as_json(frame.attrs)
-        for variable in frame.variables.values():
-            variable.attrs = as_json(variable.attrs)
-        # xarray would hand a path to Zarr as text, which takes that for a URL.
-        frame.to_zarr(LocalStore(path), zarr_format=3, consolidated=False)
 
     @property
     def _has_gaps(self) -> bool:

@@ -46,7 +46,9 @@ def write_parquet(path: Path, contents: Contents, result: Result) -> None:
         return pa.array(widened(array), pa.string() if array.dtype == object else None, mask=absent)
 
     columns = contents.columns(result, as_text=False)
-    labels = [c.labels if c.labels is None else arrow(c.labels) for c in columns.values()]
+    labels = [
+        arrow(c.labels) if isinstance(c.labels, np.ndarray) else c.labels for c in columns.values()
+    ]
 
     def table(piece: Sequence[tuple[Array, Array]]) -> Any:
         arrays = [

@@ -1,0 +1,1 @@
+"""The best rows of tables: pandas and Dask DataFrames, and Arrow tables."""

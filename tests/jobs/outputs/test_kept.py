@@ -1,0 +1,231 @@
+"""`--keep`, `--queries-keep`, `--groupby` of a column and `-k P%`."""
+
+import datetime
+import json
+import math
+from decimal import Decimal
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import xarray as xr
+import zarr
+
+from tests.commands import fail, succeed
+
+pytestmark = pytest.mark.usefixtures("small_job")
+ENDINGS = ["parquet", "csv", "npz", "nc", "zarr"]
+BIG = 2**60
+
+
+def save(table, folder="docs", cuts=(), **options):
+    """As shards whose natural order is not their alphabetical one."""
+    Path(folder).mkdir()
+    for number, (start, stop) in enumerate(zip([0, *cuts], [*cuts, len(table)], strict=True), 9):
+        pq.write_table(table[start:stop], f"{folder}/part-{number}.parquet", **options)
+
+
+def lines_of(path):
+    """Any output as a dict of flat lists, without padding."""
+    if path.endswith((".parquet", ".csv")):
+        table = pd.read_csv(path) if path.endswith(".csv") else pd.read_parquet(path)
+        return {name: column.tolist() for name, column in table.items()}
+    if path.endswith(".npz"):
+        arrays = dict(np.load(path))
+    else:
+        arrays = {name: array.values for name, array in xr.load_dataset(path).variables.items()}
+    found = arrays["indices"] >= 0
+    return {
+        name: np.broadcast_to(a if a.ndim == found.ndim else a[:, None], found.shape)[
+            found
+        ].tolist()
+        for name, a in arrays.items()
+    }
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_the_command_agrees_with_a_stable_sort(seed):
+    random = np.random.default_rng(seed)
+    n, k, largest = int(random.integers(3, 200)), int(random.integers(1, 4)), bool(seed % 2)
+    keys = [["b", "a", "é", "", None], [3, -1, BIG, None], [0.0, -0.0, 1.5, np.nan, None]][seed % 3]
+    shops = pa.array([keys[i] for i in random.integers(len(keys), size=n)])
+    prices = pa.array(random.integers(5, size=n), mask=random.random(n) < 0.3)
+    table = pa.table(
+        {
+            "shop": shops.dictionary_encode() if seed % 6 == 0 else shops,
+            "price": prices.cast("float32") if seed % 4 < 2 else prices,
+            "id": [f"doc {i}" for i in range(n)],
+        }
+    )
+    cuts = sorted(random.integers(n + 1, size=3))
+    save(table, cuts=cuts, row_group_size=int(random.integers(1, 50)), use_dictionary=seed % 5 > 0)
+    options = ["--key", "price", "--keep", "id", "--overwrite", *["--smallest"] * (not largest)]
+    frame = pd.DataFrame({"price": prices.to_pandas(), "id": table["id"].to_pylist()})
+    frame["shop"] = pd.Series(shops.to_pylist(), dtype=object)
+    ranked = frame.sort_values("price", ascending=not largest, kind="stable")
+
+    succeed("run", "docs", "-k", "30%", *options, "-o", "o.parquet")
+    assert lines_of("o.parquet")["id"] == ranked.id[: math.ceil(n * 3 / 10)].tolist()
+    succeed("run", "docs", "-k", k, "--groupby", "shop", *options, "-o", "o.parquet")
+    best = ranked.dropna(subset="shop").sort_values("shop", kind="stable").groupby("shop").head(k)
+    found = lines_of("o.parquet")
+    assert list(found) == ["shop", "rank", "index", "value", "id"]
+    assert [found["shop"], found["id"]] == [best.shop.tolist(), best.id.tolist()]
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_groups_and_kept_columns_are_in_every_output(ending):
+    columns = {"shop": ["b", "a", "b", None, "b"], "price": [1.0, np.nan, 3, 9, 2]}
+    save(pa.table(columns | {"id": BIG + np.arange(5), "file": list("vwxyz")}), cuts=[2])
+    options = "--key", "price", "--groupby", "shop", "--keep", "id,file"
+    succeed("run", "docs", "-k", 2, *options, "-o", f"o.{ending}")
+    found = lines_of(f"o.{ending}")
+    assert found["shop"] == ["a", "b", "b"]
+    assert found["id"] == [BIG + 1, BIG + 2, BIG + 4]
+    assert found["file"] == ["w", "x", "z"]
+
+
+EXOTIC = {
+    "day": (pa.array([datetime.date(2020, 1, 2), None]), "2020-01-02"),
+    "at": (pa.array([3600, None], pa.timestamp("ms", "Asia/Tokyo")), "1970-01-01T00:00:03.600Z"),
+    "cost": (pa.array([Decimal("-0.00000010"), None]), "-0.00000010"),
+    "tags": (pa.array([["é", "b"], None]), '["é", "b"]'),
+    "about": (pa.array([{"a": 1}, None]), '{"a": 1}'),
+    "hash": (pa.array([b"\xff\0", None]), "ff00"),
+    "kind": (pa.array(["=1+1", None]).dictionary_encode(), "'=1+1"),
+    "small": (pa.array([7, None], "uint8"), "7"),
+    "flag": (pa.array([True, None]), "True"),
+    "time": (pa.array([datetime.time(1, 2), None]), "01:02:00.000000"),
+    "wait": (pa.array([5, None], pa.duration("ms")), "5 milliseconds"),
+}
+
+
+def test_columns_of_any_type_are_kept():
+    table = pa.table({"score": [2, 1]} | {name: array for name, (array, _) in EXOTIC.items()})
+    save(table, cuts=[1])
+    for ending in ENDINGS:
+        succeed(
+            "run",
+            "docs",
+            "--key",
+            "score",
+            "-k",
+            2,
+            "--keep",
+            ",".join(EXOTIC),
+            "-o",
+            f"o.{ending}",
+        )
+    assert (
+        pq.read_table("o.parquet", columns=list(EXOTIC)).to_pydict()
+        == table.drop("score").to_pydict()
+    )
+    assert pq.read_schema("o.parquet").types[4:] == pq.read_schema("docs/part-9.parquet").types[1:]
+    cells = pd.read_csv("o.csv", dtype=str, keep_default_na=False)[list(EXOTIC)]
+    assert cells.values.tolist() == [[text for _, text in EXOTIC.values()], [""] * len(EXOTIC)]
+    for arrays in np.load("o.npz"), xr.load_dataset("o.nc"), xr.load_dataset("o.zarr"):
+        np.testing.assert_array_equal(arrays["day"], np.array(["2020-01-02", "NaT"], "M8[D]"))
+        np.testing.assert_array_equal(arrays["wait"], np.array([5, "NaT"], "m8[ms]"))
+        np.testing.assert_array_equal(arrays["small"], [7, np.nan])
+        assert np.asarray(arrays["cost"]).tolist() == ["-0.00000010", ""]
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_neighbours_come_with_the_ids_of_both_sides(ending):
+    save(pa.table({"vector": [[0.0], [5.0], [9.0]], "id": list("abc")}), cuts=[1])
+    np.savez("queries.npz", q=[[8.0], [1.0]], qid=np.int32([70, 71]))
+    options = "--queries-key", "q", "--keep", "id", "--queries-keep", "qid"
+    succeed("knn", "queries.npz", "docs", "-k", "50%", *options, "-o", f"o.{ending}")
+    found = lines_of(f"o.{ending}")
+    assert (found["qid"], found["id"]) == ([70, 70, 71, 71], list("cbab"))
+
+
+def write_variables(name, scores, names, ids):
+    if name.endswith(".npz"):
+        return np.savez(name, score=scores, name=names, id=ids)
+    if name.endswith(".h5"):
+        with h5py.File(name, "w") as file:
+            return file.update(score=scores, name=names, id=ids)
+    dataset = xr.Dataset(
+        {"score": (("x", "doc"), scores), "name": ("doc", names), "id": ("x", ids)}
+    )
+    if name.endswith(".zarr"):
+        return dataset.to_zarr(name, consolidated=False)
+    return dataset.to_netcdf(name, format="NETCDF3_64BIT" if "classic" in name else "NETCDF4")
+
+
+@pytest.mark.filterwarnings("ignore:The data type")
+@pytest.mark.parametrize("ending", [".npz", ".h5", ".nc", "-classic.nc", ".zarr"])
+def test_variables_are_kept_along_any_axis(ending):
+    write_variables(f"a{ending}", [[1.0, 3, 2]], ["é", "bb", "c"], [7])
+    write_variables(f"b{ending}", [[9.0, 4, 5]], ["é", "bb", "c"], [8])
+    command = (
+        "run",
+        f"a{ending}",
+        f"b{ending}",
+        "--key",
+        "score",
+        "--keep",
+        "name,id",
+        "--overwrite",
+    )
+    assert "'id' differs between" in fail(*command, "-k", 1, "--concat-axis", 1)
+    command += "--concat-axis", 0
+    for row, names, ids in [
+        (["-k", 1], ["bb", "é"], [7, 8]),
+        (["-k", 3, "--axis", "all"], ["é", "c", "bb"], [8, 8, 8]),
+        (["-k", 1, "--dim", "dim_1" if ending in (".npz", ".h5") else "doc"], ["bb", "é"], [7, 8]),
+    ]:
+        succeed(*command, *row, "-o", "o.parquet")
+        assert [lines_of("o.parquet")[name] for name in ("name", "id")] == [names, ids]
+    succeed(*command, *row, "-o", "o.zarr")
+    assert xr.load_dataset("o.zarr")["name"].values.tolist() == [["bb"], ["é"]]
+
+
+def test_only_row_groups_with_a_winner_are_read():
+    table = pa.table({"score": [1, 9, 2, 3], "id": list("abcd")})
+    pq.write_table(table, "docs.parquet", row_group_size=2)
+    chunk = pq.read_metadata("docs.parquet").row_group(1).column(1)
+    with Path("docs.parquet").open("r+b") as file:
+        file.seek(chunk.dictionary_page_offset)
+        file.write(b"\xff" * chunk.total_compressed_size)
+    command = "run", "docs.parquet", "--key", "score", "--keep", "id"
+    assert succeed(*command, "-k", 1).out.split()[-1] == "b"
+    assert "docs.parquet: it is truncated or damaged" in fail(*command, "-k", 2)
+
+
+def test_a_store_records_the_options_and_notices_new_ids():
+    group = zarr.open_group("docs.zarr", mode="w")
+    group["score"], group["id"], group["shop"] = np.arange(4.0), np.arange(4), np.arange(4) % 2
+    options = "--key", "score", "-k", "25.0%", "--keep", "id", "--groupby", "shop", "-o", "o.zarr"
+    succeed("run", "docs.zarr", *options)
+    job = json.loads(Path("o.zarr/zarr.json").read_text())["attributes"]["dtopk"]["job"]
+    assert (job["k"], job["keep"], job["groupby"]) == ("25%", ["id"], "shop")
+    assert "nothing was left to do" in succeed("run", "docs.zarr", *options).err
+    group["id"][3] = 7
+    assert "has changed since" in fail("run", "docs.zarr", *options)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("docs --keep url", "part-9.parquet: it has no column 'url'"),
+        ("docs --groupby url", "it has no column 'url'"),
+        ("docs --keep rank", "has a column or an array 'rank' already"),
+        ("docs --groupby rank", "has a column or an array 'rank' already"),
+        ("docs --groupby id --keep id", "has a column or an array 'id' already"),
+        ("docs --groupby tags", "cannot group by the column 'tags'"),
+        ("docs --keep ../a -o o.zarr", "'../a' cannot name a variable"),
+        ("docs -k 101%", "'101%' is neither an integer nor 0% to 100%"),
+        ("a.npz --keep long", "a.npz has shape (4,), but must have one entry for each position"),
+        ("a.npz --groupby short", "so they need --axis 0"),
+    ],
+)
+def test_a_bad_column_is_named(arguments, message):
+    save(pa.table({"score": [1], "id": [1], "rank": [1], "tags": [[1]], "../a": [1]}))
+    np.savez("a.npz", score=np.ones((2, 3)), long=np.ones(4), short=np.ones(2))
+    assert message in fail("run", "--key", "score", "-k", 1, *arguments.split())
