@@ -55,6 +55,7 @@ class Tuning(NamedTuple):
     fused_bytes_per_thread: int = 384
     winners_per_thread: int = 2
     prune_threads: int = 512  # at most, where other blocks can overlap with a block's selection
+    softmax_threads: int = 256  # the same with a softmax, unless that leaves the card idle
     prune_residents: int = 1024  # threads a multiprocessor, which caps their registers
 
     maxima_threads: int = 256

@@ -52,6 +52,8 @@ def try_block_per_row(builder: RecipeBuilder) -> bool:
     threads = max(row_bytes // 64 if fused else 0, entries // 8, k)
     if rows > multiprocessors:
         work = row_bytes // tuning.fused_bytes_per_thread if fused else entries // 16
+        if builder.mantissa_bits:
+            work = min(work, tuning.softmax_threads)
         to_fill = multiprocessors * tuning.prune_residents // rows
         enough = max(work, to_fill, k // tuning.winners_per_thread)
         threads = min(threads, enough, tuning.prune_threads)
