@@ -51,7 +51,7 @@ def by_h5py(path):
 def main(mib=512):
     print(HEADER)
     for name, options in LAYOUTS.items():
-        for rows in 64, 4:
+        for rows in (64, 4) if options else (64,):  # h5py is left the small uncompressed ones
             tile = np.random.default_rng(0).normal(280, 10, (rows, WIDTH)).round(2).astype("f4")
             with tempfile.TemporaryDirectory() as folder:
                 write(path := f"{folder}/x.h5", int(mib), tile, options)

@@ -69,6 +69,7 @@ class Writer:
 @pytest.fixture(autouse=True)
 def small_tiles_take_the_fast_path(monkeypatch):
     monkeypatch.setattr(hdf5_storage, "SMALLEST_TILE", 8)
+    monkeypatch.setattr(hdf5_storage, "SMALLEST_UNFILTERED_TILE", 8)
 
 
 @given(st.data())

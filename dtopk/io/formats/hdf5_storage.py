@@ -23,7 +23,9 @@ from dtopk.io.sources.tiles import Codec, Location, TiledSource
 from dtopk.io.storage.errors import check_length, needing
 from dtopk.io.storage.paths import Place
 
-SMALLEST_TILE = 32 << 10  # bytes; h5py's loop over smaller ones is faster than Python's
+# The bytes from which our reading is twice as fast as h5py's on 16 cores (benchmarks.hdf5_chunks).
+SMALLEST_TILE, SMALLEST_UNFILTERED_TILE = 64 << 10, 1 << 20
+_SMALLEST_REMOTE_TILE = 32 << 10  # h5py would send its requests one at a time
 _CODECS = {1: "zlib", 2: "shuffle", 3: "fletcher32", 307: "bz2", 32001: "blosc", 32015: "zstd"}
 _BUILT_IN = {1, 2, 3, 4, 5, 6, 32000}
 _INDEXES_KEPT = 16
@@ -149,7 +151,9 @@ def source_of(
     library = ByH5py(
         needs_plugin=needs_plugin or any(plugin for *_, plugin in parts), blank=blank, **common
     )
-    is_large = math.prod(common["tile"]) * data.dtype.itemsize >= SMALLEST_TILE
+    smallest = SMALLEST_TILE if filters else SMALLEST_UNFILTERED_TILE
+    smallest = _SMALLEST_REMOTE_TILE if place.is_remote else smallest
+    is_large = math.prod(common["tile"]) * data.dtype.itemsize >= smallest
     if (
         is_standard
         and data.chunks
