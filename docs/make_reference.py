@@ -12,7 +12,7 @@ import dtopk.xla
 PAGE = Path(__file__).with_name("reference.md")
 MARK = "<!-- make_reference.py writes the rest from the docstrings. -->"
 CALLS = "topk topk_logprobs approx_topk group_topk merge take_along_axis TopK knn Index SelectK"
-OTHERS = "read_array connect patch_dask patch_torch"
+OTHERS = "kth topk_mask quantile read_array connect patch_dask patch_torch"
 
 
 def public():
@@ -27,6 +27,8 @@ def public():
                     yield f"{name}.{member}", getattr(thing, member)
     yield "DataArray.dtopk.topk", dtopk.xarray.DataArrayAccessor.topk
     yield "Dataset.dtopk.topk", dtopk.xarray.DatasetAccessor.topk
+    yield "DataArray.dtopk.quantile", dtopk.xarray.DataArrayAccessor.quantile
+    yield "Dataset.dtopk.quantile", dtopk.xarray.DatasetAccessor.quantile
     yield "dtopk.xarray.encode_dates", dtopk.xarray.encode_dates
     for name, thing in vars(dtopk.xla).items():
         if inspect.isfunction(thing) and thing.__module__ == "dtopk.xla" and name[0] != "_":

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from dtopk.api import approx_topk, merge, topk, topk_logprobs
 from dtopk.arrays import TopK
 from dtopk.groups import group_topk
+from dtopk.statistics import kth, quantile, topk_mask
 from dtopk.take import take_along_axis
 
 if TYPE_CHECKING:
@@ -25,13 +26,16 @@ __all__ = [
     "connect",
     "group_topk",
     "knn",
+    "kth",
     "merge",
     "patch_dask",
     "patch_torch",
+    "quantile",
     "read_array",
     "take_along_axis",
     "topk",
     "topk_logprobs",
+    "topk_mask",
 ]
 
 # A program that only selects waits for none of these modules, nor for what they import.

@@ -34,18 +34,14 @@ def reduce(
     axis: int,
     split_every: int | None = None,
     shape: Sequence[int] | None = None,
-    recompute: bool = False,
 ) -> Sequence[Array]:
     """The outputs of `reduction`, with each row's answer at `axis`.
 
-    `shape` is that of the input, by default that of the first operand. `recompute` is for a later
-    pass over a lazy array, which then computes its chunks again rather than have Dask keep them.
+    `shape` is that of the input, by default that of the first operand.
     """
     split_every = checks.merge_width(split_every)
     if any(map(is_dask, operands)):
-        lazy: Sequence[Array] = load(_GRAPHS).reduce(
-            reduction, [operands], axis, split_every, recompute
-        )
+        lazy: Sequence[Array] = load(_GRAPHS).reduce(reduction, [operands], axis, split_every)
         return lazy
     return _moved(reduction.run(operands, shape or operands[0].shape), reduction, axis)
 

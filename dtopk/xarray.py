@@ -1,4 +1,4 @@
-"""Importing this module adds `.dtopk.topk` to xarray's `DataArray` and `Dataset`."""
+"""Importing this module adds the accessor `.dtopk` to xarray's `DataArray` and `Dataset`."""
 
 from collections.abc import Hashable, Iterable
 from typing import Any, TypeVar
@@ -9,6 +9,7 @@ from dtopk.api import topk
 from dtopk.groups import group_topk
 from dtopk.labelled import dates
 from dtopk.labelled.grouping import GroupBy
+from dtopk.labelled.quantiles import quantiles_of
 from dtopk.labelled.selection import Selection
 
 __all__ = ["DataArrayAccessor", "DatasetAccessor", "encode_dates"]
@@ -74,6 +75,35 @@ class DataArrayAccessor:
         result = _select(dataset, k, dim, _UNNAMED, rank_dim, groupby, options)
         return _array_of(result, self._array.name)
 
+    def quantile(
+        self,
+        q: Any,
+        dim: Hashable | Iterable[Hashable] | None,
+        *,
+        method: str = "linear",
+        skipna: bool = True,
+    ) -> xr.DataArray:
+        """What xarray's own `quantile` gives, but on any chunking and without sorting.
+
+        Args:
+            q: A number from 0 to 1, or a list of them.
+            dim: One dimension or several, or None for all.
+            method, skipna: As in `dtopk.quantile`, which also sets the result's dtype.
+
+        Returns:
+            The quantiles, with the coordinate "quantile". Dask data stays lazy.
+
+        Raises:
+            ValueError: If a name is unknown or in use, or `q` is out of range.
+
+        Example:
+            >>> import xarray as xr, dtopk.xarray
+            >>> xr.DataArray([20.0, 31.0, 25.0], dims="day").dtopk.quantile([0.5, 1], "day").values
+            array([25., 31.])
+        """
+        result = quantiles_of(self._array.to_dataset(name=_UNNAMED), q, dim, method, skipna)
+        return _array_of(result, self._array.name)
+
 
 @xr.register_dataset_accessor("dtopk")
 class DatasetAccessor:
@@ -128,6 +158,26 @@ class DatasetAccessor:
             )
         options = {"largest": largest, "sorted": sorted, "nan": nan, "split_every": split_every}
         return _select(self._dataset, k, dim, by, rank_dim, groupby, options)
+
+    def quantile(
+        self,
+        q: Any,
+        dim: Hashable | Iterable[Hashable] | None,
+        *,
+        method: str = "linear",
+        skipna: bool = True,
+    ) -> xr.Dataset:
+        """The quantiles of every variable that lies along `dim`. The others are kept as they are.
+
+        Args:
+            q, dim, method, skipna: As for a `DataArray`.
+
+        Example:
+            >>> import xarray as xr, dtopk.xarray
+            >>> xr.Dataset({"heat": ("day", [20, 31, 25])}).dtopk.quantile(0.5, "day").heat.item()
+            25.0
+        """
+        return quantiles_of(self._dataset, q, dim, method, skipna)
 
 
 def encode_dates(result: Result) -> Result:

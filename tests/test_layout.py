@@ -20,7 +20,7 @@ LAYERS = [
     {"io", "launch", "labelled"},
     {"tables"},
     {"neighbors", "groups"},
-    {"api", "plan", "take"},
+    {"api", "plan", "statistics", "take"},
     {"frameworks"},
     {"dispatch"},
     {"graph"},

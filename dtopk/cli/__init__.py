@@ -14,6 +14,7 @@ import dtopk
 from dtopk.cli.cluster import cluster
 from dtopk.cli.common import printable, say
 from dtopk.cli.info import info
+from dtopk.cli.quantiles import quantile
 from dtopk.cli.selecting import knn, run
 from dtopk.core import config
 from dtopk.io.storage.errors import InputWarning
@@ -21,7 +22,7 @@ from dtopk.io.storage.errors import InputWarning
 
 @click.group(
     "dtopk",
-    commands=[run, knn, cluster, info],
+    commands=[run, quantile, knn, cluster, info],
     epilog="\b\nExample:\n  dtopk run scores.npy -k 10 -o best.npz",
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
 )

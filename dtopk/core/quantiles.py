@@ -4,11 +4,13 @@
 give the same bits.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dtopk.arrays import Array
+from dtopk.core import checks
 from dtopk.core.order import Order, order_for
 from dtopk.core.ranks import Picked, Ranks, has_nan
 
@@ -55,8 +57,22 @@ METHODS = {
 }
 
 
+class Shares(NamedTuple):
+    """The options of `quantile`, with `q` flattened. `shares` checks them."""
+
+    q: tuple[float, ...]
+    method: str
+    skipna: bool
+
+    @property
+    def only_picks(self) -> bool:
+        """Whether every result is one of the entries."""
+        step = METHODS[self.method].step
+        return step is not None and 0.5 not in (step.on_even, step.after)
+
+
 class Quantiles(NamedTuple):
-    """Checked options. `quantiles_for` makes them."""
+    """`Shares` for one dtype, whose `order` puts the smallest first."""
 
     q: tuple[float, ...]
     method: str
@@ -70,9 +86,7 @@ class Quantiles(NamedTuple):
 
     @property
     def only_picks(self) -> bool:
-        """Whether every result is one of the entries."""
-        step = METHODS[self.method].step
-        return step is not None and set(step[1:]) <= {0, 1}
+        return Shares(*self[:3]).only_picks
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -83,13 +97,13 @@ class Quantiles(NamedTuple):
         return np.dtype(np.float32 if has_nan(dtype) and dtype.itemsize <= 4 else np.float64)
 
 
-def quantiles_for(q: tuple[float, ...], method: Any, skipna: bool, dtype: Any) -> Quantiles:
+def shares(q: Sequence[float], method: Any, skipna: Any) -> Shares:
     if not isinstance(method, str) or method not in METHODS:
         raise ValueError(f"method={method!r} is unknown; choose from {', '.join(METHODS)}")
     for share in q:
         if not 0 <= share <= 1:
             raise ValueError(f"q must be from 0 to 1, got q={share}")
-    return Quantiles(q, method, skipna, order_for(dtype, largest=False))
+    return Shares(tuple(q), method, checks.flag("skipna", skipna))
 
 
 def weights_of(quantiles: Quantiles, counts: Array) -> Array:

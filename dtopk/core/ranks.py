@@ -10,6 +10,15 @@ from dtopk.core.order import Order
 NONE = np.uint64(2**64 - 1)  # the least of no numbers
 
 
+class Threshold(NamedTuple):
+    """The options of `kth` and `topk_mask`."""
+
+    k: int
+    largest: bool
+    nan: str
+    by_magnitude: bool
+
+
 class Ranks(NamedTuple):
     """Ranks, counted from 0, that depend on how many entries of a row count.
 
@@ -38,9 +47,11 @@ class Ranks(NamedTuple):
     def places(self, counts: Array) -> Array:
         """The places for rows of `counts` entries, along a new last axis."""
         counted = counts.astype(np.float64) - self.less
-        terms = zip(self.shares, self.offsets, strict=True)
-        places = [counted * share + offset - self.back for share, offset in terms]
-        return namespace(counts).stack(places, -1)
+        places = namespace(counts).empty((*counts.shape, len(self.shares)))
+        # Term by term, since a CUDA graph could not capture their copy to a GPU.
+        for number, (share, offset) in enumerate(zip(self.shares, self.offsets, strict=True)):
+            places[..., number] = counted * share + offset - self.back
+        return places
 
     def of(self, counts: Array) -> Array:
         """The ranks for rows of `counts` entries, with shape `(*counts.shape, length)`."""
@@ -85,7 +96,9 @@ class Tally(NamedTuple):
     # uint64 with shape (rows, intervals, 4): the least depth or position inside; the complement of
     # the greatest; the least depth beyond the interval; the bits of an entry in a tied interval.
     ends: Array
-    totals: Array  # uint64 with shape (rows, 2): the entries within `where`, and their checksum
+    # uint64 with shape (rows, 2): the entries within `where`, and their checksum. Without it a
+    # kernel need not read what lies outside the intervals.
+    totals: Array | None
 
 
 def empty_tally(like: Array, rows: int, intervals: int, bins: int) -> Tally:
@@ -96,3 +109,10 @@ def empty_tally(like: Array, rows: int, intervals: int, bins: int) -> Tally:
 
 def has_nan(dtype: np.dtype[np.generic]) -> bool:
     return dtype.kind not in "biu"
+
+
+def bits_of(keys: Array, order: Order) -> Array:
+    """The inverse of `order.keys`, for keys that are not NaN's and not by magnitude."""
+    unsigned = order.unsigned.type
+    bits = (keys - unsigned(order.rotation)) ^ unsigned(order.flip)
+    return bits ^ (bits >> unsigned(8 * keys.itemsize - 1)) * unsigned(order.negative_flip)

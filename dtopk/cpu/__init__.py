@@ -68,6 +68,11 @@ def kernel_for(
     return kernel
 
 
+def prefers_numpy(rows: Array) -> bool:
+    """Whether to sort these rows is quicker than to wait for the compiler."""
+    return _path_for(rows, rows.shape[-1] // 4) is small
+
+
 def _path_for(rows: Array, ranked: int) -> Any:
     """The module for a call in which NumPy would sort `ranked` elements of each row."""
     global _allowance

@@ -39,17 +39,18 @@ def reduce(
     parts: Sequence[Sequence[Any]],
     axis: int,
     split_every: int | None,
-    recompute: bool = False,
 ) -> list[Array]:
     """The lazy outputs of `reduction`, with each row's answer at `axis`.
 
-    `parts` has the operands of each part of the rows. Only `merge` has more than one. `recompute`
-    is for a later pass, which should compute lazy chunks again rather than have them kept.
+    `parts` has the operands of each part of the rows. Only `merge` has more than one.
     """
     first = Operands(reduction, next(part for part in parts if any(map(is_dask, part))), {})
     device, batch = "gpu" if is_on_gpu(first.values[0]) else "cpu", first.batch
     rows = math.prod(1 if math.isnan(sum(sizes)) else sum(sizes) for sizes in batch.values())
-    capacity = Capacity.current(device, size := reduction.state_bytes(rows))
+    # Later passes compute lazy chunks again, rather than have them kept from the first.
+    recompute = reduction.rereads and any(len(first.chunks[a]) > 1 for a in reduction.axes)
+    size = reduction.state_bytes(rows)
+    capacity = Capacity.current(device, max(size, recompute * limits.LARGE_BYTES))
     batch = dict(
         zip(batch, _refined(batch.values(), partial(capacity.band_shape, reduction)), strict=True)
     )
@@ -135,6 +136,8 @@ def _rooted(
     """What the tree runs, and along each axis of the batch the chunks that share a root."""
     batch = list(inputs[0].batch.values())
     runs = [[range(i, i + 1) for i in range(len(sizes))] for sizes in batch]
+    if reduction.rereads:
+        return reduction, runs
     if any(math.isnan(sum(part.chunks[a])) for part in inputs for a in reduction.axes):
         shifts = reduction.is_shiftable and len(reduction.axes) == 1
         return Unsized(reduction, shifts, *inputs[0].spanning(reduction.axes)), runs

@@ -13,7 +13,7 @@ from dtopk.core.boxes import Block, Box
 from dtopk.graph.alignment import Operands
 from dtopk.graph.tasks import Graph, Source
 from dtopk.local.positions import ravel
-from dtopk.reductions.base import Reduction, Region
+from dtopk.reductions.base import UNKNOWN_LENGTH, Reduction, Region
 from dtopk.reductions.unsized import Unsized
 
 
@@ -32,6 +32,7 @@ class Leaves:
         self.kept = [axis for axis in range(len(operands.chunks)) if axis not in self.axes]
         self.edges = boxes.grid_of(operands.chunks)
         self.shifts = isinstance(rooted, Unsized) and rooted.shifts
+        self.rereads = reduction.rereads
         self.alongs = _wanted([operands.chunks[axis] for axis in self.axes], reduction.reach)
         self.number, self.own_axes = operands.spanning(self.axes)
         x = operands.values[self.number]
@@ -73,6 +74,9 @@ class Leaves:
             return self.edges[axis]
         if self.shifts:
             return [0] * count + [-1]
+        if self.rereads:
+            gap = _gap_for([self.operands.chunks[a] for a in self.axes])
+            return list(range(0, gap * count + 1, gap))
         edges: list[Any] = [0]
         for number in range(count):
             chunk = self.operands.at((*block[:axis], number, *block[axis + 1 :]))[self.number]
@@ -80,6 +84,13 @@ class Leaves:
                 self.graph.add(measure, edges[-1], chunk, self.own_axes[self.axes.index(axis)])
             )
         return edges
+
+
+def _gap_for(row_chunks: Sequence[Sequence[float]]) -> int:
+    """A length for the chunks along unknown axes, with which the row's is within its bound."""
+    unknown = [math.isnan(sum(sizes)) for sizes in row_chunks]
+    lengths = (len(s) if u else max(sum(s), 1) for s, u in zip(row_chunks, unknown, strict=True))
+    return int((UNKNOWN_LENGTH / 2 / math.prod(lengths)) ** (1 / sum(unknown)))
 
 
 def _wanted(row_chunks: Sequence[Sequence[int]], reach: range | None) -> list[Block]:

@@ -74,6 +74,14 @@ class Tree:
         """
         return _Block(self, sources, rows, is_contiguous, wanted).roots()
 
+    def concluded(self, sources: Sequence[Source], rows: Box) -> Any:
+        """What follows the last pass of a reduction that `rereads`: a step, or with one chunk the
+        reduction itself."""
+        block = _Block(self, sources, rows, False, [])
+        if len(sources) > 1:
+            block.read(block.passes)
+        return block.reduction
+
 
 class _Block:
     """Plans one block of rows."""
@@ -90,7 +98,10 @@ class _Block:
         self.sources, self.rows, self.wanted = sources, rows, wanted
         self.is_contiguous = is_contiguous
         self.in_order = is_contiguous and not any(source.holder for source in sources)
-        self.reduction = reduction = tree.reduction
+        reduction, self.passes, self.is_large = tree.reduction, 1, tree.is_large
+        if reduction.rereads and len(sources) > 1:
+            (reduction, self.passes), self.is_large = reduction.passes(rows), True
+        self.reduction: Any = reduction  # after a first pass, the step that gives the next one's
         count = math.prod(size if size >= 0 else 1 for size in extent(rows))  # NaN is unknown
         self.state_bytes, self.fits = (
             (size := reduction.state_bytes(count)),
@@ -104,6 +115,7 @@ class _Block:
     def roots(self) -> list[Step]:
         ranking = self._exchanged()
         if ranking is None:
+            self.read(self.passes - 1)
             return self._merged([self._lane(own) for own in self._lanes()])
         self.reduction = ranking
         exchange = Exchange(self.tree.graph, ranking, self.rows, self.in_order, self.tree.on_host)
@@ -118,6 +130,12 @@ class _Block:
         if len(nodes) == 1 or not (self.cuts_ranks or self._ladders_pay(nodes)):
             return self._merged(nodes)
         return exchange.roots([Run(node.step) for node in nodes], self.wanted)
+
+    def read(self, passes: int) -> None:
+        """Adds passes that come before the one that is finalized."""
+        for _ in range(passes):
+            nodes = self._mergeable([self._lane(own) for own in self._lanes()])
+            self.reduction = self.add(conclude, self.reduction, *(node.step for node in nodes))
 
     def _exchanged(self) -> Ranking | None:
         """The ranking, with sorted states, if an exchange may be better than merges."""
@@ -141,7 +159,7 @@ class _Block:
         To select in a chunk that a worker holds is often quicker than to schedule a task, so a leaf
         takes many of those. A chunk that another task computes gets its own, which Dask fuses.
         """
-        is_large = self.tree.is_large
+        is_large = self.is_large
         for own in self._by_holder():
             if own[0].holder and not is_large:
                 yield from _in_parts(own, -(-_bytes_of(own) // LEAF_BYTES[self.capacity.device]))
@@ -224,12 +242,16 @@ class _Block:
             merged.append(Node(step, sum(lengths)))
         return merged
 
-    def _merged(self, nodes: Sequence[Node]) -> list[Step]:
+    def _mergeable(self, nodes: Sequence[Node]) -> Sequence[Node]:
         while len(nodes) > self.tree.width or len(self._merges(nodes)) > 1:
             nodes = self._merged_once(nodes)
+        return nodes
+
+    def _merged(self, nodes: Sequence[Node]) -> list[Step]:
+        nodes = self._mergeable(nodes)
         options = self.reduction, self.in_order, self.rows, self.tree.on_host
         root = self.add(finalize, *options, *(node.step for node in nodes))
-        everything = (*self.rows, *whole(self.reduction.answer))
+        everything = (*self.rows, *whole(self.tree.reduction.answer))
         if len(self.wanted) == 1 and str(self.wanted[0]) == str(everything):  # sizes may be NaN
             return [root]
         return [self.add(cut, root, counted_from(everything, box)) for box in self.wanted]
@@ -261,9 +283,10 @@ def fold(
     chunks = (
         (load(*own) if load else own, at)
         for load, at, own in zip(loads, places, arguments, strict=True)
+        if reduction.reads(at)
     )
     with on_device_of(next(chain(*arguments, *earlier), None)):
-        if len(places) == 1 and not earlier:
+        if len(places) == 1 and not earlier and reduction.reads(places[0]):
             return reduction.chunk(*next(chunks))
         return reduction.fold(chunks if any(loads) else list(chunks), earlier, in_order, room)
 
@@ -271,6 +294,10 @@ def fold(
 def merge(reduction: Reduction, in_order: bool, *states: State) -> State:
     with on_device_of(states[0][0]):
         return reduction.combine(states, in_order)
+
+
+def conclude(reduction: Reduction, *states: State) -> Reduction:
+    return reduction.following(merge(reduction, False, *states))
 
 
 def finalize(

@@ -16,6 +16,7 @@ from dtopk.local.positions import ravel
 State: TypeAlias = tuple[Any, ...]
 # For each axis of an operand, the axis of the input that it runs along. None keeps it in one piece.
 Axes: TypeAlias = Sequence[int | None]
+UNKNOWN_LENGTH = 1 << 56  # of a row that `rereads`, with the gaps between its chunks
 
 
 class Output(NamedTuple):
@@ -125,6 +126,27 @@ class Reduction(ABC):
         yield from earlier
         for arrays, at in chunks:
             yield self.chunk(arrays, at)
+
+    @property
+    def rereads(self) -> bool:
+        """Whether rows that come in several chunks take several `passes`.
+
+        Then no chunk waits for its origin: along an axis of unknown length, the origins are only
+        in the right order, and far apart.
+        """
+        return False
+
+    def passes(self, rows: Box) -> tuple["Reduction", int]:
+        """What runs the first pass over `rows`, and how many there are. The last is finalized."""
+        raise NotImplementedError
+
+    def following(self, state: State) -> "Reduction":
+        """What runs the next pass, once this one has ended in `state`. It holds what was found."""
+        raise NotImplementedError
+
+    def reads(self, at: Region) -> bool:
+        """Whether a later pass needs this chunk. If not, it is not computed again."""
+        return True
 
     @property
     def needs_contiguous_chunks(self) -> bool:

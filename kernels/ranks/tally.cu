@@ -41,10 +41,11 @@ RANK_KERNEL(tally, BLOCKS) {
   u64 found[6] = {kNone, kNone, kNone, kNone, 0, 0};
   const u64 at = smaller(row, params.rows - 1) * intervals + interval;
   const u64 first = params.first[at], last = params.last[at];
-  // The first interval also takes the totals, even if it is empty.
-  if (row < params.rows && (first <= last || interval == 0)) {
+  const bool tied = params.tied[at], takes_totals = params.totals && interval == 0;
+  const bool lies_outside =
+      tied && !params.labels && (params.origin > last || params.origin + params.n <= first);
+  if (row < params.rows && (takes_totals || (first <= last && !lies_outside))) {
     const Line line(params, row);
-    const bool tied = params.tied[at];
     const int shift = params.shift[at];
     const Key high = first > last ? 0 : kGreatestKey - (tied ? params.depth[at] : first);
     const Key low = first > last ? 1 : kGreatestKey - (tied ? params.depth[at] : last);
@@ -69,7 +70,7 @@ RANK_KERNEL(tally, BLOCKS) {
     line.for_each<LOADS>(member * kReaders + threadIdx.x / ROWS, team * kReaders, visit, [] {});
     if (!tied && least <= most) found[0] = kGreatestKey - most, found[1] = ~u64(kGreatestKey - least);
     found[2] = kGreatestKey - beyond;
-    if (interval == 0) found[4] = competing, found[5] = checksum;
+    if (takes_totals) found[4] = competing, found[5] = checksum;
   }
 
 #pragma unroll
@@ -84,7 +85,7 @@ RANK_KERNEL(tally, BLOCKS) {
   __syncthreads();
   if (threadIdx.x < ROWS && row < params.rows) {
     for (int i = 0; i < 4; ++i) atomicMin(params.ends + 4 * at + i, records[read][i]);
-    for (int i = 0; i < 2; ++i) atomicAdd(params.totals + 2 * row + i, records[read][4 + i]);
+    for (int i = 0; takes_totals && i < 2; ++i) atomicAdd(params.totals + 2 * row + i, records[read][4 + i]);
   }
   for (int i = threadIdx.x; i < kSlots; i += THREADS) {
     const u32 tag = table.tags[i];

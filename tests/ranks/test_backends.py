@@ -121,7 +121,7 @@ def test_picking(backend, monkeypatch, n, dtype, ranks, changes, across, masked)
 @slow
 def test_more_places_than_one_launch_takes(backend):
     x, q = make("normal", (3, 2000), "f4"), np.linspace(0, 1, picking.MOST_PLACES + 9)
-    wanted = quantiles.quantiles_for(tuple(q), "linear", True, x.dtype)
+    wanted = quantiles.Quantiles(tuple(q), "linear", True, order_for(x.dtype, largest=False))
     rows = backend.put(wanted.order.bits(x))[None]
     picked = backend.module.pick(rows, None, wanted.order, wanted.ranks())
     values, _ = backend.module.interpolate(picked, 2000, wanted, False)
@@ -206,7 +206,7 @@ def test_interpolation_gives_the_same_bits(backend, dtype):
     order = order_for(dtype, largest=False)
     x = np.concatenate([make(p, (50, 9), dtype) for p in ("bits", "edges", "half-nan")])
     for method in quantiles.METHODS:
-        wanted = quantiles.quantiles_for((0, 0.25, 0.3, 0.5, 0.99, 1), method, "e" in method, dtype)
+        wanted = quantiles.Quantiles((0, 0.25, 0.3, 0.5, 0.99, 1), method, "e" in method, order)
         picked = sorted_out(order.bits(x), None, order, wanted.ranks())
         expected = quantiles.interpolate(picked, 9, wanted, True)
         found = gpu.interpolate(Picked(*map(backend.put, picked)), 9, wanted, True)
@@ -233,8 +233,8 @@ def test_every_kernel_compiles_and_fits_shared_memory(monkeypatch, card, dtype):
     monkeypatch.setattr(
         launching, "launch", lambda k, _, shared, *rest: launches.update({k: shared})
     )
-    wanted = quantiles.quantiles_for(tuple(np.linspace(0, 1, 99)), "linear", True, np.dtype(dtype))
-    order = wanted.order
+    order = order_for(np.dtype(dtype), largest=False)
+    wanted = quantiles.Quantiles(tuple(np.linspace(0, 1, 99)), "linear", True, order)
     for shape, ranks in [
         ((9, 20), MEDIAN),
         ((1, 1 << 25), Ranks.kth(10**6)),

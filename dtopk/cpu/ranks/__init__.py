@@ -10,28 +10,23 @@ from dtopk.core.order import Order
 from dtopk.core.quantiles import interpolate
 from dtopk.core.ranks import Intervals, Picked, Ranks, Tally
 from dtopk.cpu.loading import load
+from dtopk.cpu.ranks import sorting
 
 __all__ = ["interpolate", "mark", "pick", "tally"]
 
+SORTED_N = 64  # NumPy sorts rows up to this long in vector registers, if no position is wanted
+
 
 def pick(rows: Array, where: Array | None, order: Order, ranks: Ranks) -> Picked:
-    if not _is_small(rows):
-        picked: Picked = _compiled("picking").pick(rows, where, order, ranks)
-        return picked
-    keys = order.keys(rows)
-    counted = keys >= ranks.least_key(order)
-    if where is not None:
-        counted &= where
-    counts = counted.sum(-1, dtype=np.int64)
-    positions = np.take_along_axis(np.lexsort((~keys, ~counted)), ranks.of(counts), -1)
-    bits = np.take_along_axis(rows, positions, -1)
-    bits[counts == 0], positions[counts == 0] = order.padding, -1
-    return Picked(bits, positions if ranks.indexed else None, counts)
+    is_short = rows.shape[-1] <= SORTED_N and rows.itemsize >= 4 and not ranks.indexed
+    module = sorting if is_short or cpu.prefers_numpy(rows) else _compiled("picking")
+    picked: Picked = module.pick(rows, where, order, ranks)
+    return picked
 
 
 def mark(rows: Array, where: Array | None, order: Order, cut: Picked, out: Array) -> None:
     keys, (bits, positions, _) = order.keys, cut
-    if not _is_small(rows):
+    if not cpu.prefers_numpy(rows):
         _compiled("marking").mark(rows, order, bits, positions, out)
     else:
         comes_in_time = np.arange(rows.shape[-1]) <= positions
@@ -49,10 +44,6 @@ def tally(
     into: Tally,
 ) -> None:
     _compiled("counting").tally(rows, where, order, intervals, positions, into)
-
-
-def _is_small(rows: Array) -> bool:
-    return bool(rows.size <= cpu.SMALL)
 
 
 def _compiled(name: str) -> Any:

@@ -42,7 +42,9 @@ def tally(
 ) -> None:
     rows, constants = tiles.signed(rows), constants_of(order)
     origin, labels = (positions, None) if isinstance(positions, int) else (0, positions)
-    intervals = Intervals(*map(np.array, intervals))  # the kernel takes one type of array
+    intervals = Intervals(*(np.array(a, order="C") for a in intervals))  # one type for the kernel
+    if into.totals is None:
+        into = into._replace(totals=np.zeros((len(into.counts), 2), np.uint64))
 
     def work(block: tuple[slice, slice]) -> None:
         tile, flags = reading.tile_of(rows, where, block)
@@ -68,7 +70,7 @@ def _tally(
     into: Tally,
 ) -> None:
     outers, inners, n = rows.shape
-    keys = aligned(memory)
+    keys, totals = aligned(memory), pointer_to(into.totals)
     spare, top = advance(keys, STRETCH), ~np.int64(order.lowest)
     for local in range(outers * inners):
         row, number = row_at(rows, local // inners, local % inners), first_row + local
@@ -81,7 +83,7 @@ def _tally(
                 competing[g] = read_group(
                     row, shown, flags != 0, start + g * GROUP, n, order, group
                 )
-                into.totals[number, 0] += np.uint64(count_bits(competing[g]))
+                totals[2 * number] += np.uint64(count_bits(competing[g]))
                 checksum = add(add(checksum, checksum), checksum)
                 for lane in range(0, GROUP, LANES):
                     checksum = add(checksum, load(group, lane))
@@ -119,7 +121,7 @@ def _tally(
         mixed = 0
         for lane in range(LANES):
             mixed = mixed * 1000003 + spare[lane]
-        pointer_to(into.totals)[2 * number + 1] += np.uint64(mixed)
+        totals[2 * number + 1] += np.uint64(mixed)
 
 
 @inlined

@@ -1,0 +1,72 @@
+"""Quantiles along named dimensions, with the variables, coordinates and attributes of xarray's."""
+
+from collections.abc import Collection, Hashable, Iterable
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from dtopk.arrays import is_dask, is_masked
+from dtopk.core import quantiles
+from dtopk.core.order import is_supported
+from dtopk.labelled.blanks import blanked, unmasked
+from dtopk.statistics import quantile
+
+DIM = "quantile"
+
+
+def quantiles_of(dataset: xr.Dataset, q: Any, dim: Any, method: str, skipna: bool) -> xr.Dataset:
+    """Reduces every data variable that has one of the dimensions `dim`."""
+    dims = dims_of(dim, dataset.dims)
+    if np.ndim(q := np.asarray(q, np.float64)) > 1:
+        raise ValueError(f"q must be a number or a list of numbers, but has shape {q.shape}")
+    quantiles.shares(q.reshape(-1).tolist(), method, skipna)
+    reduced = {
+        name: _reduced(variable, q, dims, method, skipna)
+        for name, variable in dataset.variables.items()
+        if name not in dataset.coords and is_reduced(variable, dims)
+    }
+    result = frame_of(dataset, q, dims).assign(reduced)
+    return result[[*dataset.data_vars]].assign_coords(result.coords)  # in their first order
+
+
+def dims_of(dim: Any, known: Collection[Hashable]) -> list[Hashable]:
+    if dim is None or dim is ...:
+        return list(known)
+    names = [dim] if isinstance(dim, str) or not isinstance(dim, Iterable) else list(dim)
+    if not set(names) <= set(known):
+        raise ValueError(f"dim={dim!r} must name some of the dimensions {tuple(known)}")
+    return names
+
+
+def frame_of(dataset: xr.Dataset, q: Any, dims: Collection[Hashable]) -> xr.Dataset:
+    """The part of the result that does not depend on the data."""
+    gone = [name for name, variable in dataset.variables.items() if is_reduced(variable, dims)]
+    frame = dataset.drop_vars(gone)
+    if DIM in frame.dims or DIM in frame.data_vars:
+        raise ValueError(f"the result needs the name {DIM!r}, which is in use; rename that")
+    return frame.assign_coords({DIM: q})
+
+
+def is_reduced(variable: xr.Variable, dims: Collection[Hashable]) -> bool:
+    """xarray also counts a scalar as a row of its own."""
+    return not variable.dims or not set(variable.dims).isdisjoint(dims)
+
+
+def _reduced(
+    variable: xr.Variable, q: Any, dims: Collection[Hashable], method: Any, skipna: bool
+) -> xr.Variable:
+    along = [name for name in variable.dims if name in dims]
+    if not isinstance(variable.dtype, np.dtype) or not is_supported(variable.dtype):
+        # Such as the bounds of a calendar that NumPy lacks, which are objects.
+        return variable.quantile(q, along, method=method, skipna=skipna)
+    axes = tuple(map(variable.dims.index, along))
+    values = quantile(variable.data, q, axes, method=method, skipna=skipna)
+    left = [*[DIM] * q.ndim, *(name for name in variable.dims if name not in dims)]
+    attributes = None if xr.get_options()["keep_attrs"] is False else variable.attrs
+    if not is_masked(values._meta if is_dask(values) else values):
+        return xr.Variable(left, values, attributes)
+    data = values.map_blocks(np.asarray, meta=values._meta.data) if is_dask(values) else values.data
+    return blanked(
+        xr.Variable(left, data, attributes), xr.Variable(left, unmasked(values)), variable
+    )
