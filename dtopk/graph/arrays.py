@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from itertools import accumulate, islice, pairwise, product
-from typing import Any
+from itertools import accumulate, chain, islice, pairwise, product
+from typing import Any, TypeAlias
 
 import dask.array as da
 import numpy as np
@@ -19,14 +19,16 @@ from dtopk.graph import capacity as limits
 from dtopk.graph import inlining, placement
 from dtopk.graph.alignment import Operands
 from dtopk.graph.capacity import Capacity
-from dtopk.graph.leaves import Leaves
+from dtopk.graph.leaves import ChunkList
 from dtopk.graph.tasks import Graph
-from dtopk.graph.tree import Tree
+from dtopk.graph.tree import Leaves, Tree
 from dtopk.local.rows import with_answer_at
 from dtopk.reductions.base import Output, Reduction
 from dtopk.reductions.ranking import Ranking
 from dtopk.reductions.stacked import Stacked
 from dtopk.reductions.unsized import Unsized
+
+Band: TypeAlias = Sequence[range]  # along each axis of the batch, the numbers of its chunks
 
 # Persisted blocks of rows share one chunk of the result while that has at most this many entries.
 STACKED_ENTRIES = 1 << 20
@@ -44,59 +46,133 @@ def reduce(
 
     `parts` has the operands of each part of the rows. Only `merge` has more than one.
     """
-    first = Operands(reduction, next(part for part in parts if any(map(is_dask, part))), {})
-    device, batch = "gpu" if is_on_gpu(first.values[0]) else "cpu", first.batch
-    rows = math.prod(1 if math.isnan(sum(sizes)) else sum(sizes) for sizes in batch.values())
-    # Later passes compute lazy chunks again, rather than have them kept from the first.
-    recompute = reduction.rereads and any(len(first.chunks[a]) > 1 for a in reduction.axes)
-    size = reduction.state_bytes(rows)
-    capacity = Capacity.current(device, max(size, recompute * limits.LARGE_BYTES))
-    batch = dict(
-        zip(batch, _refined(batch.values(), partial(capacity.band_shape, reduction)), strict=True)
-    )
-    reused = len(parts) == 1 and batch == first.batch
-    inputs = [first] if reused else [Operands(reduction, part, batch) for part in parts]
-    lazy, is_large = [x for part in inputs for x in part.lazy], size >= limits.LARGE_BYTES
-    is_sized = not any(math.isnan(sum(sizes)) for part in inputs for sizes in part.chunks)
-    wants_inlining = recompute or (is_large and _is_short(reduction, inputs[0]))
-    persisted = [x for x in lazy if wants_inlining or len(x.dask.layers) == 1]
-    held = placement.holders(*persisted) if is_sized and not reduction.needs_order else {}
+    plan = _Plan(reduction, parts, split_every)
+    return [plan.output(number, axis) for number in range(len(reduction.outputs))]
 
-    # The same keys must not name other tasks once chunks have moved, or the config has changed.
-    layout = str(sorted(held.items(), key=str)), capacity, config.get("split-every"), recompute
-    graph = Graph(tokenize(reduction, [part.values for part in inputs], split_every, layout))
-    rooted, runs = _rooted(reduction, inputs, bool(held) and not wants_inlining, is_large)
-    leaves = [Leaves(graph, reduction, rooted, part, held) for part in inputs]
-    bands = list(product(*runs))
-    sources = [
-        [source for part in leaves for block in product(*band) for source in part.sources(block)]
-        for band in bands
-    ]
-    if wants_inlining and all(part.can_inline for part in leaves):
-        own = [x for part in inputs for x in part.unshared]
-        flat = iter(inlining.inlined([s for band in sources for s in band], own, held))
-        sources = [list(islice(flat, len(band))) for band in sources]
 
-    tree = Tree(graph, rooted, capacity, rows, len(bands), device == "cpu", split_every)
-    edges = boxes.grid_of(batch.values())
-    joined = [
-        tuple(sum(sizes[run.start : run.stop]) for run in along)
-        for sizes, along in zip(batch.values(), runs, strict=True)
-    ]
-    answer = [(length,) for length in reduction.answer]
-    chunks = _refined(
-        [*joined, *answer], lambda widest: capacity.result_shape(reduction, widest[: len(joined)])
-    )
-    numbers = _numbers([*joined, *answer], chunks)
-    roots: dict[Block, TaskRef] = {}
-    grid = boxes.grid_of(chunks)
-    is_contiguous = boxes.are_contiguous([inputs[0].chunks[a] for a in reduction.axes])
-    for band, own_sources, along in zip(bands, sources, product(*numbers), strict=True):
-        box = tuple(slice(e[run.start], e[run.stop]) for e, run in zip(edges, band, strict=True))
-        blocks = list(product(*along))
-        wanted = [tuple(slice(*e[i : i + 2]) for e, i in zip(grid, b, strict=True)) for b in blocks]
-        roots |= zip(blocks, tree.roots(own_sources, box, is_contiguous, wanted), strict=True)
-    return _outputs(reduction, graph, lazy, roots, chunks, axis, first.values[0])
+class _Plan:
+    """The graph of a reduction up to its `roots`, and the `chunks` of its outputs.
+
+    Both have the answer's axes last. A *band* is the blocks of rows that share one tree.
+    """
+
+    def __init__(
+        self,
+        reduction: Reduction,
+        parts: Sequence[Sequence[Any]],
+        split_every: int | None,
+    ) -> None:
+        first = Operands(reduction, next(part for part in parts if any(map(is_dask, part))), {})
+        self.reduction, self.model, batch = reduction, first.values[0], first.batch
+        device = "gpu" if is_on_gpu(self.model) else "cpu"
+        rows = math.prod(1 if math.isnan(sum(sizes)) else sum(sizes) for sizes in batch.values())
+        # Later passes compute lazy chunks again, rather than have them kept from the first.
+        recompute = reduction.rereads and any(len(first.chunks[a]) > 1 for a in reduction.axes)
+        size = reduction.state_bytes(rows)
+        self.capacity = capacity = Capacity.current(device, max(size, recompute * limits.LARGE_BYTES))
+        narrower = _refined(batch.values(), partial(capacity.band_shape, reduction))
+        batch = dict(zip(batch, narrower, strict=True))
+        reused = len(parts) == 1 and batch == first.batch
+        self.inputs = inputs = [first] if reused else [Operands(reduction, p, batch) for p in parts]
+
+        is_large = size >= limits.LARGE_BYTES
+        self.inlines = recompute or (is_large and _is_short(reduction, inputs[0]))
+        self.lazy, self.held = [x for part in inputs for x in part.lazy], {}
+        if not (reduction.needs_order or any(math.isnan(x.size) for x in self.lazy)):
+            asked = [x for x in self.lazy if self.inlines or len(x.dask.layers) == 1]
+            self.held = placement.holders(*asked)
+
+        # The same keys must not name other tasks once chunks have moved, or the config has changed.
+        layout = str(sorted(self.held.items(), key=str)), capacity, config.get("split-every")
+        operands = [part.values for part in inputs]
+        self.graph = Graph(tokenize(reduction, operands, split_every, layout))
+        self.rooted, self.runs = _rooted(
+            reduction, inputs, bool(self.held) and not self.inlines, is_large
+        )
+        bands = list(product(*self.runs))
+        self.tree = Tree(
+            self.graph, self.rooted, capacity, rows, len(bands), device == "cpu", split_every
+        )
+        self.layer, self.layers = f"topk-{self.graph.token}", HighLevelGraph({}, {})
+        self.chunks, self.roots = self._roots(bands, self._leaves(bands))
+
+    def _leaves(self, bands: Sequence[Band]) -> Sequence[Leaves]:
+        """Those of each band. It also gathers the layers that they stand on."""
+        lists = [
+            ChunkList(self.graph, self.reduction, self.rooted, p, self.held) for p in self.inputs
+        ]
+        if len(lists) == 1 and lists[0].is_blockwise and not (self.held or self.inlines):
+            name = f"select-{self.graph.token}"
+            layer = lists[0].layer(self.rooted, name)
+            self.layers = HighLevelGraph.from_collections(name, layer, self.lazy)
+            self.needs = {name}
+            return [lists[0].nodes(tuple(run.start for run in band), name) for band in bands]
+
+        self.layers = HighLevelGraph.merge(*(x.dask for x in self.lazy))
+        # A task that is inlined may need any layer behind it.
+        self.needs = (
+            set(self.layers.layers)
+            if self.inlines
+            else {n for x in self.lazy for n in x.__dask_layers__()}
+        )
+        sources = [
+            [source for own in lists for block in product(*band) for source in own.sources(block)]
+            for band in bands
+        ]
+        if not (self.inlines and all(own.can_inline for own in lists)):
+            return sources
+        unshared = [x for part in self.inputs for x in part.unshared]
+        inlined = iter(inlining.inlined(list(chain(*sources)), unshared, self.held))
+        return [list(islice(inlined, len(own))) for own in sources]
+
+    def _roots(
+        self, bands: Sequence[Band], leaves: Sequence[Leaves]
+    ) -> tuple[list[tuple[int, ...]], dict[Block, TaskRef]]:
+        reduction, batch = self.reduction, list(self.inputs[0].batch.values())
+        coarse = [
+            tuple(sum(sizes[run.start : run.stop]) for run in along)
+            for sizes, along in zip(batch, self.runs, strict=True)
+        ] + [(length,) for length in reduction.answer]
+        chunks = _refined(
+            coarse, lambda widest: self.capacity.result_shape(reduction, widest[: len(batch)])
+        )
+        edges, grid = boxes.grid_of(batch), boxes.grid_of(chunks)
+        is_contiguous = boxes.are_contiguous([self.inputs[0].chunks[a] for a in reduction.axes])
+        roots: dict[Block, TaskRef] = {}
+        for band, own, numbers in zip(
+            bands, leaves, product(*_numbers(coarse, chunks)), strict=True
+        ):
+            rows = tuple(
+                slice(e[run.start], e[run.stop]) for e, run in zip(edges, band, strict=True)
+            )
+            blocks = list(product(*numbers))
+            wanted = [
+                tuple(slice(*e[i : i + 2]) for e, i in zip(grid, b, strict=True)) for b in blocks
+            ]
+            roots |= zip(blocks, self.tree.roots(own, rows, is_contiguous, wanted), strict=True)
+        return chunks, roots
+
+    def output(self, number: int, axis: int) -> Array:
+        output, count = self.reduction.outputs[number], len(self.reduction.answer)
+        name, ndim = f"topk-{output.name}-{axis}-{self.graph.token}", len(self.chunks)
+        order = boxes.spliced(range(ndim - count), axis, range(ndim - count, ndim))
+        last = {}
+        for block, root in self.roots.items():
+            key = name, *(block[a] for a in order)
+            # To finish a small result once for each output is quicker than another round of tasks.
+            is_repeated = self.held and len(self.roots) == 1 and not self.tree.is_large
+            last[key] = Task(
+                key,
+                unpack,
+                self.graph.tasks[root.key] if is_repeated else root,
+                number,
+                count,
+                axis,
+            )
+        layers = {**self.layers.layers, self.layer: self.graph.tasks, name: last}
+        needs = {**self.layers.dependencies, self.layer: self.needs, name: {self.layer}}
+        chunks, meta = tuple(self.chunks[a] for a in order), _meta_for(output, self.model, ndim)
+        return da.Array(HighLevelGraph(layers, needs), name, chunks, meta=meta)
 
 
 def _refined(
@@ -158,32 +234,6 @@ def _stacked_runs(batch: Sequence[Sequence[int]], length: int) -> list[list[rang
         entries *= run
         found.append([range(at, min(at + run, len(sizes))) for at in range(0, len(sizes), run)])
     return found[::-1]
-
-
-def _outputs(
-    reduction: Reduction,
-    graph: Graph,
-    inputs: Sequence[Array],
-    roots: dict[Block, TaskRef],
-    chunks: Sequence[tuple[int, ...]],
-    axis: int,
-    model: Array,
-) -> list[Array]:
-    """An array for each output. `roots` and `chunks` have the answer's axes last."""
-    count, layer, arrays = len(reduction.answer), f"topk-{graph.token}", []
-    tree = HighLevelGraph.from_collections(layer, graph.tasks, inputs)
-    batch = len(chunks) - count
-    order = boxes.spliced(range(batch), axis, range(batch, len(chunks)))
-    for number, output in enumerate(reduction.outputs):
-        name = f"topk-{output.name}-{axis}-{graph.token}"
-        keys = {(name, *(block[a] for a in order)): root for block, root in roots.items()}
-        last: Any = {
-            key: Task(key, unpack, root, number, count, axis) for key, root in keys.items()
-        }
-        whole = HighLevelGraph({**tree.layers, name: last}, {**tree.dependencies, name: {layer}})
-        meta = _meta_for(output, model, len(chunks))
-        arrays.append(da.Array(whole, name, tuple(chunks[a] for a in order), meta=meta))
-    return arrays
 
 
 def _meta_for(output: Output, model: Array, ndim: int) -> Array:

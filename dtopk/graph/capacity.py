@@ -13,7 +13,7 @@ from dtopk.reductions.base import Reduction
 
 # Less than this moves in the time that a round of tasks takes, so its graph need not know more.
 LARGE_BYTES = 2 << 20
-RESULT_CHUNK_BYTES = 64 << 20  # of each output
+RESULT_CHUNK_BYTES = 32 << 20  # of each output, so that several workers receive a large result
 # A task needs this many times its state, for the entries that it gathers and for sorting them.
 STATES_IN_MEMORY = 12
 RESULT_CHUNKS_IN_MEMORY = 32
@@ -43,7 +43,7 @@ class Capacity(NamedTuple):
     @classmethod
     def of_process(cls, device: str, threads: int, size: int) -> Self:
         """For a result of `size` bytes."""
-        if device == "gpu" or size <= RESULT_CHUNK_BYTES // 2:
+        if device == "gpu" or size <= RESULT_CHUNK_BYTES:
             return cls(device, 1, threads)
         from distributed.system import MEMORY_LIMIT  # which loads slower than a small job runs
 

@@ -8,13 +8,14 @@ from collections.abc import Callable, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
 
+import numpy as np
 from dask.task_spec import Task
 
 from dtopk.arrays import Array, Candidates, on_device_of
 from dtopk.core.boxes import Box, counted_from
 from dtopk.graph.tasks import Graph, Step
 from dtopk.local import ladders
-from dtopk.local.ladders import Spacing
+from dtopk.local.ladders import Ladder, Spacing
 from dtopk.local.transport import sendable
 from dtopk.reductions.base import State
 from dtopk.reductions.ranking import Ranking
@@ -71,36 +72,38 @@ class Exchange(NamedTuple):
         roots = []
         for number, ranks in enumerate(ranges):
             ends = 2 * number if counts[2 * number] > 0 else None, 2 * number + 1
-            shares = [add(share, ranking, state, box, spacing, bounds, ends) for state in states]
+            shares = [
+                add(share, ranking, state, box, spacing, own, bounds, ends)
+                for state, own in zip(states, rungs, strict=True)
+            ]
             options = ranks, sides[:depth], self.in_order, self.on_host
             roots.append(add(collect, ranking, *options, *shares))
         return roots
 
 
-def climb(ranking: Ranking, state: State, box: Box, spacing: Spacing) -> Candidates:
+def climb(ranking: Ranking, state: State, box: Box, spacing: Spacing) -> Ladder:
     with on_device_of(state[0]):
         return ladders.ladder(ranking.candidates(state, box), spacing)
 
 
-def bound(
-    ranking: Ranking, spacing: Spacing, counts: Sequence[int], *rungs: Candidates
-) -> Candidates:
-    with on_device_of(rungs[0][0]):
-        return ladders.bounds(rungs, spacing, ranking.query, counts)
+def bound(ranking: Ranking, spacing: Spacing, counts: Sequence[int], *rungs: Ladder) -> Candidates:
+    return ladders.bounds(rungs, spacing, ranking.query, counts)
 
 
-def shorten(ranking: Ranking, spacing: Spacing, rungs: Candidates, bounds: Candidates) -> Ranking:
+def shorten(ranking: Ranking, spacing: Spacing, rungs: Ladder, bounds: Candidates) -> Ranking:
     """The ranking that finds a run again, as far as its first rung below the last bound."""
-    _, after = ladders.reach(rungs, spacing, ranking.query, _column(bounds, -1))
+    _, after = ladders.rungs_around(rungs, spacing, ranking.query, _column(bounds, -1))
     return ranking.with_k(min(ranking.query.length, int(after.max())))
 
 
-def reselect(
-    ranking: Ranking, state: State, box: Box, spacing: Spacing, before: Candidates
-) -> State:
-    """`state`, if it has the rungs that it had in the first pass, on which the bounds rest."""
-    now = climb(ranking, state, box, spacing)
-    if any((old[..., : new.shape[-1]] != new).any() for old, new in zip(before, now, strict=True)):
+def reselect(ranking: Ranking, state: State, box: Box, spacing: Spacing, before: Ladder) -> State:
+    """`state`, if it has the ladder that it had in the first pass, on which the bounds rest."""
+    *rungs, real = climb(ranking, state, box, spacing)
+    count = rungs[0].shape[-1]
+    was = before[0][..., :count], before[1][..., :count]
+    if not all(
+        map(np.array_equal, (*was, before[2].clip(None, state[0].shape[-1])), (*rungs, real))
+    ):
         raise RuntimeError(
             "the input changed between two passes over it; a result this large needs two, so the "
             "input must be the same each time that it is computed, or else persisted"
@@ -113,12 +116,14 @@ def share(
     state: State,
     box: Box,
     spacing: Spacing,
+    rungs: Ladder,
     bounds: Candidates,
     ends: tuple[int | None, int],
 ) -> ladders.Share:
     upper, lower = None if ends[0] is None else _column(bounds, ends[0]), _column(bounds, ends[1])
     with on_device_of(state[0]):
-        return ladders.share(ranking.candidates(state, box), spacing, ranking.query, upper, lower)
+        run = ranking.candidates(state, box)
+        return ladders.share(run, rungs, spacing, ranking.query, upper, lower)
 
 
 def collect(

@@ -2,22 +2,27 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from itertools import product
+from operator import itemgetter
 from typing import Any
 
-from dask.task_spec import List, Task, TaskRef
+from dask.blockwise import BlockwiseDep, blockwise
+from dask.highlevelgraph import Layer
+from dask.task_spec import DataNode, List, Task, TaskRef
 
 from dtopk.arrays import Array, is_dask
 from dtopk.core import boxes
-from dtopk.core.boxes import Block, Box
+from dtopk.core.boxes import Block, Box, Grid
 from dtopk.graph.alignment import Operands
-from dtopk.graph.tasks import Graph, Source
+from dtopk.graph.tasks import Graph, Node, Source
+from dtopk.graph.tree import select
 from dtopk.local.positions import ravel
-from dtopk.reductions.base import UNKNOWN_LENGTH, Reduction, Region
+from dtopk.reductions.base import UNKNOWN_LENGTH, Reduction, Region, State
 from dtopk.reductions.unsized import Unsized
 
 
-class Leaves:
+class ChunkList:
     """Lists the chunks of each block of rows."""
 
     def __init__(
@@ -41,6 +46,39 @@ class Leaves:
         self.sizes = [0 if math.isnan(amount) else amount for amount in (size, length)]
         # Tasks that measure a chunk need it as Dask computes it.
         self.can_inline = self.shifts or not isinstance(rooted, Unsized)
+        # Every lazy operand has a chunk of its own for each chunk of the input.
+        self.is_blockwise = (
+            self.can_inline
+            and 0 < len(operands.unshared) == len(operands.lazy)
+            and all(
+                None not in operands.axes[n] for n, x in enumerate(operands.values) if is_dask(x)
+            )
+            and bool(self.edges)
+            and not self.rereads
+        )
+
+    def layer(self, reduction: Reduction, name: str) -> Layer:
+        """The state of every chunk, as a layer that Dask fuses with those that compute the chunks.
+
+        No operand may be shared by chunks, as Dask would then compute it for each of them.
+        """
+        operands, labels = self.operands, [f"axis {axis}" for axis in range(len(self.edges))]
+        pairs: list[Any] = [_Regions(self.edges, self.axes, self.shifts), labels]
+        for number, x in enumerate(operands.values):
+            if is_dask(x):
+                pairs += [x.name, [f"axis {axis}" for axis in operands.axes[number]]]
+        numblocks = {x.name: x.numblocks for x in operands.lazy}
+        constants = {n: x for n, x in enumerate(operands.values) if not is_dask(x)}
+        function = partial(_select, reduction, constants)
+        layer: Layer = blockwise(function, name, labels, *pairs, numblocks=numblocks)
+        return layer
+
+    def nodes(self, row_block: Block, name: str) -> list[Node]:
+        """Those of the layer `name`."""
+        axes, length = (*self.kept, *self.axes), self.sizes[1]
+        key_of = itemgetter(0, *(1 + axes.index(axis) for axis in range(len(axes))))
+        front = name, *row_block
+        return [Node(TaskRef(key_of(front + along)), length) for along in self.alongs]
 
     def sources(self, row_block: Block) -> Iterator[Source]:
         block = [0] * len(self.edges)
@@ -91,6 +129,31 @@ def _gap_for(row_chunks: Sequence[Sequence[float]]) -> int:
     unknown = [math.isnan(sum(sizes)) for sizes in row_chunks]
     lengths = (len(s) if u else max(sum(s), 1) for s, u in zip(row_chunks, unknown, strict=True))
     return int((UNKNOWN_LENGTH / 2 / math.prod(lengths)) ** (1 / sum(unknown)))
+
+
+class _Regions(BlockwiseDep):
+    """The place of each chunk, made only when Dask makes its task."""
+
+    produces_tasks = False
+
+    def __init__(self, edges: Grid, axes: tuple[int, ...], shifts: bool) -> None:
+        self.edges, self.axes, self.shifts = edges, axes, shifts
+        self.numblocks = tuple(len(along) - 1 for along in edges)
+
+    def __getitem__(self, block: Block) -> DataNode:
+        sides = [slice(*along[i : i + 2]) for along, i in zip(self.edges, block, strict=True)]
+        rows = tuple(side for axis, side in enumerate(sides) if axis not in self.axes)
+        if self.shifts:
+            return DataNode(None, Region(rows, [0], [-1]))
+        origin = [sides[axis].start for axis in self.axes]
+        return DataNode(None, Region(rows, origin, [self.edges[axis][-1] for axis in self.axes]))
+
+
+def _select(reduction: Reduction, constants: Mapping[int, Any], at: Region, *chunks: Any) -> State:
+    lazy, count = iter(chunks), len(constants) + len(chunks)
+    return select(
+        reduction, at, *(constants[n] if n in constants else next(lazy) for n in range(count))
+    )
 
 
 def _wanted(row_chunks: Sequence[Sequence[int]], reach: range | None) -> list[Block]:

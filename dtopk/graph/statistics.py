@@ -18,7 +18,7 @@ from dtopk.core.query import Query
 from dtopk.graph import arrays, inlining, placement
 from dtopk.graph.alignment import Operands
 from dtopk.graph.capacity import LARGE_BYTES, Capacity
-from dtopk.graph.leaves import Leaves
+from dtopk.graph.leaves import ChunkList
 from dtopk.graph.tasks import Graph
 from dtopk.graph.tree import Tree
 from dtopk.reductions.base import Region
@@ -75,7 +75,7 @@ def _mask(reduction: Cut, operand: Operand) -> Array:
     device = "gpu" if is_on_gpu(operand.x) else "cpu"
     capacity, held = Capacity.current(device, LARGE_BYTES), placement.holders(*inputs.lazy)
     graph = Graph(tokenize(reduction, inputs.values, capacity, str(sorted(held.items(), key=str))))
-    leaves = Leaves(graph, reduction, reduction, inputs, held)
+    leaves = ChunkList(graph, reduction, reduction, inputs, held)
     bands = blocks_of(list(inputs.batch.values()))
     sources = [source for band in bands for source in leaves.sources(band)]
     if len(leaves.alongs) > 1:

@@ -22,6 +22,13 @@ class Source(NamedTuple):
     holder: str | None = None  # the worker that has the arguments; only a hint, as they may move
 
 
+class Node(NamedTuple):
+    """A state, and about how many entries of each row lie behind it; 0 if that is not known."""
+
+    step: Step
+    length: int
+
+
 class Graph:
     """`token` must tell it apart from every graph whose tasks compute something else."""
 

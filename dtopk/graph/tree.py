@@ -9,7 +9,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, pairwise
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 from dask.task_spec import List, Task
 
@@ -19,7 +19,7 @@ from dtopk.core.boxes import Box, counted_from, extent, whole
 from dtopk.graph import capacity as limits
 from dtopk.graph.capacity import Capacity
 from dtopk.graph.exchange import Exchange, Run
-from dtopk.graph.tasks import Graph, Source, Step
+from dtopk.graph.tasks import Graph, Node, Source, Step
 from dtopk.local.ladders import Spacing
 from dtopk.local.transport import sendable
 from dtopk.reductions.base import Reduction, Region, State
@@ -34,11 +34,7 @@ SPARE_LANES = 16  # that a cluster gets if the data allows, for workers that joi
 MOST_RUNS = 256  # beyond one for each thread; each costs an exchange two tasks and a ladder
 
 
-class Node(NamedTuple):
-    """A state, and how many entries of each row lie behind it."""
-
-    step: Step
-    length: int
+Leaves: TypeAlias = Sequence[Source] | Sequence[Node]  # the chunks, or else the state of each
 
 
 class Tree:
@@ -66,13 +62,13 @@ class Tree:
         self.merge_room = math.inf if width else min(size, capacity.state_bytes)
 
     def roots(
-        self, sources: Sequence[Source], rows: Box, is_contiguous: bool, wanted: Sequence[Box]
+        self, leaves: Leaves, rows: Box, is_contiguous: bool, wanted: Sequence[Box]
     ) -> list[Step]:
         """The outputs for the `wanted` boxes of the result, which lie in `rows`, in C order.
 
-        `sources` come in the order of the row. The boxes have the answer's axes last.
+        `leaves` come in the order of the row. The boxes have the answer's axes last.
         """
-        return _Block(self, sources, rows, is_contiguous, wanted).roots()
+        return _Block(self, leaves, rows, is_contiguous, wanted).roots()
 
     def concluded(self, sources: Sequence[Source], rows: Box) -> Any:
         """What follows the last pass of a reduction that `rereads`: a step, or with one chunk the
@@ -89,24 +85,24 @@ class _Block:
     def __init__(
         self,
         tree: Tree,
-        sources: Sequence[Source],
+        leaves: Leaves,
         rows: Box,
         is_contiguous: bool,
         wanted: Sequence[Box],
     ) -> None:
         self.tree, self.add, self.capacity = tree, tree.graph.add, tree.capacity
-        self.sources, self.rows, self.wanted = sources, rows, wanted
+        self.rows, self.wanted = rows, wanted
+        self.sources = [leaf for leaf in leaves if isinstance(leaf, Source)]
+        self.given = [leaf for leaf in leaves if isinstance(leaf, Node)]
         self.is_contiguous = is_contiguous
-        self.in_order = is_contiguous and not any(source.holder for source in sources)
+        self.in_order = is_contiguous and not any(source.holder for source in self.sources)
         reduction, self.passes, self.is_large = tree.reduction, 1, tree.is_large
-        if reduction.rereads and len(sources) > 1:
+        if reduction.rereads and len(self.sources) > 1:
             (reduction, self.passes), self.is_large = reduction.passes(rows), True
         self.reduction: Any = reduction  # after a first pass, the step that gives the next one's
         count = math.prod(size if size >= 0 else 1 for size in extent(rows))  # NaN is unknown
-        self.state_bytes, self.fits = (
-            (size := reduction.state_bytes(count)),
-            size <= self.capacity.state_bytes,
-        )
+        self.state_bytes = size = reduction.state_bytes(count)
+        self.fits = size <= self.capacity.state_bytes
         self.ranking = None
         if isinstance(reduction, Ranking) and not reduction.query.windows and size:
             self.ranking = reduction
@@ -116,12 +112,13 @@ class _Block:
         ranking = self._exchanged()
         if ranking is None:
             self.read(self.passes - 1)
-            return self._merged([self._lane(own) for own in self._lanes()])
+            return self._merged(self._leaves())
         self.reduction = ranking
         exchange = Exchange(self.tree.graph, ranking, self.rows, self.in_order, self.tree.on_host)
         if not self.fits:
-            return exchange.roots([self._run(own) for own in self._short_runs()], self.wanted)
-        nodes = [self._lane(own) for own in self._lanes()]
+            runs = [*(Run(node.step) for node in self.given), *map(self._run, self._short_runs())]
+            return exchange.roots(runs, self.wanted)
+        nodes = self._leaves()
         held = self.capacity.threads * self.capacity.state_bytes
         while len(nodes) > self.capacity.threads and (
             len(nodes) > MOST_RUNS or sum(map(self._bytes_of, nodes)) > held
@@ -134,7 +131,7 @@ class _Block:
     def read(self, passes: int) -> None:
         """Adds passes that come before the one that is finalized."""
         for _ in range(passes):
-            nodes = self._mergeable([self._lane(own) for own in self._lanes()])
+            nodes = self._mergeable(self._leaves())
             self.reduction = self.add(conclude, self.reduction, *(node.step for node in nodes))
 
     def _exchanged(self) -> Ranking | None:
@@ -143,8 +140,10 @@ class _Block:
             return None
         if self.cuts_ranks and ranking.query.length != ranking.answer[-1]:
             return None  # which entry a search drops is known only from the whole row
+        if len(self.given) == 1 and not ranking.query.sorted:
+            return None  # a chunk that is a whole row has not been sorted
         is_sent = self.tree.is_large and self.capacity.workers > 1
-        if self.fits and (len(self.sources) == 1 or not (is_sent or self.cuts_ranks)):
+        if self.fits and (len(self.sources or self.given) == 1 or not (is_sent or self.cuts_ranks)):
             return None
         return ranking.with_k(ranking.query.length)
 
@@ -152,6 +151,9 @@ class _Block:
         *groups, k = self.reduction.answer
         lengths = [min(k, -(-node.length // math.prod(groups))) for node in nodes]
         return Spacing.of(k, len(nodes), 1).entries_sent(lengths) < sum(lengths)
+
+    def _leaves(self) -> Sequence[Node]:
+        return self.given or [self._lane(own) for own in self._lanes()]
 
     def _lanes(self) -> Iterator[Sequence[Source]]:
         """The chunks of each leaf.
@@ -223,12 +225,14 @@ class _Block:
 
     def _merges(self, nodes: Sequence[Node]) -> list[list[Node]]:
         """Neighbours that one task can merge. It holds them all."""
-        room = max(self.tree.merge_room, 2 * self.state_bytes)
+        room, width = max(self.tree.merge_room, 2 * self.state_bytes), self.tree.width
+        if width * self.state_bytes <= room:
+            return [list(nodes[first : first + width]) for first in range(0, len(nodes), width)]
         groups: list[list[Node]] = [[]]
         size = 0
         for node in nodes:
             size += (own := self._bytes_of(node))
-            if len(groups[-1]) == self.tree.width or size > room:
+            if len(groups[-1]) == width or size > room:
                 groups.append([])
                 size = own
             groups[-1].append(node)

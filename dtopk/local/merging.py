@@ -76,12 +76,6 @@ def precedes(left: Candidates, right: Candidates, order: Order) -> Array:
     return (left_keys > right_keys) | ((left_keys == right_keys) & (ours <= theirs))
 
 
-def reaches_kth(part: Candidates, best: Candidates, query: Query) -> bool:
-    """Whether in any row all of `part` is among the k `best`. Both are sorted."""
-    last, kth = ((bits[..., -1:], indices[..., -1:]) for bits, indices in (part, best))
-    return best[0].shape[-1] < query.length or bool(precedes(last, kth, query.order).any())
-
-
 def ranking(candidates: Candidates, order: Order) -> Array:
     """The places of `candidates`, best first."""
     places, xp = _by_index(candidates[1]), namespace(candidates[1])

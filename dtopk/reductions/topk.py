@@ -14,15 +14,12 @@ from dtopk.core import checks
 from dtopk.core.boxes import as_rows_shape
 from dtopk.core.query import Within, clipped
 from dtopk.core.requests import Request
-from dtopk.local import pooling
-from dtopk.local.candidates import MASKED, narrowed
-from dtopk.local.merging import reaches_kth
+from dtopk.local.candidates import MASKED
 from dtopk.local.positions import unravel
 from dtopk.local.rows import beside, widened
+from dtopk.reductions import scans
 from dtopk.reductions.base import Axes, Chunk, Region, State
 from dtopk.reductions.ranking import Ranking, fill_value_of
-
-LEAST_SHARED_K = 1024  # for a smaller k, a chunk costs its read, however many entries it gives
 
 
 @dataclass(frozen=True)
@@ -78,58 +75,10 @@ class RowRanking(Ranking):
         if self.query.windows or self.query.padded or self.query.length == 0:
             return super().scan(chunks, earlier, in_order)
         if isinstance(chunks, Sequence) and (is_cupy(chunks[0][0][0]) or not in_order):
-            return self._by_shares(chunks, earlier, in_order)
+            return chain(earlier, scans.by_shares(self, chunks))
         if in_order:
-            return chain(earlier, self._pooled(chunks))
+            return chain(earlier, scans.pooled(self, chunks))
         return super().scan(chunks, earlier, in_order)
-
-    def _pooled(self, chunks: Iterable[Chunk]) -> Iterator[State]:
-        """Consecutive short chunks share a state, in which they meet only what can still win."""
-        pool = None
-        for (x, *_), at in chunks:
-            n = math.prod(x.shape[axis] for axis in self.axes)
-            suits = pooling.suits(x, n, self.query)
-            if pool and not (suits and pool.has_room(at.start + n)):
-                yield pool.candidates()
-                pool = None
-            if suits:
-                pool = pool or pooling.Pooling(x, self.axes, self.query, at.start)
-                pool.add(x, at.start)
-            else:
-                yield self.chunk([x], at)
-            del x  # before the next is read
-        if pool:
-            yield pool.candidates()
-
-    def _by_shares(
-        self, chunks: Sequence[Chunk], earlier: Sequence[State], in_order: bool
-    ) -> Iterator[State]:
-        """Takes from each chunk little more than its share of k. Where that proves too few, as in
-        sorted data, the chunk is read again, which costs little as it is in memory."""
-        k, total = self.query.length, sum(x.size for (x, *_), _ in chunks)
-        if k < LEAST_SHARED_K or not total:
-            yield from super().scan(chunks, earlier, in_order)
-            return
-        states = []
-        for arrays, at in chunks:
-            share = k * arrays[0].size / total
-            bits, indices = self.with_k(min(k, round(share + 6 * share**0.5) + 8)).chunk(arrays, at)
-            states.append((bits, narrowed(indices, math.prod(at.row_shape))))
-        best = self.combine([*earlier, *states], in_order)
-        lengths = [math.prod(x.shape[axis] for axis in self.axes) for (x, *_), _ in chunks]
-        # A chunk may hold more winners if the last entry that it gave is among the best k.
-        is_spent = [
-            state[0].shape[-1] < min(k, n) and reaches_kth(state, best, self.query)
-            for state, n in zip(states, lengths, strict=True)
-        ]
-        if not any(is_spent):
-            yield best
-            return
-        del best
-        yield from earlier
-        for chunk, again in zip(chunks, is_spent, strict=True):
-            state = states.pop(0)
-            yield self.chunk(*chunk) if again else state
 
     def check_length(self, state: State, n: int) -> None:
         if not (self.query.clamped or self.query.padded):

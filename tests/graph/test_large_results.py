@@ -14,16 +14,16 @@ import dtopk
 from dtopk import cpu
 from dtopk.graph import arrays, capacity, placement, tree
 from dtopk.graph.capacity import Capacity
-from dtopk.reductions import topk
+from dtopk.reductions import scans
 from tests import oracle, strategies
 from tests.api.drawing import MASKED_DTYPES, computed, draw_mask
 
-# The pool is compiled for each width of dtype, which takes seconds.
-DTYPES = [np.dtype(name) for name in ("f4", "i4", "u4", "f8", "M8[ns]")]
+# Each width of dtype takes seconds to compile.
+DTYPES = [np.dtype(name) for name in ("f4", "i4", "f8", "M8[ns]")]
 
 
 @contextmanager
-def pretending(workers=3, threads=3, memory=1 << 30, leaf_bytes=1 << 20, held=False):
+def pretending(workers=3, threads=3, memory=1 << 30, leaf_bytes=1 << 20, held=False, inlines=True):
     """Builds graphs as for such a cluster, which holds the chunks of arrays in turn if `held`."""
 
     def holders(*lazy):
@@ -38,8 +38,9 @@ def pretending(workers=3, threads=3, memory=1 << 30, leaf_bytes=1 << 20, held=Fa
         patch.setattr(placement, "holders", holders)
         patch.setattr(tree, "LEAF_BYTES", dict.fromkeys(["cpu", "gpu"], leaf_bytes))
         patch.setattr(tree, "READ_PER_STATE", 1)
-        patch.setattr(topk, "LEAST_SHARED_K", 1)
-        patch.setattr(arrays, "INLINED_BELOW", 64)
+        patch.setattr(scans, "LEAST_SHARED_K", 1)
+        patch.setattr(scans, "LEAST_STRETCH", 8)
+        patch.setattr(arrays, "INLINED_BELOW", 64 if inlines else 0)
         yield
 
 
@@ -50,13 +51,14 @@ clusters = st.fixed_dictionaries(
         "memory": st.sampled_from([4000, 20_000, 100_000, 1 << 30]),
         "leaf_bytes": st.sampled_from([2000, 1 << 20]),
         "held": st.booleans(),
+        "inlines": st.sampled_from([True, True, False]),
     }
 )
 
 
 def draw_input(data, device, masks=True):
-    shape = data.draw(st.sampled_from([(700,), (3, 300), (300, 2), (2, 20, 15)]))
-    dtype = data.draw(st.sampled_from([dtype for dtype in DTYPES if dtype in device.dtypes]))
+    shape = data.draw(st.sampled_from([(700,), (3, 300), (300, 2), (2, 20, 15), (3, 2, 100)]))
+    dtype = data.draw(st.sampled_from(DTYPES if device.name == "cpu" else DTYPES[:1]))
     x = strategies.make(data.draw(st.sampled_from(strategies.PATTERNS)), shape, dtype)
     if (
         masks
@@ -171,3 +173,12 @@ def test_chunks_that_share_others_are_left_to_dask():
         result = dtopk.topk(lazy.rechunk(300), 2000)
     oracle.assert_same(computed(result), oracle.topk(x, 2000))
     assert set(counts.values()) == {1}
+
+
+@pytest.mark.parametrize("chunk", [700, 3000])
+@pytest.mark.parametrize("inlines", [False, True])
+def test_an_unsorted_result_that_is_cut_along_its_ranks(chunk, inlines):
+    x = strategies.make("ties", (3000,), "f4")
+    with pretending(memory=20_000, inlines=inlines):
+        found = computed(dtopk.topk(da.from_array(x, chunk), 900, sorted=False))
+    oracle.assert_same(oracle.by_index(found, 0), oracle.by_index(oracle.topk(x, 900), 0))
