@@ -43,6 +43,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         with warnings.catch_warnings(action=None if debug else "ignore"):
             warnings.simplefilter("default", InputWarning)
+            warnings.filterwarnings("default", module=r"dtopk\.launch")
             if not debug:
                 warnings.showwarning = _warn
             _command.main(arguments, "dtopk", standalone_mode=False)

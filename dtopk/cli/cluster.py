@@ -124,24 +124,29 @@ def join(folder: Path, **options: Any) -> None:
 @cluster.command()
 @click.argument("where", metavar="DIR|ADDRESS")
 def status(where: str) -> None:
-    """Show the workers, with their GPUs and memory.
+    """Show whether work is running, and the workers with their GPUs and memory.
 
     \b
     Example:
       dtopk cluster status /shared/c
     """
-    from dtopk.launch.clients import connect
+    from dtopk.launch.clients import activity, connect
 
     with connect(where) as client:
-        scheduler = client.scheduler_info()
+        scheduler = client.scheduler_info(-1)
+        running, waiting, has_dashboard = client.run_on_scheduler(activity)
         gpus = client.run(devices.gpu_of_worker, on_error="ignore")
-    workers = sorted(scheduler["workers"].items())
+    workers, busy = sorted(scheduler["workers"].items()), sum(running.values())
     click.echo(f"scheduler {scheduler['address']} with {_workers(len(workers))}")
-    if port := scheduler["services"].get("dashboard"):
-        click.echo(f"dashboard http://127.0.0.1:{port} on its machine")
+    click.echo(
+        f"tasks: {busy} on workers, {waiting} waiting" if busy or waiting else "no work is running"
+    )
+    if has_dashboard:
+        port = scheduler["services"]["dashboard"]
+        click.echo(f"dashboard http://127.0.0.1:{port}, from the scheduler's machine")
     print_table(
-        ("worker", "threads", "memory", "GPU", "GPU memory"),
-        (_describe(address, worker, gpus.get(address)) for address, worker in workers),
+        ("worker", "threads", "memory", "GPU", "GPU memory", "tasks"),
+        ([*_describe(at, worker, gpus.get(at)), running.get(at, 0)] for at, worker in workers),
     )
 
 

@@ -69,7 +69,9 @@ class _Plan:
         # Later passes compute lazy chunks again, rather than have them kept from the first.
         recompute = reduction.rereads and any(len(first.chunks[a]) > 1 for a in reduction.axes)
         size = reduction.state_bytes(rows)
-        self.capacity = capacity = Capacity.current(device, max(size, recompute * limits.LARGE_BYTES))
+        self.capacity = capacity = Capacity.current(
+            device, max(size, recompute * limits.LARGE_BYTES)
+        )
         narrower = _refined(batch.values(), partial(capacity.band_shape, reduction))
         batch = dict(zip(batch, narrower, strict=True))
         reused = len(parts) == 1 and batch == first.batch

@@ -7,6 +7,7 @@ import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from dask.utils import parse_timedelta
 from distributed import Client, Security, rpc
@@ -107,3 +108,13 @@ def seconds(timeout: str) -> float:
 
 def _client_of(record: Record) -> Client:
     return Client(record.address, security=record.security)
+
+
+def activity(dask_scheduler: Any) -> tuple[dict[str, int], int, bool]:
+    """The tasks on each worker, those that wait, and whether the scheduler serves a dashboard."""
+    running = {address: len(w.processing) for address, w in dask_scheduler.workers.items()}
+    states = [group.states for group in dask_scheduler.task_groups.values()]
+    waiting = sum(own[state] for own in states for state in ("waiting", "queued", "no-worker"))
+    # Without Bokeh the port is open all the same, and shows only how to install it.
+    pages = dask_scheduler.http_application.applications
+    return running, waiting, any(type(page).__module__.startswith("bokeh") for page in pages)

@@ -1,5 +1,6 @@
 """A cluster for a job: one that is up, or one of its own on this machine's GPUs."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, contextmanager, suppress
@@ -49,7 +50,9 @@ def runner_for(cluster: str | None, device: str, report: Report) -> Iterator[Run
         return
 
     def memory_limit() -> int:
-        limits = [worker["memory_limit"] for worker in client.scheduler_info()["workers"].values()]
+        limits = [
+            worker["memory_limit"] for worker in client.scheduler_info(-1)["workers"].values()
+        ]
         return min([MEMORY_LIMIT, *filter(None, limits)])
 
     with _closing(connect(cluster)) as client, _some_worker(client, cluster):
@@ -121,16 +124,21 @@ def _compute_on(client: "Client", collection: Any, report: Report) -> Any:
     from distributed import KilledWorker, span, wait
     from distributed.comm.core import CommClosedError
 
+    known = set(client.nthreads())
     with span("dtopk") as span_id:
         future = client.compute(collection)
     try:
-        while not future.done():
-            try:
+        while True:
+            with suppress(TimeoutError):
                 wait(future, timeout=_POLL_SECONDS)
-            except TimeoutError:
-                with suppress(OSError, ValueError):  # the future tells of a lost scheduler
-                    report(*client.run_on_scheduler(_count_tasks, span_id))
-        return future.result()
+            with suppress(OSError, ValueError):  # the future tells of a lost scheduler
+                done, count, workers = client.run_on_scheduler(_progress, span_id)
+                report(done, count)
+                for worker in sorted(known - workers):
+                    warnings.warn(f"lost the worker {worker}; its work is done again", stacklevel=1)
+                known = workers
+            if future.done():
+                return future.result()
     except KilledWorker as error:
         raise RuntimeError(
             f"workers kept dying in the task {error.task}; if they ran out of memory, "
@@ -140,8 +148,9 @@ def _compute_on(client: "Client", collection: Any, report: Report) -> Any:
         raise ConnectionError("the cluster went away before the job had finished") from error
 
 
-def _count_tasks(span_id: str, dask_scheduler: Any) -> tuple[int, int]:
+def _progress(span_id: str, dask_scheduler: Any) -> tuple[int, int, set[str]]:
+    """How many of a job's tasks are done, how many it has, and which workers there are."""
     span = dask_scheduler.extensions["spans"].spans.get(span_id)
     states = span.states if span else {}
     pending = sum(states.get(s, 0) for s in ("waiting", "queued", "no-worker", "processing"))
-    return sum(states.values()) - pending, sum(states.values())
+    return sum(states.values()) - pending, sum(states.values()), set(dask_scheduler.workers)

@@ -140,3 +140,23 @@ def test_persisted_empty_rows(client):
     held = persisted(client, np.zeros((4, 0)), ((2, 2), (0, 0)))
     values, _ = compute(client, dtopk.approx_topk(held, 0, aggregate_to_topk=False))
     assert values.shape == (4, 0)
+
+
+@pytest.mark.parametrize("is_persisted", [False, True])
+def test_a_large_result_survives_a_lost_worker(client, is_persisted):
+    def last_waits(block_id):
+        if block_id == (7,):
+            Event(f"waiting-{is_persisted}").set()
+            Event(f"killed-{is_persisted}").wait()
+        return make("ties", (100_000,), "f4", seed=block_id[0])
+
+    x = np.concatenate([make("ties", (100_000,), "f4", seed=seed) for seed in range(8)])
+    lazy = da.map_blocks(last_waits, chunks=((100_000,) * 8,), meta=x[:0])
+    if is_persisted:
+        Event("killed-True", client).set()
+        wait(lazy := client.persist(lazy))
+    futures = client.compute(list(dtopk.topk(lazy, 300_000)))
+    Event(f"waiting-{is_persisted}", client).wait()
+    client.restart_workers(sorted(client.nthreads())[:1])
+    Event(f"killed-{is_persisted}", client).set()
+    oracle.assert_same(client.gather(futures), oracle.topk(x, 300_000))

@@ -8,6 +8,7 @@ import socket
 import stat
 import sys
 from datetime import UTC, datetime, timedelta
+from importlib.util import find_spec
 from pathlib import Path
 
 import dask
@@ -16,7 +17,7 @@ import numpy as np
 import pytest
 import zarr
 from cryptography import x509
-from distributed import Client, LocalCluster, Security
+from distributed import Client, Event, LocalCluster, Security
 
 import dtopk
 from tests import oracle
@@ -69,6 +70,18 @@ def test_status_shows_the_workers(cluster):
     out = succeed("cluster", "status", cluster.folder).out
     assert f"{address_of(cluster.folder)} with 2 workers" in out
     assert len(re.findall(r"tls://127.0.0.1:\d+ +\d+ +[\d.]+ MiB of [\d.]+ GiB +none", out)) == 2
+    assert "no work is running" in out
+    assert ("dashboard" in out) == bool(find_spec("bokeh"))
+
+
+def test_status_shows_running_work(cluster):
+    with dtopk.connect(cluster.folder) as client:
+        running = client.submit(lambda: Event("end").wait())
+        waiting = client.submit(bool, running)
+        eventually(lambda: any(client.processing().values()), "the task to start")
+        assert "tasks: 1 on workers, 1 waiting" in succeed("cluster", "status", cluster.folder).out
+        Event("end", client).set()
+        assert waiting.result()
 
 
 def test_only_the_owner_and_this_machine_have_access(cluster):
@@ -128,6 +141,7 @@ def test_a_worker_killed_mid_job_changes_nothing(cluster):
         os.kill(victim, signal.SIGKILL)
         assert 0 < len(finished_blocks()) < len(X)
         assert job.finish() == 0
+        assert job.log.count("warning: lost the worker tls://") == 1
     oracle.assert_same(read_store("o.zarr"), oracle.topk(X, 9))
     with dtopk.connect(cluster.folder) as client:
         client.wait_for_workers(2, timeout=60)
