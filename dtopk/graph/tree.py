@@ -9,7 +9,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, pairwise
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 from dask.task_spec import List, Task
 
@@ -37,6 +37,16 @@ MOST_RUNS = 256  # beyond one for each thread; each costs an exchange two tasks 
 Leaves: TypeAlias = Sequence[Source] | Sequence[Node]  # the chunks, or else the state of each
 
 
+class Keeper(Protocol):
+    """Makes the leaves of a job that keeps their states, or goes on from kept ones."""
+
+    def lane_count(self, sources: Sequence[Source]) -> int:
+        """Into how many leaves they go where states are small."""
+
+    def folding(self, sources: Sequence[Source], lane: Sequence[Source]) -> Callable[..., State]:
+        """`fold` for these sources of `lane`, which takes none of the arguments that list them."""
+
+
 class Tree:
     """Adds to `graph` the tasks for each of `blocks` blocks of rows, which have `rows` in all.
 
@@ -53,9 +63,10 @@ class Tree:
         blocks: int,
         on_host: bool,
         width: int | None = None,
+        keeper: Keeper | None = None,
     ) -> None:
         self.graph, self.reduction, self.capacity = graph, reduction, capacity
-        self.blocks, self.on_host = blocks, on_host
+        self.blocks, self.on_host, self.keeper = blocks, on_host, keeper
         self.is_large = reduction.state_bytes(rows) >= limits.LARGE_BYTES
         self.width = width or checks.integer("split_every", config.get("split-every"), minimum=2)
         self.fold_room = (size := config.chunk_bytes(capacity.device)) // 4
@@ -167,6 +178,8 @@ class _Block:
                 yield from _in_parts(own, -(-_bytes_of(own) // LEAF_BYTES[self.capacity.device]))
             elif len(own) > 1 and is_large:
                 yield from _in_parts(own, self._lane_count(own))
+            elif self.tree.keeper:
+                yield from _in_parts(own, self.tree.keeper.lane_count(own))
             else:
                 yield from ([source] for source in own)
 
@@ -197,11 +210,15 @@ class _Block:
         if not sources[0].holder:
             step_bytes = max(step_bytes, READ_PER_STATE * self.state_bytes)
         for own in _in_parts(sources, -(-_bytes_of(sources) // step_bytes)):
-            earlier = [self.add(*self._leaf(own, self.reduction), *earlier)]
+            earlier = [self.add(*self._leaf(own, self.reduction, sources), *earlier, label="fold")]
         return Node(earlier[0], sum(source.length for source in sources))
 
-    def _leaf(self, sources: Sequence[Source], reduction: Any) -> tuple[Any, ...]:
+    def _leaf(
+        self, sources: Sequence[Source], reduction: Any, lane: Sequence[Source] = ()
+    ) -> tuple[Any, ...]:
         """The function and the arguments of a task that reads `sources`."""
+        if keeper := self.tree.keeper:
+            return keeper.folding(sources, lane), reduction, self.is_contiguous, self.tree.fold_room
         loads, places = [source.load for source in sources], List(*(s.at for s in sources))
         arguments = List(*(List(*source.arguments) for source in sources))
         return fold, reduction, self.is_contiguous, self.tree.fold_room, loads, places, arguments
@@ -216,7 +233,7 @@ class _Block:
         """Runs together are larger than the answer, so they are read twice rather than held."""
         if len(self.reduction.answer) == 1 and (sources[0].load or sources[0].holder):
             return Run(None, lambda reduction: Task(None, *self._leaf(sources, reduction)))
-        return Run(self.add(*self._leaf(sources, self.reduction)))
+        return Run(self.add(*self._leaf(sources, self.reduction), label="fold"))
 
     def _bytes_of(self, node: Node) -> int:
         if self.ranking and 0 < node.length < (full := math.prod(self.reduction.answer)):
