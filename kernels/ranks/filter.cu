@@ -4,7 +4,7 @@
 // no branch. Its warp moves them to the list whenever a column might not hold another tile.
 #include "ranks/line.cuh"
 
-constexpr int kTile = LOADS * kVector;
+constexpr u32 kTile = LOADS * kVector, kStep = THREADS * sizeof(Entry);
 
 // One end of the bracket, which is open where the margin reaches past the sample.
 __device__ inline Entry end_of(const Line& line, int side, double offset, Entry open) {
@@ -28,13 +28,14 @@ RANK_KERNEL(filter, BLOCKS) {
 
   Entry* const list = params.bracketed + line.number * params.bracket_room;
   Entry* const column = dynamic_shared<Entry>() + threadIdx.x;
-  u32 filled = 0;  // in steps of THREADS
-  Position count = 0, better = 0, unlisted = 0;
+  const u32 start = __cvta_generic_to_shared(column);
+  u32 next = start;  // as a pointer this would take 64 bits, and twice the instructions
+  Position count = 0, reached = 0, unlisted = 0;
   bool lists = low != high;  // to count is enough for equal entries, and once the list is full
 
   const auto flush = [&] {
-    const u32 mine = filled / THREADS;
-    filled = 0;
+    const u32 mine = (next - start) / kStep;
+    next = start;
     if (!lists) {
       unlisted += mine;
       return;
@@ -53,19 +54,21 @@ RANK_KERNEL(filter, BLOCKS) {
       member * THREADS + threadIdx.x, team * THREADS,
       [&](Key key, Position index) {
         const Entry entry = entry_of(key, index);
-        count += params.is_counted(key);
-        better += entry > high;
-        if (low <= entry && entry <= high) column[filled] = entry, filled += THREADS;
+        SKIPS_NAN ? count_if_reaches(count, key, Key(params.least_key)) : void(++count);
+        count_if_reaches(reached, entry, low);
+        if (entry < low || entry > high) return;
+        *static_cast<Entry*>(__cvta_shared_to_generic(next)) = entry;
+        next += kStep;
       },
       [&] {
-        if (__any_sync(kAllLanes, filled > (SLOTS - kTile) * THREADS)) flush();
+        if (__any_sync(kAllLanes, next > start + (SLOTS - kTile) * kStep)) flush();
       });
   flush();
 
   __shared__ Position sums[3][kWarps];
-  count = warp_sum(count), better = warp_sum(better), unlisted = warp_sum(unlisted);
+  count = warp_sum(count), reached = warp_sum(reached), unlisted = warp_sum(unlisted);
   if (lane_id() == 0) {
-    sums[0][warp_id()] = count, sums[1][warp_id()] = better, sums[2][warp_id()] = unlisted;
+    sums[0][warp_id()] = count, sums[1][warp_id()] = reached, sums[2][warp_id()] = unlisted;
   }
   __syncthreads();
   if (threadIdx.x < 3) {

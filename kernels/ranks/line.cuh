@@ -16,6 +16,19 @@ __device__ inline Key key_in(Entry entry) { return entry >> kSlotBits; }
 template <class T> __device__ T warp_max(T x) { return group_max<kWarp>(x); }
 template <class T> __device__ T warp_min(T x) { return ~group_max<kWarp, T>(~x); }
 
+// Left alone, the compiler takes three instructions for this instead of two.
+template <class Count, class T> __device__ void count_if_reaches(Count& count, T x, T bound) {
+#ifdef __CUDA_ARCH__
+  if constexpr (sizeof(Count) == 4 && sizeof(T) == 4) {
+    asm("{ .reg .pred p; setp.ge.u32 p, %1, %2; @p add.u32 %0, %0, 1; }"
+        : "+r"(count)
+        : "r"(x), "r"(bound));
+    return;
+  }
+#endif
+  count += x >= bound;
+}
+
 // Where draw number `draw` of `draws` falls in a row: somewhere in its own stretch.
 __device__ inline Position drawn_index(Position n, u32 draws, u32 draw) {
   const u32 mixed = (draw + 1) * 0x9E3779B9u, random = (mixed ^ mixed >> 15) * 0x85EBCA6Bu;
@@ -42,10 +55,10 @@ struct Line {
     return !MASKED || mask[index * params.where_stride];
   }
 
-  // Where no position is wanted no NaN counts, so NaNs need not be made to tie.
+  // NaNs that do not count need not be made to tie.
   __device__ Key key(Key word) const {
     const Key raw = raw_key(params, word);
-    return INDEXED ? settle(params, raw) : raw >> kSpareBits;
+    return INDEXED && !SKIPS_NAN ? settle(params, raw) : raw >> kSpareBits;
   }
   __device__ Key key_at(Position index) const { return key(Key(at(index)) << kSpareBits); }
 

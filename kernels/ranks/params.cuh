@@ -1,13 +1,15 @@
 // The argument of the kernels for order statistics. `dtopk/core/ranks.py` explains the terms.
 //
-// Beyond the common macros the host defines INDEXED, whether positions are wanted, and PLACES, a
-// bound on the number of places. Without INDEXED an entry is just a key, and entries may tie.
+// Beyond the common macros the host defines INDEXED, whether positions are wanted; SKIPS_NAN,
+// whether any key is too low to count; and PLACES, a bound on the number of places. Without INDEXED
+// an entry is just a key, and entries may tie.
 #pragma once
 #include "common/extent.cuh"
 #include "common/keys.cuh"
 
-// What the filter found in one row, and the entries between which it listed.
-struct Filtered { u64 count, better, listed; Entry low, high; };
+// What the filter found in one row, and the entries between which it listed. `reached` counts those
+// that are no worse than `low`.
+struct Filtered { u64 count, reached, listed; Entry low, high; };
 
 // The part of a list in which a rank was left for a later launch. A size of 0 means none.
 struct Part { u64 start, size, rank; };
@@ -57,7 +59,7 @@ struct RankParams : KernelParams {
 
   Place places[PLACES];
 
-  __device__ bool is_counted(Key key) const { return key >= Key(least_key); }
+  __device__ bool is_counted(Key key) const { return !SKIPS_NAN || key >= Key(least_key); }
 
   __device__ double place(int number, i64 count, double offset) const {
     return (double(count) - less) * places[number].share + offset - back;
@@ -65,7 +67,8 @@ struct RankParams : KernelParams {
 
   // The rank of a row's result number `target`, if `count` entries count.
   __device__ Position rank(int target, i64 count) const {
-    const int number = per_place == 2 ? target / 2 : target, side = per_place == 2 && target % 2;
+    const int side = per_place == 2 && target % 2;
+    const int number = PLACES == 1 ? 0 : per_place == 2 ? target / 2 : target;
     const i64 lower = ::floor(place(number, count, places[number].offset));
     return larger<i64>(smaller(lower + side, count - 1), 0);
   }

@@ -10,6 +10,7 @@
 
 constexpr int kCrew = THREADS / ROWS, kCrewWarps = kCrew / kWarp;
 constexpr int kBins = kCrew * BINS_PER_THREAD;
+constexpr int kSpareBins = 16;
 constexpr int kTargets = RESUMED ? 1 : 2 * PLACES;
 
 enum Stage : u32 { kSought, kWaiting, kFound };
@@ -63,16 +64,13 @@ struct Picker {
     choose_binning();
     for (;; ++round) {
       __syncthreads();
-      Position* const bins = bins_of(read);
-      pass(ROWS == 1 ? own : source, [&](Entry, u32 bin) { atomicAdd(&bins[bin], Position(1)); });
+      count(ROWS == 1 ? own : source);
       __syncthreads();
       find_bins();
       __syncthreads();
       share_out_list();
       __syncthreads();
-      pass(ROWS == 1 ? own : source, [&](Entry entry, u32 bin) {
-        if (const Position mark = bins[bin]) keep(states[read].targets[mark - 1], entry);
-      });
+      collect(ROWS == 1 ? own : source);
       __syncthreads();
       if constexpr (TEAMED) share_extremes();
       if (!__syncthreads_or(settle_targets())) return;
@@ -82,25 +80,48 @@ struct Picker {
   }
 
  private:
-  // Dynamic shared memory has the bins, and then the lists or, in a team, the block's own offsets.
+  // Dynamic shared memory has the bins, a team's offsets for them, the spare bins, and the lists.
   __device__ Position* bins_of(int row) const { return dynamic_shared<Position>() + row * kBins; }
   __device__ OwnBins& own_bins() const { return dynamic_shared<OwnBins>()[threadIdx.x]; }
   __device__ Entry* list_of(int row) const {
     if constexpr (TEAMED) return params.lists + (group * ROWS + row) * params.list_room;
-    return reinterpret_cast<Entry*>(bins_of(ROWS)) + row * Position(params.list_room);
+    return reinterpret_cast<Entry*>(bins_of(ROWS) + kSpareBins) + row * Position(params.list_room);
   }
 
   template <class Visit> __device__ void pass(const Source& source, Visit visit) const {
     const Position reader = member * kCrew + threadIdx.x / ROWS, readers = team * kCrew;
+    if (ROWS == 1 || !states[read].idle) source.for_each(reader, readers, visit);
+  }
+
+  // Entries outside the range go to a spare bin of each row, which is cheaper than a branch.
+  __device__ void count(const Source& source) const {
     const Binning binning = states[read].binning;
-    if (round == 0) {
-      source.for_each(reader, readers, [&](Entry entry) { visit(entry, binning.of(entry)); });
-    } else if (!states[read].idle) {
-      const Range range = states[read].range;
-      source.for_each(reader, readers, [&](Entry entry) {
-        if (range.holds(entry)) visit(entry, binning.of(entry));
-      });
+    const Entry low = states[read].range.low, width = states[read].range.high - low;
+    Position* const bins = bins_of(read);
+    const u32 spare = bins_of(ROWS * (1 + TEAMED)) + read - bins;
+    pass(source, [&](Entry entry) {
+      atomicAdd(&bins[entry - low <= width ? binning.of(entry) : spare], Position(1));
+    });
+  }
+
+  // The bins of a single pair are neighbours, so one comparison rules out almost every entry.
+  __device__ void collect(const Source& source) const {
+    RowState& theirs = states[read];
+    const Binning binning = theirs.binning;
+    Range range = theirs.range;
+    if (PLACES == 1 && theirs.targets[0].stage == kSought) {
+      range.high = smaller(range.high, binning.range_of(theirs.targets[0].bin).high);
     }
+    if (PLACES == 1 && theirs.targets[targets - 1].stage == kSought) {
+      range.low = larger(range.low, binning.range_of(theirs.targets[targets - 1].bin).low);
+    }
+    const Position* const bins = bins_of(read);
+    pass(source, [&](Entry entry) {
+      const bool is_inside = entry - range.low <= range.high - range.low;
+      if (PLACES == 1 && !is_inside) return;
+      const Position mark = bins[binning.of(entry)];
+      if (mark && is_inside) keep(theirs.targets[mark - 1], entry);
+    });
   }
 
   // The bins cover a small sample, but for its gap around zero.
@@ -129,7 +150,7 @@ struct Picker {
     const Entry top = larger<Entry>(ends[0], ~ends[3]), bottom = smaller<Entry>(ends[0], ~ends[3]);
     const Entry gap_top = smaller<Entry>(~ends[2], top), gap_bottom = larger(ends[1], bottom);
     state.binning = Binning::over(top, gap_top, gap_bottom, bottom, kBins);
-    state.range = {0, kLastEntry}, state.used = 0;
+    state.range = {first_with(params.least_key), kLastEntry}, state.used = 0, state.idle = false;
   }
 
   // Leaves in each bin 0, or one more than the number of the target that leads it.
@@ -319,9 +340,6 @@ RANK_KERNEL(pick, BLOCKS) {
   const u32 team = TEAMED ? params.team : 1, step = gridDim.x / team;
   const u64 groups = ceil_div<u64>(params.rows * (RESUMED ? params.length : 1), ROWS);
   for (u64 group = blockIdx.x / team; group < groups; group += step) {
-    if (PREFETCHED && threadIdx.x == 0 && group + step < groups) {
-      prefetch(Line(params, group + step).data, params.n * sizeof(Bits));
-    }
     Picker{params, group, blockIdx.x % team, team}.run();
   }
 }

@@ -24,10 +24,11 @@ struct Source {
       const Filtered& found = params.filtered[number];
       const bool is_one_key = found.low == found.high;
       if (found.listed == 0 || (found.listed > params.bracket_room && !is_one_key)) return;
-      if (params.rank(0, found.count) < found.better) return;
-      if (params.rank(params.length - 1, found.count) >= found.better + found.listed) return;
+      if (params.rank(0, found.count) < found.reached - found.listed) return;
+      if (params.rank(params.length - 1, found.count) >= found.reached) return;
       list = is_one_key ? &found.low : params.bracketed + number * params.bracket_room;
-      size = is_one_key ? 1 : found.listed, better = found.better, count = found.count;
+      size = is_one_key ? 1 : found.listed, count = found.count;
+      better = found.reached - found.listed;
     }
   }
 
@@ -53,6 +54,7 @@ struct Source {
     return params.is_counted(key) && line.allows(index);
   }
 
+  // This includes the entries of the row that are too low to count.
   template <class Visit>
   __device__ void for_each(Position reader, Position readers, Visit visit) const {
     if (is_listed()) {
@@ -60,10 +62,8 @@ struct Source {
           size, reader, readers, [&](Position i) { return list[i]; },
           [&](Entry entry, Position) { visit(entry); }, [] {});
     } else if constexpr (!RESUMED) {
-      const auto counted = [&](Key key, Position index) {
-        if (params.is_counted(key)) visit(entry_of(key, index));
-      };
-      line.for_each<LOADS>(reader, readers, counted, [] {});
+      const auto as_entry = [&](Key key, Position index) { visit(entry_of(key, index)); };
+      line.for_each<LOADS>(reader, readers, as_entry, [] {});
     }
   }
 };

@@ -192,6 +192,13 @@ template <class T> T atomicCAS(T* at, T old, T x) { return std::exchange(*at, *a
 template <class T> T atomicExch(T* at, T x) { return __atomic_exchange_n(at, x, __ATOMIC_SEQ_CST); }
 template <class T> T __ldcg(const T* at) { return __atomic_load_n(at, __ATOMIC_SEQ_CST); }
 
+inline size_t __cvta_generic_to_shared(const void* at) {
+  return static_cast<const char*>(at) - reinterpret_cast<const char*>(dynamic_shared_memory);
+}
+inline void* __cvta_shared_to_generic(size_t offset) {
+  return reinterpret_cast<char*>(dynamic_shared_memory) + offset;
+}
+
 inline float __fdividef(float a, float b) { return a / b; }
 inline float rsqrtf(float x) { return 1 / std::sqrt(x); }
 inline int __clz(unsigned x) { return x ? __builtin_clz(x) : 32; }

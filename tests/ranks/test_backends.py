@@ -21,7 +21,13 @@ from tests.gpu.test_recipes import CARDS, compiled, static_shared_bytes
 from tests.strategies import GPU_DTYPES, PATTERNS, make
 
 SMALL_DEVICE = Device(4, threads_per_multiprocessor=1024, shared_bytes=65536, capability=75)
-NARROW = {"threads": 64, "across_threads": 128, "residents": 256}
+NARROW = {
+    "short_bytes": 0,
+    "small_elements": 0,
+    "threads": 64,
+    "across_threads": 128,
+    "residents": 256,
+}
 TEAM = NARROW | {"share_bytes": 1024}
 FILTER = NARROW | {"filtered_n": 4096, "filtered_bytes": 0, "filter_threads": 64}
 MEDIAN = Ranks((0.5,), (0.0,), 1.0, paired=True, skips_nan=True)
@@ -88,6 +94,12 @@ def sorted_out(bits, where, order, ranks):
     [
         (13, "f4", SEVERAL, {}, False, True),
         (701, "f4", SEVERAL, {}, False, False),
+        (365, "i4", Ranks.kth(250), {}, True, True),
+        pytest.param(701, "f4", SEVERAL, NARROW, False, False, marks=slow),
+        pytest.param(2048, "u1", SEVERAL, {}, False, True, marks=slow),
+        pytest.param(1999, "f2", Ranks.kth(1999), {}, False, False, marks=slow),
+        pytest.param(33, "f8", SEVERAL._replace(indexed=True), {}, True, True, marks=slow),
+        pytest.param(4001, "f4", MEDIAN, {}, True, False, marks=slow),
         (1500, "f8", Ranks.kth(700), NARROW, True, True),
         (9001, "f4", SEVERAL, TEAM, False, False),
         (9001, "f4", MEDIAN, FILTER | {"sigmas": 1.0}, False, False),
@@ -237,6 +249,8 @@ def test_every_kernel_compiles_and_fits_shared_memory(monkeypatch, card, dtype):
     wanted = quantiles.Quantiles(tuple(np.linspace(0, 1, 99)), "linear", True, order)
     for shape, ranks in [
         ((9, 20), MEDIAN),
+        ((9, 1000), Ranks.kth(5)),
+        ((1000, 64), MEDIAN),
         ((1, 1 << 25), Ranks.kth(10**6)),
         ((1, 1 << 25), wanted.ranks(indexed=True)),
         ((2048, 1 << 14), wanted.ranks(indexed=True)),

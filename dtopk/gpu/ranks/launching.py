@@ -94,6 +94,7 @@ def _layout(
         "POSITION_BYTES": position_bytes,
         "VECTOR_BYTES": 16,
         "INDEXED": ranks.indexed,
+        "SKIPS_NAN": ranks.least_key(order) > 0,
         "PLACES": places,
     }
 

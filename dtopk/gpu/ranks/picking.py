@@ -10,10 +10,11 @@ from dtopk.core.ranks import Picked, Ranks
 from dtopk.gpu.neighbors.params import address_of
 from dtopk.gpu.ranks import tuning
 from dtopk.gpu.ranks.launching import Call, Layout
-from dtopk.gpu.recipe import WARP, ceil_div, clamp, power_above, power_below, round_up
+from dtopk.gpu.recipe import MOST_THREADS, WARP, ceil_div, clamp, power_above, power_below, round_up
 
 MOST_PLACES = 128  # that one launch takes
 TARGET_BYTES = 128  # a bound on what `pick.cu` keeps for each rank in shared memory
+SPARE_BYTES = 128  # and on its spare bins
 PART_BYTES, FILTERED_BYTES = 24, 64  # bounds on the records of `params.cuh`
 
 
@@ -35,6 +36,8 @@ def pick(rows: Array, where: Array | None, order: Order, ranks: Ranks) -> Picked
     if n <= tuned.tiny_n:
         call.launch("pick_tiny", ceil_div(call.layout.rows, 128), THREADS=128, ITEMS=power_above(n))
         return picked
+    if n <= tuned.short_bytes // max(call.layout.key_bytes, 4) and _in_warps(call):
+        return picked
     is_long = n >= tuned.filtered_n and rows.nbytes >= tuned.filtered_bytes
     filtered = is_long and len(ranks.shares) == 1 and not call.layout.strided
     if filtered:
@@ -46,6 +49,31 @@ def pick(rows: Array, where: Array | None, order: Order, ranks: Ranks) -> Picked
 def batches(ranks: Ranks) -> list[Ranks]:
     cuts = (slice(at, at + MOST_PLACES) for at in range(0, len(ranks.shares), MOST_PLACES))
     return [ranks._replace(shares=ranks.shares[cut], offsets=ranks.offsets[cut]) for cut in cuts]
+
+
+def _in_warps(call: Call) -> bool:
+    """Launches a warp for each row, unless rows that lie side by side have no room to be turned."""
+    layout, tuned = call.layout, tuning.TUNING
+    needed = ceil_div(layout.n, WARP)
+    step = max(power_below(needed) // 4, 2)  # so that few lengths need a kernel of their own
+    items, key_bytes = round_up(needed, step), max(layout.key_bytes, 4)
+    across = layout.side_by_side and layout.inner >= tuned.short_across // 2
+    threads = WARP * (tuned.short_across if across else tuned.short_along)
+    shared_bytes = across * (threads * items + WARP) * key_bytes
+    if shared_bytes + threads * key_bytes > layout.device.shared_bytes:
+        return False
+    registers = round_up(items * key_bytes // 4 + tuned.short_registers, 8)
+    blocks = _resident(layout, 65536 // registers, threads, shared_bytes)
+    whole = items if layout.n == items * WARP else items - step
+    macros = {
+        "THREADS": threads,
+        "BLOCKS": blocks,
+        "ITEMS": items,
+        "WHOLE": whole,
+        "ACROSS": across,
+    }
+    call.launch("pick_short", ceil_div(layout.rows * WARP, threads), shared_bytes, **macros)
+    return True
 
 
 def _filter(call: Call, rows: Array, where: Array | None, order: Order, ranks: Ranks) -> int:
@@ -80,7 +108,9 @@ def _filter(call: Call, rows: Array, where: Array | None, order: Order, ranks: R
     )
     shared_bytes = threads * slots * layout.entry_bytes
     blocks = _resident(layout, 1536, threads, shared_bytes)
-    wanted = tuned.filter_waves * blocks * layout.device.multiprocessors // layout.rows
+    # One wave of blocks is quickest, unless the rows divide it unevenly.
+    wave = blocks * layout.device.multiprocessors
+    wanted = (1 if wave % layout.rows <= wave // 16 else tuned.filter_waves) * wave // layout.rows
     team = clamp(wanted, 1, ceil_div(n * layout.key_bytes, tuned.share_bytes))
     call.set(team=team)
     macros = {
@@ -103,11 +133,15 @@ def _select(call: Call, like: Array, n: int, length: int, filtered: bool) -> Non
         side = min(side, MOST_PLACES // power_above(ceil_div(length, 2)))
         most_threads, items = max(tuned.across_threads, side * WARP), tuned.across_items
     groups = ceil_div(layout.rows, side)
-    if groups < device.multiprocessors:
-        items //= 4
-    crew = clamp(power_below(n / items), WARP, most_threads // side)
+    if groups < device.multiprocessors and n * side * groups <= tuned.small_elements:
+        most_threads, items = MOST_THREADS, items // 8
+    elif length > 2:
+        items //= 2  # which gives more bins
+    crew = clamp(power_below(n / items), WARP, max(most_threads // side, WARP))
     threads = crew * side
-    static_bytes = side * 2 * power_above(ceil_div(length, 2)) * TARGET_BYTES + 2048
+    static_bytes = (
+        side * (2 * power_above(ceil_div(length, 2)) + 1) + threads // WARP
+    ) * TARGET_BYTES
     per_thread = 16 if n > tuned.fine_n * crew // WARP and device.shared_bytes > 1 << 17 else 8
     bin_bytes = threads * per_thread * layout.position_bytes
     macros = {"THREADS": threads, "ROWS": side, "BINS_PER_THREAD": per_thread, "RESUMED": False}
@@ -118,18 +152,14 @@ def _select(call: Call, like: Array, n: int, length: int, filtered: bool) -> Non
     shares = n * side * (entry_bytes if filtered else layout.key_bytes) // tuned.share_bytes
     team = max(min(blocks * device.multiprocessors // groups, shares), 1)
     if team < 4 and n * side <= tuned.block_n:
-        room = _list_room(layout, n, side, threads, bin_bytes + static_bytes)
-        shared_bytes = bin_bytes + side * room * entry_bytes
-        blocks = _resident(layout, tuned.residents, threads, shared_bytes + static_bytes)
-        row_bytes = layout.n * layout.key_bytes
-        aligned = not (address_of(like) | like.strides[0] | like.strides[1] | row_bytes) % 16
-        prefetched = (
-            aligned and not (layout.strided or filtered) and row_bytes <= tuned.prefetched_bytes
+        room = _list_room(
+            layout, n if length > 2 else n // 4, side, threads, bin_bytes + static_bytes
         )
-        most_blocks = blocks * device.multiprocessors if prefetched else 1 << 16
+        shared_bytes = bin_bytes + SPARE_BYTES + side * room * entry_bytes
+        blocks = _resident(layout, tuned.residents, threads, shared_bytes + static_bytes)
         call.set(list_room=room)
-        macros |= {"BLOCKS": blocks, "TEAMED": False, "PREFETCHED": prefetched}
-        call.launch("pick", min(groups, most_blocks), shared_bytes, **macros)
+        macros |= {"BLOCKS": blocks, "TEAMED": False}
+        call.launch("pick", min(groups, 1 << 20), shared_bytes, **macros)
         return
 
     slots, room = groups * side, round_up(min(n // 32 + 65536, 2 * n), 16)
@@ -139,21 +169,22 @@ def _select(call: Call, like: Array, n: int, length: int, filtered: bool) -> Non
     call.set(extremes=xp.empty(2 * slots * length * team, np.uint64))
     call.set(lists=xp.empty(slots * room * entry_bytes, np.uint8))
     call.set(parts=xp.empty(slots * length * PART_BYTES, np.uint8))
-    macros |= {"BLOCKS": blocks, "TEAMED": True, "PREFETCHED": False}
-    call.launch("pick", groups * team, 2 * bin_bytes, together=team > 1, **macros)
+    macros |= {"BLOCKS": blocks, "TEAMED": True}
+    call.launch("pick", groups * team, 2 * bin_bytes + SPARE_BYTES, together=team > 1, **macros)
 
     threads = tuned.threads
     bin_bytes = threads * 8 * layout.position_bytes
-    room = _list_room(layout, 16 * threads, 1, threads, bin_bytes + 2048)
+    room = _list_room(layout, 16 * threads, 1, threads, bin_bytes + 4096)
     call.set(list_room=room)
     macros |= {"THREADS": threads, "ROWS": 1, "BINS_PER_THREAD": 8, "DRAWS": 1, "BLOCKS": 1}
     macros |= {"TEAMED": False, "FILTERED": False, "RESUMED": True}
-    call.launch("pick", layout.rows * length, bin_bytes + room * entry_bytes, **macros)
+    shared_bytes = bin_bytes + SPARE_BYTES + room * entry_bytes
+    call.launch("pick", layout.rows * length, shared_bytes, **macros)
 
 
 def _list_room(layout: Layout, n: int, side: int, threads: int, other_bytes: int) -> int:
     """How many entries of a row a block can list, without crowding out other blocks."""
-    allowed = layout.device.shared_bytes * threads // tuning.TUNING.residents - other_bytes - 1024
+    allowed = layout.device.shared_bytes * threads // tuning.TUNING.residents - other_bytes - 2048
     return max(min(n // 2, allowed // side // layout.entry_bytes) // 16 * 16, 64)
 
 

@@ -6,14 +6,20 @@ from typing import NamedTuple
 class RankTuning(NamedTuple):
     tiny_n: int = 32  # a thread sorts a row up to this long
 
+    # A warp holds a row up to this size. A block has so many, or so many side by side.
+    short_bytes: int = 8192
+    short_along: int = 4
+    short_across: int = 16
+    short_registers: int = 32  # of each thread, besides those for its keys
+
     # A block takes a row, or several that lie side by side.
     threads: int = 512  # at most, for one row
-    items: int = 32  # that a thread reads, at least
+    items: int = 64  # that a thread reads, at least
     residents: int = 1024  # threads a multiprocessor, which caps their registers
-    across_bytes: int = 32  # of the rows that a block reads side by side
-    across_threads: int = 512  # at most
+    across_bytes: int = 64  # of the rows that a block reads side by side
+    across_threads: int = 1024  # at most
     across_items: int = 64
-    prefetched_bytes: int = 32768  # a block asks ahead for its next row, up to this size
+    small_elements: int = 1 << 20  # few rows of so many in all get more threads, to finish sooner
     fine_n: int = 8192  # for each warp of a row, beyond which a thread has twice the bins
 
     # A team of blocks takes a longer row than this, or a share of a few rows of at least this size.
