@@ -142,6 +142,7 @@ def on_gpus(count: int, everything: bool) -> None:
 
     def line(name: str, x: da.Array, k: int, axis: int | None = -1, repeats: int = 5) -> None:
         build = partial(dtopk.topk, x, k, axis)
+        time.sleep(0.3)  # until the workers have dropped earlier results
         gpu_pool(client)
         before = gpu_pool(client)
         try:

@@ -16,8 +16,8 @@ LARGE_BYTES = 2 << 20
 RESULT_CHUNK_BYTES = 32 << 20  # of each output, so that several workers receive a large result
 # A task needs this many times its state, for the entries that it gathers and for sorting them.
 STATES_IN_MEMORY = 12
-RESULT_CHUNKS_IN_MEMORY = 32
-_AMPLE_BYTES = 16 << 30  # stands for memory that nobody has reported
+RESULT_CHUNKS_IN_MEMORY = 64
+_AMPLE_BYTES = 32 << 30  # stands for memory that nobody has reported
 
 
 class Capacity(NamedTuple):

@@ -8,6 +8,7 @@ worker. And in place of the merges, an `Exchange` moves only what can win.
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from itertools import chain, pairwise
 from typing import Any, Protocol, TypeAlias
 
@@ -123,7 +124,7 @@ class _Block:
         ranking = self._exchanged()
         if ranking is None:
             self.read(self.passes - 1)
-            return self._merged(self._leaves())
+            return self._merged(self._leaves(is_merged=True))
         self.reduction = ranking
         exchange = Exchange(self.tree.graph, ranking, self.rows, self.in_order, self.tree.on_host)
         if not self.fits:
@@ -163,8 +164,15 @@ class _Block:
         lengths = [min(k, -(-node.length // math.prod(groups))) for node in nodes]
         return Spacing.of(k, len(nodes), 1).entries_sent(lengths) < sum(lengths)
 
-    def _leaves(self) -> Sequence[Node]:
-        return self.given or [self._lane(own) for own in self._lanes()]
+    def _leaves(self, is_merged: bool = False) -> Sequence[Node]:
+        """`is_merged` says that no exchange follows. Then a merge sorts, and lanes need not."""
+        if self.given:
+            return self.given
+        lanes, reduction = list(self._lanes()), self.reduction
+        # A state that is kept may meet an exchange in a later run.
+        if is_merged and self.ranking and len(lanes) > 1 and not self.tree.keeper:
+            reduction = replace(reduction, query=reduction.query._replace(sorted=False))
+        return [self._lane(own, reduction) for own in lanes]
 
     def _lanes(self) -> Iterator[Sequence[Source]]:
         """The chunks of each leaf.
@@ -200,17 +208,15 @@ class _Block:
             count = max(count, min(worthwhile, SPARE_LANES // blocks))
         return count
 
-    def _lane(self, sources: Sequence[Source]) -> Node:
+    def _lane(self, sources: Sequence[Source], reduction: Any) -> Node:
         if len(sources) == 1 and not (source := sources[0]).load:
-            return Node(
-                self.add(select, self.reduction, source.at, *source.arguments), source.length
-            )
+            return Node(self.add(select, reduction, source.at, *source.arguments), source.length)
         step_bytes = LEAF_BYTES[self.capacity.device]
         earlier: list[Step] = []
         if not sources[0].holder:
             step_bytes = max(step_bytes, READ_PER_STATE * self.state_bytes)
         for own in _in_parts(sources, -(-_bytes_of(sources) // step_bytes)):
-            earlier = [self.add(*self._leaf(own, self.reduction, sources), *earlier, label="fold")]
+            earlier = [self.add(*self._leaf(own, reduction, sources), *earlier, label="fold")]
         return Node(earlier[0], sum(source.length for source in sources))
 
     def _leaf(

@@ -17,7 +17,7 @@ import numpy as np
 from dtopk.arrays import Array, is_masked, with_fill_value
 from dtopk.core import boxes, config
 from dtopk.core.boxes import Box, Grid, extent, whole
-from dtopk.graph.capacity import Capacity
+from dtopk.graph.capacity import RESULT_CHUNKS_IN_MEMORY, Capacity
 from dtopk.graph.tasks import Graph, Source, Step
 from dtopk.graph.tree import Tree
 from dtopk.jobs.spec import Question, Result
@@ -41,7 +41,8 @@ def plan(
     """A graph that computes each block, and gives a list of what its function made of it."""
     device, reduction, depth = capacity.device, question.reduction, len(question.batch)
     for_all_threads = max(LEAST_PART_BYTES, question.input_bytes // capacity.threads)
-    size = min(for_all_threads, *(data.chunk_bytes(device) for data in question.operands))
+    sortable = max(LEAST_PART_BYTES, capacity.memory // RESULT_CHUNKS_IN_MEMORY)
+    size = min(for_all_threads, sortable, *(x.chunk_bytes(device) for x in question.operands))
     grid = question.grid(size, device)
     bands, along = _bands(question, grid, capacity), tuple(grid[axis] for axis in reduction.axes)
     answer = boxes.even_grid(question.answer, capacity.result_shape(reduction, [1] * depth)[depth:])

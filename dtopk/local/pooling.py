@@ -37,10 +37,12 @@ class Pooling:
         self._stop = start + rows.shape[-1]
 
     def candidates(self) -> Candidates:
-        """Sorted, with indices as narrow as their positions allow. It ends the pooling."""
+        """They have indices as narrow as their positions allow. This ends the pooling."""
         bits, positions = (x.reshape(*self._batch, -1).copy() for x in self._pool.best())
         self._pool = None  # sorting needs the memory
         if self._stop > np.iinfo(positions.dtype).max:
             positions = positions.astype(np.int64)
         positions += self._start
+        if not self._query.sorted:
+            return bits, positions
         return merge([(bits, positions)], self._query._replace(k=bits.shape[-1]), in_order=True)

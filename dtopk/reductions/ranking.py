@@ -13,7 +13,10 @@ from dtopk.reductions.base import Output, Reduction, State
 
 @dataclass(frozen=True)
 class Ranking(Reduction):
-    """Its state is sorted candidates, of which there are fewer than k while few have been read."""
+    """Its state is candidates, of which there are fewer than k while few have been read.
+
+    Equal ones stand in the order of their positions, and all are sorted if the query says so.
+    """
 
     axes: tuple[int, ...]
     query: Query

@@ -48,7 +48,7 @@ clusters = st.fixed_dictionaries(
     {
         "workers": st.sampled_from([1, 2, 5]),
         "threads": st.sampled_from([1, 2, 5]),
-        "memory": st.sampled_from([4000, 20_000, 100_000, 1 << 30]),
+        "memory": st.sampled_from([8000, 40_000, 200_000, 1 << 30]),
         "leaf_bytes": st.sampled_from([2000, 1 << 20]),
         "held": st.booleans(),
         "inlines": st.sampled_from([True, True, False]),
