@@ -12,7 +12,7 @@ import dtopk.xla
 PAGE = Path(__file__).with_name("reference.md")
 MARK = "<!-- make_reference.py writes the rest from the docstrings. -->"
 CALLS = "topk topk_logprobs approx_topk group_topk merge take_along_axis TopK knn Index SelectK"
-OTHERS = "kth topk_mask quantile read_array connect patch_dask patch_torch"
+OTHERS = "top_rows kth topk_mask quantile read_array connect patch_dask patch_torch"
 
 
 def public():

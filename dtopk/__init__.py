@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from dtopk.neighbors import Index, knn
     from dtopk.patch import patch_dask, patch_torch
     from dtopk.plan import SelectK
+    from dtopk.tables.rows import top_rows
 
 __version__ = "0.2.0"
 __all__ = [
@@ -33,6 +34,7 @@ __all__ = [
     "quantile",
     "read_array",
     "take_along_axis",
+    "top_rows",
     "topk",
     "topk_logprobs",
     "topk_mask",
@@ -47,6 +49,7 @@ _ON_FIRST_USE = {
     "patch_dask": "patch",
     "patch_torch": "patch",
     "read_array": "io.inputs",
+    "top_rows": "tables.rows",
 }
 
 if not TYPE_CHECKING:  # a checker that saw this would accept any misspelt name

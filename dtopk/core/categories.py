@@ -30,13 +30,29 @@ def rankable(x: Any) -> tuple[Any, Array | None]:
     if not any(map(_needs_ranks, _dtypes(x))):
         return x, None
     lazy, ordered = "dask.FrameBase" in kinds, any(map(_is_ordered, _dtypes(x)))
-    if lazy and ordered:  # Dask may not know the categories yet
-        x = x.categorize(index=False) if x.ndim == 2 else x.cat.as_known()
+    if lazy and ordered:
+        x = with_known_categories(x, list(x.columns) if x.ndim == 2 else [])
     dtype, *others = _dtypes(x)
     if ordered and others:
         raise TypeError("ordered categories can be ranked only beside the same categories")
     categories = in_memory(dtype.categories) if ordered else None
     return x.map_partitions(_ranks) if lazy else _ranks(x), categories
+
+
+def with_known_categories(x: Any, names: Sequence[Any]) -> Any:
+    """A Dask Series, or DataFrame with columns `names`, whose partitions share their categories.
+
+    Those are as `x.compute()` would have them. Dask's own `categorize` would sort them.
+    """
+    if x.ndim == 2:
+        x = x.copy()
+        for name in names:
+            x[name] = with_known_categories(x[name], [])
+        return x
+    if x.dtype != "category" or x.cat.known:
+        return x
+    dtype = x.map_partitions(lambda part: part.iloc[:1].copy(), meta=x._meta).compute().dtype
+    return x.cat.set_categories(dtype.categories, ordered=dtype.ordered)
 
 
 def rankable_together(parts: Sequence[Any]) -> tuple[list[Any], Array | None]:

@@ -1,0 +1,65 @@
+"""`top_rows`, for every kind of table."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any, TypeVar, cast
+
+from dtopk.core import checks
+from dtopk.core.containers import class_names
+from dtopk.cpu.loading import load
+from dtopk.tables.ranking import RowQuery
+
+Table = TypeVar("Table")
+
+
+def top_rows(
+    table: Table,
+    k: int,
+    by: Hashable,
+    *,
+    groupby: Hashable | Sequence[Hashable] | None = None,
+    largest: bool = True,
+) -> Table:
+    """The `k` best rows of a table, or of each of its groups. Of equal rows the earlier one wins.
+
+    Args:
+        table: A pandas or Dask DataFrame, or an Arrow table.
+        k: How many rows to keep. A table or a group with fewer keeps them all.
+        by: The column to rank: numbers, dates, durations or ordered categories. Missing entries
+            rank last.
+        groupby: The name of a column, or a list of names. A row with a missing key is in no group.
+        largest: False keeps the rows with the smallest entries.
+
+    Returns:
+        A table of the same kind, with every column, dtype and index label unchanged. Its groups
+        are in ascending order, and each begins with its best row. A Dask DataFrame stays lazy.
+
+    Raises:
+        TypeError: `table` is no such table, or a column cannot be ranked or grouped by.
+        ValueError: A column does not exist, or `k` is negative.
+
+    Example:
+        >>> import pandas as pd, dtopk
+        >>> sales = pd.DataFrame({"shop": ["b", "a", "b"], "price": [4, 2, 9]})
+        >>> dtopk.top_rows(sales, 1, "price", groupby="shop")
+          shop  price
+        1    a      2
+        2    b      9
+    """
+    kinds = class_names(cast(Any, table).__class__)
+    if not {"pandas.DataFrame", "dask.DataFrame", "pyarrow.Table"}.intersection(kinds):
+        raise TypeError(
+            f"table must be a pandas or Dask DataFrame or an Arrow table, got a {kinds[0]}"
+        )
+    query = RowQuery(checks.count(k), by, _keys(table, groupby), checks.flag("largest", largest))
+    if "dask.DataFrame" in kinds:
+        return cast(Table, load("dtopk.tables.partitioned").best_of(table, query))
+    return cast(Table, query.best_of(table))
+
+
+def _keys(table: Any, groupby: Any) -> list[Hashable]:
+    """A tuple is several names, unless a column has it for its own."""
+    if isinstance(groupby, tuple) and groupby in getattr(table, "column_names", table.columns):
+        return [groupby]
+    if isinstance(groupby, list | tuple):
+        return list(groupby)
+    return [] if groupby is None else [groupby]
