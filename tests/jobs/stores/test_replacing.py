@@ -103,7 +103,9 @@ def test_overwrite_keeps_the_permissions(output):
 
 
 def test_sigterm_during_a_write_leaves_no_draft(monkeypatch):
-    monkeypatch.setattr(np, "savez", lambda *_, **__: signal.raise_signal(signal.SIGTERM))
+    monkeypatch.setattr(
+        np.lib.format, "write_array", lambda *_, **__: signal.raise_signal(signal.SIGTERM)
+    )
     assert invoke(*RUN, "-o", "O.NPZ").status == 130
     assert [path.name for path in Path().iterdir()] == ["x.npy"]
 
