@@ -12,7 +12,7 @@ import dtopk.xla
 PAGE = Path(__file__).with_name("reference.md")
 MARK = "<!-- make_reference.py writes the rest from the docstrings. -->"
 CALLS = "topk topk_logprobs approx_topk group_topk merge take_along_axis TopK knn Index SelectK"
-OTHERS = "top_rows kth topk_mask quantile read_array connect patch_dask patch_torch"
+OTHERS = "RunningTopK top_rows kth topk_mask quantile read_array connect patch_dask patch_torch"
 
 
 def public():
@@ -21,7 +21,7 @@ def public():
     assert sorted(names) == sorted(dtopk.__all__)
     for name in names:
         yield f"dtopk.{name}", (thing := getattr(dtopk, name))
-        if name in ("Index", "SelectK"):
+        if name in ("Index", "SelectK", "RunningTopK"):
             for member in vars(thing):
                 if member == "__call__" or not member.startswith("_"):
                     yield f"{name}.{member}", getattr(thing, member)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from dtopk.api import approx_topk, merge, topk, topk_logprobs
 from dtopk.arrays import TopK
 from dtopk.groups import group_topk
+from dtopk.running import RunningTopK
 from dtopk.statistics import kth, quantile, topk_mask
 from dtopk.take import take_along_axis
 
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 __version__ = "0.2.0"
 __all__ = [
     "Index",
+    "RunningTopK",
     "SelectK",
     "TopK",
     "approx_topk",

@@ -19,7 +19,7 @@ LAYERS = [
     {"jobs"},
     {"io", "launch", "labelled"},
     {"tables"},
-    {"neighbors", "groups"},
+    {"neighbors", "groups", "running"},
     {"api", "plan", "statistics", "take"},
     {"frameworks"},
     {"dispatch"},
