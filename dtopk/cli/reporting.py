@@ -28,8 +28,13 @@ def carry_out(
     cluster: str | None,
     quiet: bool,
     as_json: bool,
+    append: bool = False,
 ) -> None:
     started, tell = time.perf_counter(), _ignore if quiet else say
+    if append and overwrite:
+        raise click.UsageError("--append cannot be combined with --overwrite")
+    if append and (output is None or format_of(output).write):
+        raise click.UsageError("--append needs an output that ends in .zarr")
     if output is not None:
         format_of(output)  # before thousands of shards are opened
     with _sigterm_as_ctrl_c(), ProgressBar() as bar:
@@ -39,7 +44,7 @@ def carry_out(
         if output is None:
             (names, *lines), work = job.first_rows(PRINTED_ROWS, PRINTED_ENTRIES)
         else:
-            work = job.write(output, overwrite)
+            work = job.write(output, overwrite, append)
     if output is None:
         print_table(names, lines, right=True)
     seconds, size = time.perf_counter() - started, round(contents.question.input_bytes * work.share)

@@ -61,6 +61,11 @@ def job_options(command: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
+_append_option = click.option(
+    "--append", is_flag=True, help="Bring the Zarr store OUT up to date, reading only new shards."
+)
+
+
 def _key_option(name: str, of: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
     return click.option(
         name, metavar="NAME", show_default="its only one", help=f"Which array of {of} to read."
@@ -188,6 +193,7 @@ def check_row(inputs: Sequence[str], dims: Sequence[str], output: str | None) ->
     help="With --recall-target: seeds the windows.",
 )
 @job_options
+@_append_option
 def run(
     inputs: Sequence[str],
     k: int | str,
@@ -272,6 +278,7 @@ def run(
 @_key_option("--base-key", "BASE")
 @_key_option("--exclude-key", "FILE")
 @job_options
+@_append_option
 def knn(
     queries: str,
     base: str,

@@ -10,14 +10,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dask.utils import format_bytes
 
-from dtopk.arrays import Array
 from dtopk.core.boxes import Box, extent, whole
 from dtopk.io.storage.paths import Place
-from dtopk.jobs import planning
+from dtopk.jobs import appending, planning
+from dtopk.jobs.appending import Earlier
 from dtopk.jobs.device import Choice
 from dtopk.jobs.outputs import tables
 from dtopk.jobs.outputs.contents import Contents
 from dtopk.jobs.outputs.formats import format_of
+from dtopk.jobs.outputs.kept import Keeping
 from dtopk.jobs.running import Machine
 from dtopk.jobs.spec import Question, Result
 from dtopk.jobs.stores import destinations
@@ -37,7 +38,7 @@ class Work(NamedTuple):
     """What one run did."""
 
     choice: Choice
-    share: float  # of the rows
+    share: float  # of the input, that it read
     blocks: int = 1
     of_blocks: int = 1
 
@@ -45,7 +46,7 @@ class Work(NamedTuple):
 @dataclass(frozen=True)
 class Job:
     contents: Contents
-    machine_for: Callable[[float], AbstractContextManager[Machine]]  # for that share of the rows
+    machine_for: Callable[[float], AbstractContextManager[Machine]]  # for that share of the input
     say: Callable[[str], None]
 
     @property
@@ -70,15 +71,15 @@ class Job:
             self.say(f"these are {ranks} of {k} entries for each of {first}; -o writes all")
         return tables.head(self.contents, result, rows, ranks), Work(machine.choice, share)
 
-    def write(self, name: str, overwrite: bool) -> Work:
+    def write(self, name: str, overwrite: bool, append: bool = False) -> Work:
         write, place = format_of(name).write, Place.of(name.rstrip("/"))
         if (path := place.on_disk()) is None:
             destinations.check_url(name, self.question.inputs)
-            return self._write_store(RemoteFolder(place), overwrite)
+            return self._write_store(RemoteFolder(place), overwrite, append)
         destinations.check_path(path, name, self.question.inputs)
         with claimed(path, name):
             if write is None:
-                return self._write_store(LocalFolder(path), overwrite)
+                return self._write_store(LocalFolder(path), overwrite, append)
             if path.exists() and not overwrite:
                 raise FileExistsError(f"{name} exists; pass --overwrite to replace it")
             with self.machine_for(1) as machine, self._watching(self._describe_inputs()):
@@ -88,14 +89,21 @@ class Job:
                 write(draft, self.contents, result)
         return Work(machine.choice, 1)
 
-    def _write_store(self, folder: Folder, overwrite: bool) -> Work:
+    def _write_store(self, folder: Folder, overwrite: bool, append: bool) -> Work:
         from dtopk.jobs.stores.store import Store  # Zarr loads slower than a small job runs
 
         question, described = self.question, self._describe_inputs()
         job = question.options | {"inputs": [shard for data in described for shard in data]}
         store = Store(folder, job, self.contents)
-        is_resumed = not overwrite and store.resume(self._matches)
-        share = self._share(store.missing()) if is_resumed else 1
+        against_growth = partial(appending.objection, question, described)
+        is_resumed = not overwrite and store.resume(self._matches, against_growth, append)
+        share, earlier = self._share(store.missing()) if is_resumed else 1, None
+        if store.earlier:
+            published, earlier_job = store.earlier
+            earlier = Earlier(question, published, appending.shape_of(question, earlier_job))
+            share = min(share, 1 - earlier.share)
+            old, count = len(earlier_job["inputs"]), len(job["inputs"])
+            self.say(f"appending: {count - old} of {count} shards are new")
         with self.machine_for(share) as machine:
             if not is_resumed:
                 shape = planning.block_shape(question, machine.capacity(question))
@@ -105,29 +113,44 @@ class Job:
                 self.say(f"resuming: {finished} of {blocks} blocks are already finished")
             if draft := store.draft:
                 with self._watching(described, draft.forget):
-                    self._compute(machine, [self._writing(draft, box) for box in missing])
+                    writers = [self._writing(draft, box, earlier) for box in missing]
+                    share = self._fill(machine, writers, draft, earlier) if missing else 0
         store.finish()
         return Work(machine.choice, share, len(missing), blocks)
 
-    def _writing(self, draft: "Draft", box: Box) -> tuple[Box, Callable[[Result], None]]:
+    def _fill(
+        self,
+        machine: Machine,
+        blocks: Sequence[tuple[Box, Callable[[Result], None]]],
+        draft: "Draft",
+        earlier: Earlier | None,
+    ) -> float:
+        """Computes `blocks` of a draft, and returns the share of the input that it read."""
+        plan = planning.plan(self.question, blocks, machine.capacity(self.question), draft, earlier)
+        if plan.resumed:
+            self.say(f"resuming: checkpoints cover {plan.resumed:.0%} of the input")
+        machine.compute(plan.graph, plan.end)
+        return plan.read
+
+    def _writing(
+        self, draft: "Draft", box: Box, earlier: Earlier | None
+    ) -> tuple[Box, Callable[[Result], None]]:
         """The block of the result that is `box` of the output, and what writes it there."""
         axes = self.question.output_axes
         block = tuple(box[axes.index(axis)] for axis in range(len(axes)))
-        encode = self.contents.encoder(block[: len(self.question.batch)])
-        return block, partial(_write_blocks, draft, box, encode)
+        contents, rows = self.contents, block[: len(self.question.batch)]
+        if earlier and isinstance(contents, Keeping):
+            encode = contents.encoder(rows, earlier.recall(draft.fields, rows))
+        else:
+            encode = contents.encoder(rows)
+        return block, partial(draft.deliver, box, encode)
 
     def _gather(self, machine: Machine, rows: Box) -> Result:
         if not self.question.size:
             return self.question.empty(extent(rows))
-        return tuple(self._compute(machine, [(rows + whole(self.question.answer), tuple)])[0])
-
-    def _compute(
-        self, machine: Machine, blocks: Sequence[tuple[Box, Callable[[Result], Any]]]
-    ) -> Any:
-        if not blocks:
-            return []
-        capacity = machine.capacity(self.question)
-        return machine.compute(*planning.plan(self.question, blocks, capacity))
+        blocks = [(rows + whole(self.question.answer), tuple)]
+        plan = planning.plan(self.question, blocks, machine.capacity(self.question))
+        return tuple(machine.compute(plan.graph, plan.end)[0])
 
     def _share(self, blocks: Iterable[Box]) -> float:
         """That of the rows which `blocks` of the output belong to. Several may have the same."""
@@ -175,9 +198,3 @@ class Job:
             check()
             raise
         check()
-
-
-def _write_blocks(
-    draft: "Draft", box: Box, encode: Callable[[Result], dict[str, Array]], result: Result
-) -> None:
-    draft.write(box, encode(result))

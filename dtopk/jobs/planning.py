@@ -9,21 +9,34 @@ import uuid
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import chain, pairwise
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from dtopk.arrays import Array, is_masked, with_fill_value
 from dtopk.core import boxes, config
-from dtopk.core.boxes import Box, Grid, extent, whole
+from dtopk.core.boxes import Box, Grid, extent
 from dtopk.graph.capacity import RESULT_CHUNKS_IN_MEMORY, Capacity
-from dtopk.graph.tasks import Graph, Source, Step
+from dtopk.graph.tasks import Graph, Step
 from dtopk.graph.tree import Tree
+from dtopk.jobs.appending import Earlier
+from dtopk.jobs.progress import Progress
 from dtopk.jobs.spec import Question, Result
-from dtopk.reductions.base import Region
+from dtopk.reductions.ranking import Ranking
+
+if TYPE_CHECKING:
+    from dtopk.jobs.stores.draft import Draft
 
 LEAST_PART_BYTES = 8 << 20  # less is ranked in the time that a task takes to be scheduled
+
+
+class Plan(NamedTuple):
+    graph: Graph
+    end: Step
+    read: float  # the share of the input that it reads
+    resumed: float  # and that which checkpoints cover
 
 
 def block_shape(question: Question, capacity: Capacity) -> tuple[int, ...]:
@@ -36,15 +49,26 @@ def block_shape(question: Question, capacity: Capacity) -> tuple[int, ...]:
 
 
 def plan(
-    question: Question, blocks: Sequence[tuple[Box, Callable[[Result], Any]]], capacity: Capacity
-) -> tuple[Graph, Step]:
-    """A graph that computes each block, and gives a list of what its function made of it."""
+    question: Question,
+    blocks: Sequence[tuple[Box, Callable[[Result], Any]]],
+    capacity: Capacity,
+    draft: "Draft | None" = None,
+    earlier: Earlier | None = None,
+) -> Plan:
+    """A graph that computes each block, and gives a list of what its function made of it.
+
+    With a `draft` it keeps checkpoints there, and the blocks have the reduction's residue.
+    """
     device, reduction, depth = capacity.device, question.reduction, len(question.batch)
-    for_all_threads = max(LEAST_PART_BYTES, question.input_bytes // capacity.threads)
+    if draft and isinstance(reduction, Ranking):
+        reduction = reduction.with_residue()
+    unread = round(question.input_bytes * (1 - earlier.share if earlier else 1))
+    limit = min(data.chunk_bytes(device) for data in question.operands)
     sortable = max(LEAST_PART_BYTES, capacity.memory // RESULT_CHUNKS_IN_MEMORY)
-    size = min(for_all_threads, sortable, *(x.chunk_bytes(device) for x in question.operands))
-    grid = question.grid(size, device)
-    bands, along = _bands(question, grid, capacity), tuple(grid[axis] for axis in reduction.axes)
+    size = min(limit, sortable, max(LEAST_PART_BYTES, unread // capacity.threads))
+    # A rerun with a few more threads, and so less memory for each, keeps the first run's parts.
+    progress = Progress(question, capacity, size, min(limit, 4 * sortable), draft, earlier)
+    bands = _bands(question, progress.grid, capacity)
     answer = boxes.even_grid(question.answer, capacity.result_shape(reduction, [1] * depth)[depth:])
 
     # The pieces that the bands cut each block into, and for each band the pieces that it gives.
@@ -54,19 +78,28 @@ def plan(
         by_band[tuple(map(bisect_right, bands, _corner(piece)))].append(piece)
 
     graph = Graph(uuid.uuid4().hex)  # not a hash, as a file may have changed under its name
-    tree = Tree(graph, reduction, capacity, math.prod(question.batch), len(by_band), True)
     roots: dict[tuple[int, ...], Step] = {}
-    is_contiguous = boxes.are_contiguous(boxes.chunks_of(along))
+    for band, wanted in list(by_band.items()):
+        if earlier and earlier.has_whole_rows and earlier.has_rows(wanted[0][:depth]):
+            for box in by_band.pop(band):
+                roots[_corner(box)] = graph.add(
+                    partial(earlier.published.result, box), label="copy"
+                )
+    count, is_contiguous = max(1, len(by_band)), progress.is_contiguous
+    keeper = progress.keeper(count)
+    tree = Tree(graph, reduction, capacity, math.prod(question.batch), count, True, keeper=keeper)
     for wanted in by_band.values():
         sides = list(zip(*wanted, strict=True))[:depth]
         rows = tuple(slice(min(s.start for s in own), max(s.stop for s in own)) for own in sides)
-        found = tree.roots(_sources(question, rows, along, device), rows, is_contiguous, wanted)
+        found = tree.roots(progress.sources(rows), rows, is_contiguous, wanted)
         roots.update(zip(map(_corner, wanted), found, strict=True))
     ends = [
         graph.add(deliver, write, block, own, *(roots[_corner(piece)] for piece in own))
         for (block, write), own in zip(blocks, pieces, strict=True)
     ]
-    return graph, graph.add(gather, *ends)
+    entries = max(1, math.prod(question.shape))
+    shares = progress.read_entries / entries, progress.resumed_entries / entries
+    return Plan(graph, graph.add(gather, *ends), *shares)
 
 
 def _bands(question: Question, grid: Grid, capacity: Capacity) -> Grid:
@@ -81,19 +114,6 @@ def _bands(question: Question, grid: Grid, capacity: Capacity) -> Grid:
 
 def _corner(box: Box) -> tuple[int, ...]:
     return tuple(side.start for side in box)
-
-
-def _sources(question: Question, band: Box, along: Grid, device: str) -> list[Source]:
-    axes, sources = question.reduction.axes, []
-    row_shape = [question.shape[axis] for axis in axes]
-    entry_bytes = question.input_bytes / max(1, math.prod(question.shape))
-    for part in boxes.cut(whole(row_shape), along):
-        sides = dict(zip((*question.kept, *axes), (*band, *part), strict=True))
-        box = tuple(sides[axis] for axis in sorted(sides))
-        at = Region(band, [side.start for side in part], row_shape)
-        size = round(entry_bytes * math.prod(extent(box)))
-        sources.append(Source(at, (), size, math.prod(extent(part)), question.reader(box, device)))
-    return sources
 
 
 def deliver(

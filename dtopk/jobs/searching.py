@@ -1,6 +1,6 @@
 """The question of `dtopk knn`: the rows of a base that are nearest to each query."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from dtopk.core import boxes
@@ -42,6 +42,13 @@ class Searching(Question):
     @property
     def operations(self) -> float:
         return 2 * self.shape[0] * self.shape[1] * self.inputs[1].shape[1]
+
+    def shape_for(self, shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
+        return shapes[0][0], shapes[1][0]
+
+    def shard_counts(self, job: Mapping[str, Any]) -> list[int]:
+        queries, exclude = job.get("query_shards", 1), job.get("exclude_shards", 0)
+        return [queries, len(job["inputs"]) - queries - exclude] + [exclude] * bool(exclude)
 
     def grid(self, size: int, device: str) -> Grid:
         queries, base, exclude, *_ = self.arguments

@@ -1,7 +1,7 @@
 """What a job computes: a reduction, and the files that it reads."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -57,6 +57,14 @@ class Question:
             return 0
         passing = 1 + math.log(max(1, math.prod(self.shape) / self.size))
         return self.size * passing * _OPERATIONS_PER_CANDIDATE
+
+    def shape_for(self, shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
+        """That of what would be reduced if the inputs had these `shapes`."""
+        return shapes[0]
+
+    def shard_counts(self, job: Mapping[str, Any]) -> list[int]:
+        """How many of the shards in the record of a `job` belong to each of its inputs."""
+        return [len(job["inputs"])]
 
     def grid(self, size: int, device: str) -> Grid:
         """Cuts what is reduced into chunks that take about `size` bytes to read."""

@@ -90,6 +90,16 @@ class GroupRanking(Ranking):
                 target[..., groups - wanted.start, ranks] = listed
         return table
 
+    def restore(self, result: Sequence[Array], operands: Sequence[Any]) -> State:
+        """A group is known by its members, since `result` may have other numbers for groups."""
+        bits, indices = super().restore(result, operands)
+        positions = result[1].reshape(-1, *indices.shape[-2:])
+        sizes = (positions >= 0).sum(-1).max(0)
+        occupied = np.flatnonzero(sizes)
+        held = operands[1][positions.max((0, 2))[occupied]].astype(np.int64)
+        own = occupied[order := np.argsort(held)]
+        return *_listed((bits[..., own, :], indices[..., own, :]), held[order], sizes[own]), 0
+
     def check_length(self, state: State, n: int) -> None:
         if self.by_offsets:
             check_offsets(state[3][None], n)

@@ -4,7 +4,7 @@ Its input is the matrix of scores, queries by base, which is never made.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -31,6 +31,7 @@ class NeighborRanking(Ranking):
     metric: str
     exclude_self: bool
     dtypes: tuple[np.dtype[Any], np.dtype[Any]]  # of the queries and of the base
+    gives_residue: bool = False
 
     @classmethod
     def of(
@@ -80,9 +81,22 @@ class NeighborRanking(Ranking):
 
     def unpack(self, found: Candidates, rows: Box) -> tuple[Array, ...]:
         first_query = rows[0].start if self.exclude_self else None
-        return neighbors.result(
-            (found[0], found[1].astype(np.int64, copy=False)), self.outputs[0].dtype, first_query
-        )
+        found = found[0], found[1].astype(np.int64, copy=False)
+        result = neighbors.result(found, self.outputs[0].dtype, first_query)
+        residue = self.residue if self.gives_residue else ()
+        return *result, *(neighbors.result(found, out.dtype, first_query)[0] for out in residue)
+
+    @property
+    def residue(self) -> tuple[Output, ...]:
+        """Scores that differ may be equal once they are rounded."""
+        scores = Output("scores", np.dtype(np.float64))
+        return () if self.outputs[0].dtype == scores.dtype else (scores,)
+
+    def with_residue(self) -> Self:
+        return replace(self, gives_residue=True)
+
+    def restore(self, result: Sequence[Array], operands: Sequence[Any]) -> State:
+        return super().restore([result[2 if self.residue else 0], result[1]], operands)
 
     def check_length(self, state: State, n: int) -> None:
         if self.query.length > n:

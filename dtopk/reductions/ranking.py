@@ -58,6 +58,22 @@ class Ranking(Reduction):
             indices = indices.astype(self.query.index_dtype, copy=False)
         return with_fill_value(values, self.fill_value), indices
 
+    @property
+    def residue(self) -> tuple[Output, ...]:
+        """What `restore` needs besides the outputs."""
+        return ()
+
+    def with_residue(self) -> Self:
+        """The same ranking, whose results have the `residue` after the outputs."""
+        return self
+
+    def restore(self, result: Sequence[Array], operands: Sequence[Any]) -> State:
+        """The state behind a `result` with its residue, or behind a box of each row's answer.
+
+        Of the `operands`, those that are not in memory are None.
+        """
+        return local.from_part(result[0], result[1], -1, 0, self.query.order)
+
     def with_k(self, k: int) -> Self:
         """The same ranking, sorted, for another number of winners."""
         return replace(self, query=self.query._replace(k=k, sorted=True))

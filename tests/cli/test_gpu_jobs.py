@@ -13,8 +13,18 @@ import zarr
 from distributed import wait
 
 import dtopk
+from dtopk.jobs import lanes
+from dtopk.jobs.stores.checkpoints import Shelf
 from tests import oracle
-from tests.commands import DTOPK, cluster_in, listening_hosts, output_of, read_store, succeed
+from tests.commands import (
+    DTOPK,
+    cluster_in,
+    invoke,
+    listening_hosts,
+    output_of,
+    read_store,
+    succeed,
+)
 from tests.strategies import make
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(300)]
@@ -51,6 +61,26 @@ def random_chunk(block_id, shape):
     import cupy
 
     return cupy.random.default_rng(block_id[0] << 20 | block_id[1]).random(shape, cupy.float32)
+
+
+@pytest.mark.parametrize("job", ["run part-*.npy --axis 0 -k 9", "knn q.npy part-*.npy -k 9"])
+def test_checkpoints_and_appending_on_a_gpu(tmp_path, monkeypatch, job):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(lanes, "WORK_PER_SAVE", 0)
+    monkeypatch.setattr(lanes, "LEAST_SECONDS", 0)
+    x, job = make("ties", (30_000, 64), "f4"), [*job.split(), "--device", "gpu", "-o"]
+    np.save("q.npy", x[:5]), np.save("part-0.npy", x[:1000])
+    with dask.config.set({"dtopk.chunk-size": "256 KiB"}):
+        succeed(*job, "o.zarr")
+        np.save("part-1.npy", x[1000:] + np.arange(29_000, dtype="f4")[:, None] % 3)
+        save, left = Shelf.save, iter(range(5))
+        with mock.patch.object(
+            Shelf, "save", lambda *own: save(*own) if next(left, 5) < 5 else 1 / 0
+        ):
+            assert invoke(*job, "o.zarr", "--append").status
+        assert "checkpoints cover" in succeed(*job, "o.zarr", "--append").err
+    succeed(*job, "fresh.zarr", "--device", "cpu")
+    oracle.assert_same(read_store("o.zarr"), read_store("fresh.zarr"))
 
 
 def test_status_shows_the_gpus_and_all_listens_on_loopback(cluster):

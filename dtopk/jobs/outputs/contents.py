@@ -73,6 +73,11 @@ class Contents(ABC):
     def blanks(self) -> Mapping[str, Any]:
         """The number for a missing entry, of each field that may have one but has no NaN."""
 
+    @property
+    def verbatim(self) -> Mapping[str, str]:
+        """The field that holds an output just as the reduction gave it, for those that have one."""
+        return {out.name: out.name for out in self.question.outputs if out.name not in self.blanks}
+
     def extras(self, result: Result) -> dict[str, Array]:
         """What a `.npz` holds besides the reduction's outputs."""
         return {}

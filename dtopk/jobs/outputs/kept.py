@@ -94,12 +94,19 @@ class Keeping(Contents):
             if isinstance(field.fill_value, np.integer) and "_FillValue" not in field.attributes
         }
 
+    @property
+    def verbatim(self) -> Mapping[str, str]:
+        return self._contents.verbatim
+
     def fields(self) -> dict[str, Field]:
         return self._contents.fields() | self._fields
 
-    def encoder(self, rows: Box) -> Callable[[Result], dict[str, Array]]:
+    def encoder(
+        self, rows: Box, recall: Callable[..., Array] | None = None
+    ) -> Callable[[Result], dict[str, Array]]:
+        """`recall` supplies entries that an earlier result holds, which are then not read."""
         axes, own = self.question.output_axes, self._contents.encoder(rows)
-        return partial(_encode, own, self._fetcher(rows), self._fields, axes)
+        return partial(_encode, own, self._fetcher(rows), recall, self._fields, axes)
 
     def columns(self, result: Result, as_text: bool) -> dict[str, Column]:
         fetched = self._fetcher(whole(result[0].shape[: len(self.question.batch)]))(result)
@@ -147,13 +154,16 @@ class _Fetcher(NamedTuple):
 
     def __call__(self, result: Result) -> dict[str, tuple[Array, Any]]:
         """For each column, the place of each winner among its entries, and those entries."""
-        positions = result[self.positions]
-        axes = {kept.axis for kept in self.kept.values()}
-        found = {axis: self._along(axis, positions) for axis in axes}
+        found = self.along_axes(result)
         return {
             name: (found[axis][0], column.take(found[axis][1]))
             for name, (column, axis) in self.kept.items()
         }
+
+    def along_axes(self, result: Result) -> dict[int, tuple[Array, Array]]:
+        """For each axis of a column, the place of each winner among some positions, and those."""
+        axes = {kept.axis for kept in self.kept.values()}
+        return {axis: self._along(axis, result[self.positions]) for axis in axes}
 
     def _along(self, axis: int, positions: Array) -> tuple[Array, Array]:
         if side := self.rows.get(axis):
@@ -219,14 +229,26 @@ def _spread(places: Array, entries: Any, shape: tuple[int, ...]) -> Array:
 def _encode(
     others: Callable[[Result], dict[str, Array]],
     fetch: _Fetcher,
+    recall: Callable[..., Array] | None,
     fields: Mapping[str, Field],
     axes: tuple[int, ...],
     result: Result,
 ) -> dict[str, Array]:
-    return others(result) | {
-        name: _stored(name, _spread(*found, result[0].shape), fields[name]).transpose(axes)
-        for name, found in fetch(result).items()
-    }
+    arrays, found = others(result), fetch.along_axes(result)
+    for name, (column, axis) in fetch.kept.items():
+        (places, positions), field = found[axis], fields[name]
+        # The entry at each of the positions, and after them that for padding.
+        table = np.zeros(len(positions) + 1, field.dtype)
+        is_new = np.append(np.ones(len(positions), bool), np.ma.is_masked(places))
+        if recall:
+            is_new[:-1] = ~recall(name, axis, positions, table)
+        wanted = positions[is_new[:-1]]
+        order = np.append(np.arange(len(wanted)), np.full(int(is_new[-1]), -1))
+        table[is_new] = _stored(name, _spread(order, column.take(wanted), order.shape), field)
+        arrays[name] = table[np.broadcast_to(np.ma.filled(places, -1), result[0].shape)].transpose(
+            axes
+        )
+    return arrays
 
 
 def _field(name: str, dtype: np.dtype[Any], about: Mapping[str, Any], has_gaps: bool) -> Field:

@@ -71,6 +71,10 @@ class Labelled(Contents):
             if self._has_gaps and table.dtype.kind in "iu" and "_FillValue" not in table.attrs
         }
 
+    @property
+    def verbatim(self) -> dict[str, str]:
+        return {out.name: name for name, out in self._outputs.items() if name not in self.blanks}
+
     def fields(self) -> dict[str, Field]:
         others = (name for name in self._kept.coords if name not in self._kept.dims)
         named = {"coordinates": " ".join(map(str, [*self._along, *others]))}

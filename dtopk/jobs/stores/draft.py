@@ -1,12 +1,14 @@
 """An unfinished result, as the workers that write its blocks know it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from dtopk.arrays import Array
 from dtopk.core.boxes import Block, Box
+from dtopk.jobs.spec import Result
 from dtopk.jobs.stores import layout
 from dtopk.jobs.stores.folders import Folder, blamed
+from dtopk.jobs.stores.kept_state import KeptState
 
 
 @dataclass(frozen=True)
@@ -16,7 +18,14 @@ class Draft:
     folder: Folder
     name: str  # of the subfolder that tells how far the job has come, and goes when it ends
     owner: bytes  # a random name of this run
-    fields: dict[str, layout.Metadata]
+    fields: dict[str, layout.Metadata]  # with the hidden arrays of `state`
+    state: KeptState
+
+    def deliver(
+        self, box: Box, encode: Callable[[Result], dict[str, Array]], result: Result
+    ) -> None:
+        """Stores `result`, which has its residue, and whose outputs `encode` turns into fields."""
+        self.write(box, encode(result[: self.state.count]) | self.state.hidden_blocks(result))
 
     def write(self, box: Box, arrays: Mapping[str, Array]) -> None:
         """Stores the blocks that make up `box`, which runs along all axes of the output."""

@@ -28,6 +28,7 @@ Metadata: TypeAlias = dict[str, Any]  # what a zarr.json holds
 _NAMINGS = ("default", "/"), ("default", "."), ("v2", ".")  # c/0/1, c.0.1 and 0.1
 _NO_CHUNK = {"name": "v2", "configuration": {"separator": "/"}}  # for a scalar in the metadata
 _BFLOAT16_NAN = 0x7FC0
+_COMPRESSOR = ZstdCodec(checksum=True)
 
 
 class Layout(NamedTuple):
@@ -101,6 +102,24 @@ def encode(name: str, array: Metadata, box: Box, data: Array) -> dict[str, bytes
     return {file: buffer.to_bytes() for file, buffer in files.items()}
 
 
+def decode(name: str, array: Metadata, box: Box, read: Callable[[str], bytes | None]) -> Array:
+    """The entries in `box`. Zarr itself would take a lost chunk for the fill value."""
+    files: dict[str, Any] = {}
+    for file in chunk_files(name, array, box).values():
+        if (data := read(file)) is None:
+            raise FileNotFoundError(f"it has lost {file}")
+        files[file] = Buffer.from_bytes(data)
+    return zarr.Array.from_dict(StorePath(MemoryStore(files), name), array)[box]
+
+
+def array_like(model: Metadata, dtype: str) -> Metadata:
+    """An array of integers whose chunks are cut and named like those of `model`."""
+    shared = "zarr_format", "node_type", "shape", "chunk_grid", "chunk_key_encoding"
+    codecs = [{"name": "bytes", "configuration": {"endian": "little"}}, _COMPRESSOR.to_dict()]
+    own = {"data_type": dtype, "fill_value": 0, "codecs": codecs, "attributes": {}}
+    return {name: model[name] for name in shared} | own
+
+
 def lay_out(contents: Contents, chunks: Iterable[int], generation: int) -> Layout:
     with tempfile.TemporaryDirectory() as temporary:
         with zarr.config.set({"array.write_empty_chunks": True}):
@@ -126,7 +145,7 @@ def lay_out(contents: Contents, chunks: Iterable[int], generation: int) -> Layou
             shape=contents.shape,
             dtype=str if dtype.kind in "UO" else dtype,
             chunks=tuple(max(size, 1) for size in chunks),
-            compressors=ZstdCodec(checksum=True),
+            compressors=_COMPRESSOR,
             chunk_key_encoding=naming_of(generation),
             attributes=as_json(attributes),
             dimension_names=contents.dims,

@@ -11,6 +11,7 @@ from pathlib import Path
 _METADATA = {"zarr.json", ".zarray", ".zgroup", ".zattrs", ".zmetadata"}
 _CHUNK = re.compile(r"c|(c[./])?\d+([./]\d+)*")
 _PROGRESS = re.compile(r"(draft-\d+|finished-\w{8})/.+")
+_STATE = re.compile(rf"[^/]+/state/\w+/({_CHUNK.pattern})")
 # What a kill leaves of a file that we were writing, or that Zarr was.
 _PARTIAL = re.compile(r"(.*/)?(\..+\.[0-9a-f]{8}|.+\.[0-9a-f]{32})\.partial")
 
@@ -82,7 +83,9 @@ def strays_in(files: Collection[str]) -> set[str]:
         )
 
     known = (f for f in files if f.rpartition("/")[2] in _METADATA or _PROGRESS.fullmatch(f))
-    return {file for file in files.difference(known) if not is_chunk(file)}
+    return {
+        file for file in files.difference(known) if not (_STATE.fullmatch(file) or is_chunk(file))
+    }
 
 
 def files_in(folder: Path) -> Iterator[str]:

@@ -8,7 +8,7 @@ that is still what the run found at its start. Only then does it remove the old 
 import json
 import re
 import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from itertools import product
 from pathlib import PurePosixPath
@@ -18,14 +18,17 @@ from dtopk.core import boxes
 from dtopk.core.boxes import Box
 from dtopk.io.formats.results import UNFINISHED
 from dtopk.jobs.outputs.contents import Contents
-from dtopk.jobs.stores import layout
+from dtopk.jobs.stores import kept_state, layout
 from dtopk.jobs.stores.draft import Draft
 from dtopk.jobs.stores.folders import Folder, blamed
+from dtopk.jobs.stores.kept_state import KeptState, Published
 from dtopk.jobs.stores.replacing import strays_in
 
 FORMAT_VERSION = 3
 # The root until there is a result. Zarr's readers must refuse a field that they do not know.
 _NO_RESULT = layout.group_file({}, **{UNFINISHED: {"must_understand": True}})
+# What a job's record says of its shards, and so may change as more of them come.
+_OF_SHARDS = {"inputs", "concat_axis", "query_shards", "exclude_shards"}
 _DELETED_AT_ONCE = 1000
 _OWNER = re.compile(r"(draft|finished)-\w+/owner")
 _OVERTAKEN = "another run is writing it, or has just done so"
@@ -33,6 +36,7 @@ _OVERTAKEN = "another run is writing it, or has just done so"
 
 class Store:
     draft: Draft | None = None  # None until `begin`, and if `resume` finds the job complete
+    earlier: tuple[Published, dict[str, Any]] | None = None  # the result to append to, and its job
 
     def __init__(self, folder: Folder, job: dict[str, Any], contents: Contents) -> None:
         self._folder, self._job, self._contents = folder, job, contents
@@ -47,14 +51,22 @@ class Store:
             if is_current and self._record.get("generation") == _newest_draft(self._files):
                 self._tidy(self._files)  # for a run that was killed just after it had published
 
-    def resume(self, matches: Callable[[Any], bool]) -> bool:
+    def resume(
+        self,
+        matches: Callable[[Any], bool],
+        against_growth: Callable[[Any], str | None],
+        append: bool,
+    ) -> bool:
         """Takes up what the same job has left, and says whether there was any.
 
-        `matches` says whether a record of the inputs still holds.
+        `matches` says whether a record of the inputs still holds. `against_growth` says why this
+        job is not a recorded one with more shards, if it is not.
         """
         with blamed(self._folder):
             result, unfinished = self._record, self._unfinished()
             if unfinished and not (problem := _objection(unfinished, self._job, matches)):
+                if append and result.get("complete"):
+                    self._append_to(result, against_growth)
                 self._take(unfinished)
                 return True
             if result.get("complete"):
@@ -64,8 +76,16 @@ class Store:
                 problem = _objection(result, self._job, matches)
             elif not unfinished:
                 problem = None if self._is_vacant else "is not a result of dtopk"
+            recorded = result if result.get("complete") else unfinished or result
+            if problem and recorded:
+                refusal = self._append_to(recorded, against_growth)
+                if append:
+                    problem = refusal
+                elif self.earlier:
+                    problem += "; pass --append to add the new shards"
         if problem:
-            raise FileExistsError(f"{self._folder} {problem}; pass --overwrite to replace it")
+            remedy = ", or" if self.earlier else "; pass"
+            raise FileExistsError(f"{self._folder} {problem}{remedy} --overwrite to replace it")
         return False
 
     def begin(self, chunks: Iterable[int]) -> None:
@@ -83,7 +103,8 @@ class Store:
             old = self._arrays.values() or self._old_arrays().values()
             generation = layout.free_generation(first, old, len(self._contents.shape))
             record = {"format_version": FORMAT_VERSION, "job": self._job, "chunks": list(chunks)}
-            self._take(record | {"generation": generation, "progress": f"draft-{generation}"})
+            record |= {"generation": generation, "progress": f"draft-{generation}"}
+            self._take(record | {"state": kept_state.index_for(self._contents)})
 
     def blocks(self) -> list[Box]:
         """All blocks of the result, as boxes along its axes."""
@@ -113,12 +134,13 @@ class Store:
             draft.check()
             if _newest_draft(files) != self._generation:
                 raise FileExistsError(_OVERTAKEN)
-            if lost := _chunks_of(final.arrays) - files:
+            if lost := _chunks_of(draft.fields | final.arrays) - files:
                 raise FileNotFoundError(f"it has lost {min(lost)}; run the command again")
             record = {"format_version": FORMAT_VERSION, "job": self._job, "complete": True}
             record |= {"generation": self._generation, "arrays": list(final.arrays)}
+            record |= {"state": draft.state.index} if draft.state.index else {}
             self._swap("zarr.json", self._root, final.root(record))
-            self._arrays = final.arrays
+            self._arrays, self._record = final.arrays, record
             self._tidy(files)
 
     @property
@@ -145,6 +167,33 @@ class Store:
         chunks = layout.chunk_shape(old[names[0]])
         return self._record | {"chunks": chunks, "generation": 0, "progress": progress}
 
+    def _append_to(
+        self, record: dict[str, Any], against_growth: Callable[[Any], str | None]
+    ) -> str | None:
+        """Sets `earlier`, or says why not. A job with fewer shards that never ended starts over."""
+        if problem := _objection(record, self._job, lambda inputs: True, _OF_SHARDS):
+            return problem
+        if reason := against_growth(record["job"]):
+            return f"cannot be appended to, as {reason}"
+        if not record.get("complete"):
+            return None
+        if problem := self._loss():
+            return problem
+        # A store from before there were hidden arrays will do wherever none is needed.
+        index = record.get("state") or kept_state.index_for(self._contents)
+        hidden = kept_state.hidden_arrays(record.get("state", {}), self._arrays)
+        arrays, question = self._arrays | hidden, self._contents.question
+        if not index or any(entry["array"] not in arrays for entry in index.values()):
+            return (
+                "cannot be appended to, as the release that wrote it did not keep what that needs"
+            )
+        if lost := _chunks_of(hidden) - self._files:
+            return f"has lost {min(lost)}"
+        arrays = {n: a for n, a in arrays.items() if n in hidden or n in self._contents.names}
+        published = Published(self._folder, arrays, KeptState.of(question, index))
+        self.earlier = (published, record["job"]) if all(published.shape) else None
+        return None
+
     def _take(self, record: dict[str, Any]) -> None:
         """Makes the draft that `record` describes this run's own, so that other runs stop."""
         self._generation = generation = record["generation"]
@@ -154,8 +203,10 @@ class Store:
         if self._folder.read("zarr.json") != self._root:  # this generation may be the result by now
             raise FileExistsError(_OVERTAKEN)
         fields = {name: self._layout.arrays[name] for name in self._contents.names}
+        state = KeptState.of(self._contents.question, record.get("state", {}))
+        fields |= kept_state.hidden_arrays(state.index, fields)
         name, owner = PurePosixPath(record["progress"]).name, uuid.uuid4().hex.encode()
-        self.draft = Draft(self._folder, name, owner, fields)
+        self.draft = Draft(self._folder, name, owner, fields, state)
         self._folder.delete(list(filter(_OWNER.fullmatch, self._files)))
         self.draft.claim()
 
@@ -185,7 +236,8 @@ class Store:
         folder.delete(files & wanted.keys() - right)
         for file in wanted.keys() - right:
             folder.swap(file, None, wanted[file])
-        kept = {"zarr.json", *wanted, *_chunks_of(self._arrays), *strays_in(files)}
+        hidden = kept_state.hidden_arrays(self._record.get("state", {}), self._arrays)
+        kept = {"zarr.json", *wanted, *_chunks_of(self._arrays | hidden), *strays_in(files)}
         old = list(files - kept - {draft})
         for start in range(0, len(old), _DELETED_AT_ONCE):
             if not folder.read(draft):  # a later run has done the rest, and may reuse the names
@@ -205,13 +257,16 @@ def _chunks_of(arrays: dict[str, layout.Metadata]) -> set[str]:
 
 
 def _objection(
-    record: dict[str, Any], job: dict[str, Any], matches: Callable[[Any], bool]
+    record: dict[str, Any],
+    job: dict[str, Any],
+    matches: Callable[[Any], bool],
+    ignored: Collection[str] = ("inputs",),
 ) -> str | None:
     """Why `job` cannot go on with what `record` describes."""
     if (version := record.get("format_version")) not in range(1, FORMAT_VERSION + 1):
         return f"has format version {version}, which needs a later dtopk"
     for name in job | record["job"]:
-        if name != "inputs" and (was := record["job"].get(name)) != (now := job.get(name)):
+        if name not in ignored and (was := record["job"].get(name)) != (now := job.get(name)):
             return f"belongs to another job ({name} was {was}, and is now {now})"
     if not matches(record["job"]["inputs"]):
         return "belongs to another job (its input is another, or has changed since)"

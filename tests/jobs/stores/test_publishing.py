@@ -215,7 +215,7 @@ def test_a_chunk_with_a_wrong_bit_is_refused_by_zarr():
 def test_blocks_may_cut_the_ranks(monkeypatch, interrupt):
     begin = Store.begin
     monkeypatch.setattr(Store, "begin", lambda store, chunks: begin(store, (chunks[0], 2)))
-    interrupt(job := (*RUN, "-o", "o.zarr"), 2)
+    interrupt(job := (*RUN, "-o", "o.zarr"), 6)
     min(Path("o.zarr").glob("indices/c/*/1")).unlink()
     assert "resuming: 5 of 9 blocks" in succeed(*job).err
     assert answer_in("o.zarr", everyone=True) == ""
@@ -223,6 +223,7 @@ def test_blocks_may_cut_the_ranks(monkeypatch, interrupt):
 
 def test_a_result_of_one_number_is_written_beside_the_old_one(tmp_path):
     question = SimpleNamespace(spliced=lambda *_: (), batch=(), answer=())
+    question.reduction, question.output_axes = None, ()
     question.outputs = [
         SimpleNamespace(name="top", dtype=SMALL.dtype, is_masked=False, is_position=False)
     ]
