@@ -48,6 +48,7 @@ def inlined(
     if any(layer.annotations for layer in merged.layers.values()):
         return sources
     graph, names = convert_legacy_graph(ensure_dict(merged)), {x.name for x in arrays}
+    graph = {key: task for key, task in graph.items() if key not in held}
     wanted = [
         {
             number: ref.key

@@ -44,7 +44,9 @@ def merge(parts: Sequence[Candidates], query: Query, *, in_order: bool = False) 
         return bits, indices.take(_flatten(places, total))
     # Padding in the middle would beat a later entry of the worst value, so it does not compete.
     bits, places = dense.select_within(bits, axes, exact, Within(where=indices >= 0))
-    return bits, xp.where(places < 0, -1, indices.take(_flatten(places, total)))
+    indices = indices.take(_flatten(places, total))
+    xp.copyto(indices, -1, where=places < 0)
+    return bits, indices
 
 
 def best_of_groups(
@@ -65,8 +67,13 @@ def best_of_groups(
         best, places = dense.select_in_groups(bits, axis, query, grouping)
     else:
         best, places = masked.select_in_groups(bits, ~_is_real(indices), axis, query, grouping)
-    flat = places.clip(0, None).reshape(*bits.shape[:-1], math.prod(places.shape[-2:])) % MASKED
-    return best, xp.where(places < 0, -1, indices.take(_flatten(flat, total)).reshape(places.shape))
+    is_padding = places < 0
+    places &= MASKED - 1
+    xp.copyto(places, 0, where=is_padding)
+    flat = places.reshape(*bits.shape[:-1], math.prod(places.shape[-2:]))
+    indices = indices.take(_flatten(flat, total)).reshape(places.shape)
+    xp.copyto(indices, -1, where=is_padding)
+    return best, indices
 
 
 def precedes(left: Candidates, right: Candidates, order: Order) -> Array:

@@ -12,6 +12,7 @@ from dtopk.arrays import Array, Candidates, namespace, on_device_of
 from dtopk.core.boxes import Box, whole
 from dtopk.core.groups import check_groups, check_offsets
 from dtopk.core.query import Grouping
+from dtopk.local.candidates import narrowed
 from dtopk.local.merging import best_of_groups
 from dtopk.local.rows import beside, widened
 from dtopk.reductions.base import Axes, Region, State
@@ -61,7 +62,8 @@ class GroupRanking(Ranking):
         bits, indices, listed = _listed(
             local.select_in_groups(x, axis, query, grouping), held, sizes
         )
-        return bits, local.shift(indices, at.start), listed, offsets[-1] if self.by_offsets else 0
+        indices = narrowed(local.shift(indices, at.start), at.row_shape[0])
+        return bits, indices, listed, offsets[-1] if self.by_offsets else 0
 
     def combine(self, states: Sequence[State], in_order: bool) -> State:
         xp = namespace(states[0][0])
@@ -85,7 +87,7 @@ class GroupRanking(Ranking):
             ranks = xp.arange(len(groups)) - xp.searchsorted(groups, groups)
             width = int(ranks.max()) + 1 if len(ranks) else 0
             shape = *bits.shape[:-1], wanted.stop - wanted.start, width
-            table = local.padding(bits, shape, self.query.order)
+            table = local.padding(bits, shape, self.query.order, indices.dtype)
             for target, listed in zip(table, (bits, indices), strict=True):
                 target[..., groups - wanted.start, ranks] = listed
         return table
@@ -139,4 +141,7 @@ def _listed(table: Candidates, held: Array, sizes: Array) -> tuple[Array, Array,
         places = xp.flatnonzero(xp.arange(width) < beside(bits, sizes)[:, None])
         flat = *bits.shape[:-2], len(held) * width
         groups = beside(bits, held)[places // max(width, 1)]
-        return bits.reshape(flat).take(places, -1), indices.reshape(flat).take(places, -1), groups
+        bits, indices = bits.reshape(flat), indices.reshape(flat)
+        if len(places) == flat[-1]:
+            return bits, indices, groups
+        return bits.take(places, -1), indices.take(places, -1), groups

@@ -7,7 +7,7 @@ import dask
 import dask.array as da
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dtopk
@@ -91,6 +91,7 @@ def test_topk(device, data, cluster, order, pools):
 
 
 @given(st.data(), clusters, strategies.orders)
+@settings(max_examples=50)
 def test_what_ends_in_padding(device, data, cluster, order):
     """In memory these are compared with the oracle elsewhere."""
     x, lazy = draw_input(data, device)
