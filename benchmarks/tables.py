@@ -29,13 +29,20 @@ from benchmarks.rows import HEADER, Row
 
 ROWS, KEYS, K = 5_000_000, 100_000, 3
 SCORED_ROWS, SHARD_ROWS = 100_000_000, 5_000_000
-IN_DUCKDB = "import sys, duckdb; duckdb.sql(sys.argv[1])"
-BEST_IN_SQL = f"""
-COPY (
-    SELECT shop, price, day, item FROM 'sales.parquet'
-    QUALIFY row_number() OVER (PARTITION BY shop ORDER BY price DESC) <= {K}
-    ORDER BY shop, price DESC
-) TO 'theirs.parquet'
+IN_DUCKDB = """
+import sys, duckdb
+duckdb.sql("SET enable_progress_bar = false")
+duckdb.sql(f"COPY ({sys.argv[1]} ORDER BY shop, price DESC) TO 'theirs.parquet'")
+"""
+BY_WINDOW = f"""
+SELECT shop, price, day, item FROM 'sales.parquet'
+QUALIFY row_number() OVER (PARTITION BY shop ORDER BY price DESC) <= {K}
+"""
+BY_AGGREGATE = f"""
+SELECT shop, best.* FROM (
+    SELECT shop, unnest(max_by(struct_pack(price, day, item), price, {K})) AS best
+    FROM 'sales.parquet' GROUP BY shop
+)
 """
 
 
@@ -68,17 +75,21 @@ def fastest(call: Callable[[], Any], repeats: int) -> float:
 def command(repeats: int) -> Iterator[Row]:
     pq.write_table(sales(), "sales.parquet")
     job = f"run sales.parquet --key price -k {K} --groupby shop --keep day,item -o ours.parquet"
-    ours, theirs = (
+    ours, *others = (
         fastest(partial(subprocess.run, words, check=True), repeats)
         for words in (
             [*DTOPK, *job.split(), "--overwrite", "--quiet"],
-            [sys.executable, "-c", IN_DUCKDB, BEST_IN_SQL],
+            [sys.executable, "-c", IN_DUCKDB, BY_WINDOW],
+            [sys.executable, "-c", IN_DUCKDB, BY_AGGREGATE],
         )
     )
+    theirs = min(others)
     found, expected = (pq.read_table(f"{name}.parquet") for name in ("ours", "theirs"))
     assert all(found[name].equals(expected[name]) for name in ("shop", "day", "item"))
     label = f"Top {K} of 10^5 text keys in 5e6 rows of Parquet, by the command"
-    yield Row(label, f"{ours:.2f} s, DuckDB {theirs:.2f} s", ours / theirs, at_most=1)
+    yield Row(
+        label, f"{ours:.2f} s, DuckDB's faster query {theirs:.2f} s", ours / theirs, at_most=1
+    )
 
 
 def in_memory(repeats: int) -> Iterator[Row]:

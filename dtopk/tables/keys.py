@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dtopk.arrays import Array
+from dtopk.core.arrow import to_arrow, to_numpy
 from dtopk.core.containers import class_names
 from dtopk.cpu.loading import load
 
@@ -64,6 +65,9 @@ def _encode_numpy(column: Array) -> Encoded:
 def _encode_arrow(column: Any) -> Encoded:
     """Of an encoded column only the dictionaries are hashed, so a row costs only look-ups."""
     pa, pc = load("pyarrow"), load("pyarrow.compute")
+    if hasattr(column.type, "storage_type"):  # as for UUIDs, and pandas' periods
+        numbers, keys = _encode_arrow(column.cast(column.type.storage_type))
+        return Encoded(numbers, column.type.wrap_array(keys))
     if not pa.types.is_dictionary(column.type):
         column = _comparable(column).dictionary_encode()
         column = pa.chunked_array([column.combine_chunks()])
@@ -78,11 +82,11 @@ def _encode_arrow(column: Any) -> Encoded:
         own = np.append(places[start : (start := start + len(chunk.dictionary))], np.int32(-1))
         places_of.append(own.take(_indices(chunk)))
         is_used[places_of[-1]] = True
-    order = np.arange(len(keys)) if column.type.ordered else np.asarray(pc.sort_indices(keys))
+    order = np.arange(len(keys)) if column.type.ordered else to_numpy(pc.sort_indices(keys))
     order = order[is_used[order]]
     numbers = np.full(len(keys) + 1, -1, np.int32)
     numbers[order] = np.arange(len(order))
-    return Encoded(numbers.take(np.concatenate(places_of)), keys.take(order))
+    return Encoded(numbers.take(np.concatenate(places_of)), keys.take(to_arrow(order)))
 
 
 def _comparable(column: Any) -> Any:
@@ -98,4 +102,4 @@ def _comparable(column: Any) -> Any:
 
 def _indices(encoded: Any) -> Array:
     indices = encoded.indices
-    return np.asarray(indices.cast("int32").fill_null(-1) if indices.null_count else indices)
+    return to_numpy(indices.cast("int32").fill_null(-1) if indices.null_count else indices)

@@ -33,6 +33,7 @@ KEYS = {
     "bool": pd.Series([True, False]),
     "zoned": SCORES["zoned"],
     "ordered": SCORES["ordered"],
+    "period": pd.Series(DAYS.to_period("M")),
     "category": pd.Series(pd.Categorical(["z", "a", None], ["z", "unused", "a"])),
 }
 

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from dtopk.arrays import Array
+from dtopk.core.arrow import to_numpy
 from dtopk.io.storage.errors import needing
 
 with needing("parquet", "Parquet"):
@@ -40,9 +41,9 @@ def numbers(column: Any, widths: tuple[int, ...], dtype: np.dtype[Any]) -> Array
     present = _storage(column).drop_null() if column.null_count else _storage(column)
     if not widths:
         entries = _unscaled(present) if pa.types.is_decimal(present.type) else present
-        values = np.ma.asarray(entries.to_numpy(zero_copy_only=False).astype(dtype, copy=False))
+        values = np.ma.asarray(to_numpy(entries).astype(dtype, copy=False))
     else:
-        lengths = pc.list_value_length(present).to_numpy()
+        lengths = to_numpy(pc.list_value_length(present))
         if (odd := lengths[lengths != widths[0]]).size:
             raise ValueError(
                 f"its lists differ in length: some have {widths[0]}, and some {odd[0]}"

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from dtopk.arrays import Array
+from dtopk.core.arrow import to_arrow
 from dtopk.io.formats.parquet import opened
 from dtopk.io.sources.chunking import split
 from dtopk.io.sources.source import Source
@@ -16,7 +17,6 @@ from dtopk.io.storage.paths import each
 
 _ROWS_AT_ONCE = 1 << 17
 _MOST_THREADS = 8
-_MOST_BYTES_OF_TEXT = 2**31 - 1  # in one array, unless its type is a large one
 
 
 class _Part(NamedTuple):
@@ -78,19 +78,15 @@ class ParquetColumn:
             start = 0
             for batch in file.iter_batches(_ROWS_AT_ONCE, [group], [self.name], use_threads=False):
                 first, last = np.searchsorted(wanted, [start, start + len(batch)])
-                yield (
-                    batch[self.name]
-                    .cast(_takeable(batch[self.name].type))
-                    .take(wanted[first:last] - start)
+                entries = batch[self.name]
+                yield entries.cast(_takeable(entries.type)).take(
+                    to_arrow(wanted[first:last] - start)
                 )
                 if last == len(wanted):
                     return
                 start += len(batch)
 
-        found = self._gather(take, positions, self.type)
-        if found.nbytes > _MOST_BYTES_OF_TEXT and self.type in (pa.string(), pa.binary()):
-            found = found.cast(f"large_{self.type}")
-        return found.combine_chunks()
+        return self._gather(take, positions, self.type)
 
     def _gather(
         self, read: Callable[..., Iterator[Any]], positions: Array, kind: Any, **options: Any
@@ -104,7 +100,9 @@ class ParquetColumn:
         def work(part: _Part, about: Any, group: int, wanted: Array) -> list[Any]:
             source = part.source
             with source.reading(), opened(source.place, metadata=about.result(), **options) as file:
-                return [array.cast(kind) for array in read(file, group, wanted)]
+                arrays = [array.cast(kind) for array in read(file, group, wanted)]
+            pa.default_memory_pool().release_unused()  # or gaps between the winners add up
+            return arrays
 
         tasks, lengths = [], [sum(part.groups) for part in self.parts]
         with ThreadPoolExecutor(min(pa.cpu_count(), _MOST_THREADS), "dtopk-column") as pool:

@@ -59,7 +59,10 @@ def replaced(box: Box, axis: int, part: slice) -> Box:
 
 
 def split(positions: Array, lengths: Sequence[int]) -> Iterator[Array]:
-    """The ascending `positions` in each of consecutive pieces, counted from that piece's start."""
-    starts = np.cumsum([0, *lengths])
+    """The ascending `positions` in each of consecutive pieces, counted from that piece's start.
+
+    Their dtype must hold the sum of `lengths`.
+    """
+    starts = np.cumsum([0, *lengths], dtype=positions.dtype)
     for start, (first, last) in zip(starts, pairwise(positions.searchsorted(starts)), strict=False):
         yield positions[first:last] - start

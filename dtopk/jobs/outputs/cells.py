@@ -47,10 +47,10 @@ def for_text(column: Any) -> Array:
 
 def _decoded(column: Any) -> Any:
     pa = load("pyarrow")
-    if isinstance(column, pa.DictionaryArray):
-        return column.dictionary_decode()
-    is_nested = isinstance(column, pa.ExtensionArray) and pa.types.is_nested(column.storage.type)
-    return column.storage if is_nested else column
+    if pa.types.is_dictionary(column.type):
+        return column.cast(column.type.value_type)
+    storage = getattr(column.type, "storage_type", None)
+    return column.cast(storage) if storage and pa.types.is_nested(storage) else column
 
 
 def _as_word(entry: Any) -> str:

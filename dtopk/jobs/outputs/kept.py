@@ -172,7 +172,7 @@ class _Fetcher(NamedTuple):
         if len(self.row) > 1:
             along = unravel(positions.clip(0), list(self.row.values()))[list(self.row).index(axis)]
             positions = np.where(positions < 0, -1, along)
-        return _distinct(positions)
+        return _distinct(positions, self.row[axis])
 
 
 def _may_be_padded(question: Question) -> bool:
@@ -184,19 +184,20 @@ def _may_be_padded(question: Question) -> bool:
     return question.inputs[0].is_sparse or "exclude_shards" in question.options
 
 
-def _distinct(positions: Array) -> tuple[Array, Array]:
+def _distinct(positions: Array, length: int) -> tuple[Array, Array]:
     """The place of each among the distinct ones, masked for padding, and those in ascending order.
 
     `numpy.unique` would take twice the memory.
     """
+    dtype = np.int32 if max(length, positions.size) < 2**31 else np.int64
+    positions = positions.astype(dtype, copy=False)
     order = np.argsort(positions, axis=None)
     ascending = positions.ravel()[order]
     is_new = ascending >= 0
     is_new[1:] &= ascending[1:] != ascending[:-1]
-    places = np.empty(positions.shape, np.int32 if order.size < 2**31 else np.int64)
-    places.reshape(-1)[order] = is_new.cumsum(dtype=places.dtype)
+    places = np.empty(positions.shape, dtype)
+    places.reshape(-1)[order] = is_new.cumsum(dtype=dtype)
     places -= 1
-    del order
     if is_new.all():
         return places, ascending
     return np.ma.masked_array(places, places < 0), ascending[is_new]

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from dtopk.arrays import Array
+from dtopk.core.arrow import take, to_arrow
 from dtopk.jobs.outputs.contents import Column, Contents, row_numbers
 from dtopk.jobs.spec import Result
 
 _TEXT_LINES_AT_ONCE = 1 << 16  # as text they take twenty times the memory
-_LINES_IN_A_ROW_GROUP = 1 << 20
+_LINES_IN_A_ROW_GROUP = 1 << 18
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 
@@ -43,7 +44,7 @@ def write_parquet(path: Path, contents: Contents, result: Result) -> None:
     import pyarrow.parquet as pq
 
     def arrow(array: Array, absent: Array = None) -> Any:
-        return pa.array(widened(array), pa.string() if array.dtype == object else None, mask=absent)
+        return to_arrow(widened(array), absent)
 
     columns = contents.columns(result, as_text=False)
     labels = [
@@ -52,12 +53,14 @@ def write_parquet(path: Path, contents: Contents, result: Result) -> None:
 
     def table(piece: Sequence[tuple[Array, Array]]) -> Any:
         arrays = [
-            arrow(*cells) if known is None else known.take(arrow(*cells))
+            arrow(*cells) if known is None else take(known, *cells)
             for cells, known in zip(piece, labels, strict=True)
         ]
-        return pa.table(arrays, list(columns))
+        return pa.Table.from_arrays(arrays, list(columns))
 
-    schema = table([(np.empty(0, c.entries.dtype), None) for c in columns.values()]).schema
+    schema = table(
+        [(np.empty(0, c.entries.dtype), np.empty(0, bool)) for c in columns.values()]
+    ).schema
     with pq.ParquetWriter(path, schema) as writer:
         for piece in _pieces(columns, _lines(contents, result), _LINES_IN_A_ROW_GROUP):
             writer.write_table(table(piece))

@@ -6,6 +6,7 @@ import math
 from decimal import Decimal
 from pathlib import Path
 
+import dask
 import h5py
 import numpy as np
 import pandas as pd
@@ -229,3 +230,53 @@ def test_a_bad_column_is_named(arguments, message):
     save(pa.table({"score": [1], "id": [1], "rank": [1], "tags": [[1]], "../a": [1]}))
     np.savez("a.npz", score=np.ones((2, 3)), long=np.ones(4), short=np.ones(2))
     assert message in fail("run", "--key", "score", "-k", 1, *arguments.split())
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+@pytest.mark.parametrize(("shops", "k"), [([], 1), ([None], 1), (["a"], "0%")], ids=str)
+def test_a_result_without_winners(shops, k, ending):
+    numbers = np.arange(len(shops))
+    save(pa.table({"shop": pa.array(shops, pa.string()), "price": numbers, "id": numbers}))
+    options = "--key", "price", "--groupby", "shop", "--keep", "id"
+    succeed("run", "docs", "-k", k, *options, "-o", f"o.{ending}")
+    assert lines_of(f"o.{ending}")["id"] == []
+
+
+def test_groups_of_a_column_of_lists_leave_a_row_for_each_place_in_those():
+    save(pa.table({"scores": [[1, 6], [2, 5], [3, 4]], "day": np.array([7, 7, 3], "M8[D]")}))
+    options = "run", "docs", "--key", "scores", "-k", 1, "--axis", 0, "--groupby", "day"
+    assert [line.split() for line in succeed(*options).out.splitlines()] == [
+        ["row", "day", "rank", "index", "value"],
+        ["0", "1970-01-04", "0", "2", "3"],
+        ["0", "1970-01-08", "0", "1", "2"],
+        ["1", "1970-01-04", "0", "2", "4"],
+        ["1", "1970-01-08", "0", "0", "6"],
+    ]
+    succeed(*options, "-o", "o.zarr")
+    assert xr.load_dataset("o.zarr").indices.sel(day="1970-01-08").values.tolist() == [[1, 0]]
+
+
+def test_padding_has_no_id():
+    np.savez("base.npz", v=[[0.0], [5.0]], id=np.uint8([0, 255]))
+    np.save("seen.npy", [[0], [-1]])
+    keys = "--queries-key", "v", "--base-key", "v", "--exclude", "seen.npy"
+    succeed("knn", "base.npz", "base.npz", "-k", 2, *keys, "--keep", "id", "-o", "o.zarr")
+    np.testing.assert_array_equal(xr.load_dataset("o.zarr").id, [[255, np.nan], [255, 0]])
+
+
+def test_far_dates_as_spark_writes_them_are_kept():
+    ends = [datetime.datetime(9999, 12, 31), datetime.datetime(2000, 1, 1)]
+    save(pa.table({"score": [2, 1], "end": ends}), use_deprecated_int96_timestamps=True)
+    succeed("run", "docs", "--key", "score", "-k", 2, "--keep", "end", "-o", "o.parquet")
+    assert pq.read_table("o.parquet")["end"].to_pylist() == ends
+
+
+def test_each_block_of_a_store_gets_its_own_ids():
+    scores = np.random.default_rng(0).random((40, 2048))
+    np.savez("a.npz", score=scores, row_id=np.arange(40) * 2, id=np.arange(2048) * 3)
+    with dask.config.set({"dtopk.chunk-size": "64KiB"}):
+        options = "--key", "score", "-k", 3, "--keep", "row_id,id", "--json"
+        assert json.loads(succeed("run", "a.npz", *options, "-o", "o.zarr").out)["blocks"] > 1
+    result = xr.load_dataset("o.zarr")
+    np.testing.assert_array_equal(result.id, 3 * np.argsort(-scores)[:, :3])
+    np.testing.assert_array_equal(result.row_id, np.arange(40)[:, None].repeat(3, 1) * 2)
