@@ -69,11 +69,9 @@ def _encode_arrow(column: Any) -> Encoded:
         numbers, keys = _encode_arrow(column.cast(column.type.storage_type))
         return Encoded(numbers, column.type.wrap_array(keys))
     if not pa.types.is_dictionary(column.type):
-        column = _comparable(column).dictionary_encode()
-        column = pa.chunked_array([column.combine_chunks()])
+        column = pa.chunked_array([_hashed(column)])
     chunks = column.chunks or [pa.nulls(0, column.type)]
-    entries = _comparable(pa.chunked_array([chunk.dictionary for chunk in chunks]))
-    merged = entries.dictionary_encode().combine_chunks()
+    merged = _hashed(pa.chunked_array([chunk.dictionary for chunk in chunks]))
     keys, places = merged.dictionary, _indices(merged)
 
     places_of, start = [], 0
@@ -87,6 +85,12 @@ def _encode_arrow(column: Any) -> Encoded:
     numbers = np.full(len(keys) + 1, -1, np.int32)
     numbers[order] = np.arange(len(order))
     return Encoded(numbers.take(np.concatenate(places_of)), keys.take(to_arrow(order)))
+
+
+def _hashed(column: Any) -> Any:
+    """One dictionary array for all chunks."""
+    encoded = _comparable(column).dictionary_encode()
+    return encoded.combine_chunks() if len(encoded) else load("pyarrow").nulls(0, encoded.type)
 
 
 def _comparable(column: Any) -> Any:
