@@ -23,17 +23,15 @@ from dtopk.graph.tasks import Graph
 from dtopk.graph.tree import Tree
 from dtopk.reductions.base import Region
 from dtopk.reductions.statistics import Cut, Kth, Operand, Quantile, Statistic
+from dtopk.reductions.tails import is_worth_keeping
 from dtopk.reductions.topk import RowRanking
-
-# Up to these sizes, to keep all the winners in one pass is quicker than to count in several.
-LARGEST_FOLDED_K, MOST_FOLDED_ENTRIES = 1 << 16, 1 << 22
 
 
 def kth(reduction: Kth, operands: Sequence[Operand]) -> list[Array]:
     reduction, (x, where) = _joined(reduction, operands)
     batch = [size for axis, size in enumerate(x.shape) if axis not in reduction.axes]
     k, is_split = reduction.k, any(len(_chunks_of(x)[axis]) > 1 for axis in reduction.axes)
-    if not (is_split and k <= LARGEST_FOLDED_K and k * math.prod(batch) <= MOST_FOLDED_ENTRIES):
+    if not (is_split and is_worth_keeping(k, math.prod(batch))):
         return arrays.reduce(reduction, [(x, where)], len(batch), None)
     query = Query(reduction.order, k, padded=reduction.padded)
     ranking = RowRanking(reduction.axes, query, fill_value=reduction.fill_value)
@@ -109,22 +107,23 @@ def _joined(reduction: Statistic, operands: Sequence[Operand]) -> tuple[Any, Ope
     if math.isnan(reduction.n):
         raise ValueError("an array of the mapping has unknown chunks; call compute_chunk_sizes()")
     kept = [operand for operand in operands if operand.x.size] or operands[:1]
-    x, where = _flat([operand.x for operand in kept]), None
+    x, where = da.concatenate([_flat(own, own.shape) for own, _ in kept]), None
     if any(operand.where is not None for operand in kept):
-        flags = (True if own is None else own for _, own in kept)
-        where = _flat([own | _none(x) for own, (x, _) in zip(flags, kept, strict=True)])
+        where = da.concatenate(
+            [_flat(~_none(o.x) if o.where is None else o.where, o.x.shape) for o in kept]
+        )
     return replace(reduction, axes=(0,)), Operand(x, where)
 
 
-def _flat(parts: Sequence[Array]) -> Array:
-    lazy = [da.from_array(x, asarray=False) if not isinstance(x, da.Array) else x for x in parts]
-    if not lazy[0].size:
-        return da.from_array(lazy[0]._meta.reshape(-1)[:0], asarray=False)
-    # Dask's `ravel` and `concatenate` trip over empty chunks.
-    return da.concatenate([_without_empty_chunks(x).ravel() for x in lazy])
+def _flat(x: Array, shape: tuple[int, ...]) -> Array:
+    x = x if isinstance(x, da.Array) else da.from_array(x, asarray=False)
+    if 0 in shape:
+        return da.from_array(x._meta.reshape(-1)[:0], asarray=False)
+    return da.broadcast_to(_without_empty_chunks(x), shape).ravel()
 
 
 def _without_empty_chunks(x: Array) -> Array:
+    """Dask's `broadcast_to` and `ravel` trip over them."""
     for axis, sizes in enumerate(x.chunks):
         if 0 in sizes:
             x = x.blocks[*[slice(None)] * axis, [i for i, size in enumerate(sizes) if size]]

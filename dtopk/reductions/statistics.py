@@ -14,7 +14,6 @@ from dtopk.arrays import (
     Array,
     is_cupy,
     is_masked,
-    is_on_gpu,
     namespace,
     on_device_of,
     with_fill_value,
@@ -31,6 +30,7 @@ from dtopk.local.ranks import Piece, mark, pick, piece_of
 from dtopk.reductions.base import Axes, Output, Reduction, Region, State
 from dtopk.reductions.narrowing import Narrowing, Settled
 from dtopk.reductions.ranking import fill_value_of
+from dtopk.reductions.tails import Tail
 
 
 class Operand(NamedTuple):
@@ -204,9 +204,7 @@ class Quantile(Statistic):
         is_limited = any(operand.where is not None for operand in operands)
         may_be_void = is_limited or n == 0 or fill_value_of(*arrays) is not None
         order = order_for(arrays[0].dtype, largest=False)
-        return cls(
-            axes, n, Quantiles(*request, order), may_be_void and not is_on_gpu(arrays[0]), traced
-        )
+        return cls(axes, n, Quantiles(*request, order), may_be_void, traced)
 
     @property
     def order(self) -> Order:
@@ -228,6 +226,10 @@ class Quantile(Statistic):
     @property
     def answer(self) -> tuple[int, ...]:
         return (len(self.quantiles.q),)
+
+    def passes(self, rows: Box) -> tuple[Reduction, int]:
+        tail = Tail.of(self, self.order, self.ranks, rows, self.n, self.may_be_void)
+        return (tail, 1) if tail else super().passes(rows)
 
     def finalize(self, state: State, rows: Box) -> tuple[Array, ...]:
         bits, positions, counts, competing, batch = state

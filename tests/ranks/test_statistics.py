@@ -5,12 +5,14 @@ import dask.array as da
 import numpy as np
 import pandas as pd
 import pytest
+from distributed import Client, wait
 from hypothesis import given
 from hypothesis import strategies as st
 
 import dtopk
 from dtopk.core.quantiles import METHODS
 from dtopk.local import narrowing
+from dtopk.reductions import tails
 from tests import oracle, strategies
 from tests.ranks import reference
 
@@ -63,7 +65,7 @@ def computed(*results):
 
 @pytest.fixture(params=["in memory", "lazy"])
 def lazy(request, monkeypatch):
-    monkeypatch.setattr("dtopk.graph.statistics.LARGEST_FOLDED_K", 1)
+    monkeypatch.setattr(tails, "LARGEST_K", 8)
     return request.param == "lazy"
 
 
@@ -117,6 +119,14 @@ def test_mappings_compete_as_if_joined(device, data, shapes, order):
     q, options = data.draw(qs), data.draw(methods)
     (found,) = computed(dtopk.quantile(x, q, None, where=where, **options))
     reference.assert_quantile(found, joined, q, where=within, **options)
+
+
+@given(st.data(), st.lists(st.floats(0, 0.125), min_size=1, max_size=3), st.booleans(), methods)
+def test_lazy_quantiles_near_an_end(device, data, q, is_high, options):
+    (x, axis, where), q = data.draw(cases(device)), np.abs(is_high - np.array(q))
+    ours, limit = (placed(data, device, a, True) for a in (x, where))
+    (found,) = computed(dtopk.quantile(ours, q, axis, where=limit, **options))
+    reference.assert_quantile(found, x, q, axis, where=where, **options)
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -174,16 +184,31 @@ def counted(calls, changes=False):
     return da.map_blocks(chunk, chunks=((5000,) * 6,), meta=np.empty(0, "f4"))
 
 
-def test_a_lazy_row_of_32_bits_is_computed_twice():
+@pytest.mark.parametrize(("q", "passes"), [([0.1, 0.5], 2), ([0.9, 0.99], 1)])
+def test_a_lazy_row_of_32_bits_is_computed_at_most_twice(q, passes):
     calls = []
-    (found,) = computed(dtopk.quantile(counted(calls), [0.1, 0.5]))
-    assert len(calls) == 12
-    reference.assert_quantile(found, counted([]).compute(), [0.1, 0.5])
+    (found,) = computed(dtopk.quantile(counted(calls), q))
+    assert len(calls) == 6 * passes
+    reference.assert_quantile(found, counted([]).compute(), q)
+
+
+def test_on_a_cluster(device):
+    x = strategies.make("half-nan", (3, 200_000), "f4")
+    with Client(
+        n_workers=2, processes=False, dashboard_address=None, protocol="tcp", host="127.0.0.1"
+    ):
+        lazy = da.from_array(device.put(x), (2, 30_000))
+        wait(persisted := lazy.persist())
+        for ours in lazy, persisted:
+            for q in [0.2, 0.5], 0.99:
+                reference.assert_quantile(dtopk.quantile(ours, q), x, q)
+            reference.assert_kth(dask.compute(*dtopk.kth(ours, 150_000, None)), x, 150_000, None)
+            reference.assert_mask(dtopk.topk_mask(ours, 70_000), x, 70_000)
 
 
 @pytest.mark.parametrize("call", [dtopk.kth, dtopk.topk_mask, dtopk.quantile])
 def test_an_array_that_changes_is_an_error(call, monkeypatch):
-    monkeypatch.setattr("dtopk.graph.statistics.LARGEST_FOLDED_K", 1)
+    monkeypatch.setattr(tails, "LARGEST_K", 1)
     with pytest.raises(RuntimeError, match="changed between two passes"):
         computed(call(counted([], changes=True), 0.5 if call is dtopk.quantile else 15_000))
 
