@@ -7,7 +7,6 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import groupby
 from typing import Any, TypeAlias
 
 from dtopk import local
@@ -39,12 +38,10 @@ class Stacked(Reduction):
     def fold(
         self, chunks: Iterable[Chunk], earlier: Sequence[State], in_order: bool, room: int
     ) -> State:
-        found = {
-            (tuple(side.start for side in rows), extent(rows)): self.inner.fold(
-                list(own), [], in_order, room
-            )
-            for rows, own in groupby(chunks, lambda chunk: chunk[1].rows)
-        }
+        blocks: dict[Place, list[Chunk]] = defaultdict(list)  # `merge` has each once for each part
+        for arrays, at in chunks:
+            blocks[tuple(side.start for side in at.rows), extent(at.rows)].append((arrays, at))
+        found = {place: self.inner.fold(own, [], in_order, room) for place, own in blocks.items()}
         state = self._stack(found, list(found))
         return self.combine([*earlier, state], in_order) if earlier else state
 

@@ -81,6 +81,15 @@ def test_persisted_in_any_chunking(client, data, order, limit, split_every):
     oracle.assert_same(compute(client, result), oracle.topk(x, k, axis, **order))
 
 
+def test_a_merge_of_persisted_parts_in_several_blocks_of_rows(client):
+    x, offsets = make("normal", (8, 400), "f4"), [0, 100, 200, 300]
+    parts = [
+        [persisted(client, found, (2, 5)) for found in oracle.topk(x[:, at : at + 100], 5)]
+        for at in offsets
+    ]
+    oracle.assert_same(compute(client, dtopk.merge(parts, 5, offsets=offsets)), oracle.topk(x, 5))
+
+
 @pytest.mark.parametrize("k", [1, 7, 30])
 def test_padding_of_uneven_blocks_loses_to_the_worst_value(client, k):
     """With an odd number of chunks in a row, each worker holds more of every other block."""
