@@ -13,7 +13,7 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Task, TaskRef
 
 from dtopk.arrays import Array, is_dask, is_on_gpu, is_sparse
-from dtopk.core import boxes, config
+from dtopk.core import boxes
 from dtopk.core.boxes import Block
 from dtopk.graph import capacity as limits
 from dtopk.graph import inlining, placement
@@ -84,10 +84,8 @@ class _Plan:
             asked = [x for x in self.lazy if self.inlines or len(x.dask.layers) == 1]
             self.held = placement.holders(*asked)
 
-        # The same keys must not name other tasks once chunks have moved, or the config has changed.
-        layout = str(sorted(self.held.items(), key=str)), capacity, config.get("split-every")
         operands = [part.values for part in inputs]
-        self.graph = Graph(tokenize(reduction, operands, split_every, layout))
+        self.graph = Graph(tokenize(reduction, operands, str(sorted(self.held.items(), key=str))))
         self.rooted, self.runs = _rooted(
             reduction, inputs, bool(self.held) and not self.inlines, is_large
         )
@@ -95,8 +93,8 @@ class _Plan:
         self.tree = Tree(
             self.graph, self.rooted, capacity, rows, len(bands), device == "cpu", split_every
         )
-        self.layer, self.layers = f"topk-{self.graph.token}", HighLevelGraph({}, {})
         self.chunks, self.roots = self._roots(bands, self._leaves(bands))
+        self.layer = f"topk-{self.graph.token}"
 
     def _leaves(self, bands: Sequence[Band]) -> Sequence[Leaves]:
         """Those of each band. It also gathers the layers that they stand on."""
@@ -124,8 +122,10 @@ class _Plan:
         if not (self.inlines and all(own.can_inline for own in lists)):
             return sources
         unshared = [x for part in self.inputs for x in part.unshared]
-        inlined = iter(inlining.inlined(list(chain(*sources)), unshared, self.held))
-        return [list(islice(inlined, len(own))) for own in sources]
+        inlined = inlining.inlined(list(chain(*sources)), unshared, self.held)
+        self.graph.depends_on(inlining.layout_of(inlined))
+        pending = iter(inlined)
+        return [list(islice(pending, len(own))) for own in sources]
 
     def _roots(
         self, bands: Sequence[Band], leaves: Sequence[Leaves]

@@ -77,6 +77,11 @@ def inlined(
     return found
 
 
+def layout_of(sources: Sequence[Source]) -> str:
+    """What `inlined` has decided. An array keeps its name when it is persisted or annotated."""
+    return str([(bool(source.load), source.holder) for source in sources])
+
+
 def _owners(graph: Mapping[Any, Any], wanted: Sequence[Collection[Any]]) -> dict[Any, int]:
     """For each task behind the `wanted` keys, the number of the one chunk that needs it."""
     owners: dict[Any, int] = {}

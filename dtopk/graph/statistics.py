@@ -72,12 +72,13 @@ def _mask(reduction: Cut, operand: Operand) -> Array:
     inputs = Operands(reduction, operand, {})
     device = "gpu" if is_on_gpu(operand.x) else "cpu"
     capacity, held = Capacity.current(device, LARGE_BYTES), placement.holders(*inputs.lazy)
-    graph = Graph(tokenize(reduction, inputs.values, capacity, str(sorted(held.items(), key=str))))
+    graph = Graph(tokenize(reduction, inputs.values, str(sorted(held.items(), key=str))))
     leaves = ChunkList(graph, reduction, reduction, inputs, held)
     bands = blocks_of(list(inputs.batch.values()))
     sources = [source for band in bands for source in leaves.sources(band)]
     if len(leaves.alongs) > 1:
         sources = list(inlining.inlined(sources, inputs.unshared, held))
+        graph.depends_on(inlining.layout_of(sources))
 
     tree, pending = Tree(graph, reduction, capacity, 0, len(bands), False), iter(sources)
     name, meta = f"topk-mask-{graph.token}", _none(inputs.values[0])._meta

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+from dask.base import tokenize
 from dask.delayed import Delayed
 from dask.task_spec import Task, TaskRef
 
@@ -35,6 +36,11 @@ class Graph:
     def __init__(self, token: str) -> None:
         self.token = token
         self.tasks: dict[Any, Task] = {}
+
+    def depends_on(self, *facts: Any) -> None:
+        """Renames the tasks still to come. One key must not name two tasks, which it would if
+        something that shapes the graph changed between two calls, such as the config."""
+        self.token = tokenize(self.token, *facts)
 
     def add(self, function: Callable[..., Any], *arguments: Any, label: str = "") -> Step:
         """A task that Dask knows by `label`, by default the name of `function`."""

@@ -72,6 +72,7 @@ class Tree:
         self.width = width or checks.integer("split_every", config.get("split-every"), minimum=2)
         self.fold_room = (size := config.chunk_bytes(capacity.device)) // 4
         self.merge_room = math.inf if width else min(size, capacity.state_bytes)
+        graph.depends_on(capacity, self.width, self.merge_room, size)
 
     def roots(
         self, leaves: Leaves, rows: Box, is_contiguous: bool, wanted: Sequence[Box]

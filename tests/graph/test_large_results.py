@@ -176,6 +176,18 @@ def test_chunks_that_share_others_are_left_to_dask():
     assert set(counts.values()) == {1}
 
 
+@pytest.mark.parametrize("change", ["annotations", "chunk-size"])
+def test_graphs_of_another_shape_for_the_same_array_have_other_keys(change):
+    x = strategies.make("normal", (6000,), "f4")
+    with pretending(workers=1, inlines=change == "annotations"):
+        first = dtopk.topk(da.from_array(x, 300) + 0, 900)
+        other = dask.config.set({"dtopk.chunk-size": 1}) if change == "chunk-size" else None
+        with other or dask.annotate(retries=1):
+            second = dtopk.topk(da.from_array(x, 300) + 0, 900)
+    assert labels(first) != labels(second)
+    oracle.assert_same(dask.compute(first.values, second.indices), oracle.topk(x, 900))
+
+
 @pytest.mark.parametrize("chunk", [700, 3000])
 @pytest.mark.parametrize("inlines", [False, True])
 def test_an_unsorted_result_that_is_cut_along_its_ranks(chunk, inlines):
