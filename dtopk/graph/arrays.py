@@ -122,7 +122,9 @@ class _Plan:
         if not (self.inlines and all(own.can_inline for own in lists)):
             return sources
         unshared = [x for part in self.inputs for x in part.unshared]
-        inlined = inlining.inlined(list(chain(*sources)), unshared, self.held)
+        inlined = inlining.inlined(
+            list(chain(*sources)), unshared, self.held, self.capacity.threads
+        )
         self.graph.depends_on(inlining.layout_of(inlined))
         pending = iter(inlined)
         return [list(islice(pending, len(own))) for own in sources]

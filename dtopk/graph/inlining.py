@@ -4,6 +4,7 @@ A state that folds many chunks then stays on its worker, and no chunk is compute
 It also lets a later pass compute a chunk again, where Dask would keep all chunks from the first.
 """
 
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +19,7 @@ from dtopk.arrays import Array
 from dtopk.graph.tasks import Source
 
 _SHARED = -1  # the owner of a task that several chunks need
+MOST_HELD = 4  # persisted chunks behind one chunk; the task of a lane needs them all at once
 
 
 @dataclass(frozen=True)
@@ -37,13 +39,16 @@ class Producer:
 
 
 def inlined(
-    sources: Sequence[Source], arrays: Sequence[Array], held: Mapping[Any, str]
+    sources: Sequence[Source], arrays: Sequence[Array], held: Mapping[Any, str], threads: int
 ) -> Sequence[Source]:
-    """`sources` that compute their own chunks of `arrays`, or as they are if they cannot.
+    """`sources` that compute their own chunks of `arrays`, or as they are if Dask must.
 
-    They cannot where chunks share computed chunks, as after a `rechunk`, or where tasks have
-    annotations, which would be lost. `held` has the worker of each result that a cluster holds.
+    It must where chunks share computed chunks, as after a `rechunk`, where one gathers many that
+    are persisted, and where tasks have annotations, which would be lost. `held` has the worker of
+    each result that a cluster holds.
     """
+    if len(sources) <= threads:
+        return sources  # all are in memory at once anyway, and Dask can share out the work for each
     merged = HighLevelGraph.merge(*(x.dask for x in arrays))
     if any(layer.annotations for layer in merged.layers.values()):
         return sources
@@ -60,16 +65,27 @@ def inlined(
     owners = _owners(graph, [keys.values() for keys in wanted])
     tasks: list[dict[Any, Any]] = [{} for _ in sources]
     for key, owner in owners.items():
+        if key in graph and graph[key].block_fusion:  # the scheduler must see a shuffle's barrier
+            return sources
         if owner != _SHARED and key in graph:
             tasks[owner][key] = graph[key]
         elif key not in held and not _is_light(key, graph):
             return sources
 
+    needs = [
+        list({*keys.values()}.union(*(task.dependencies for task in own.values())) - own.keys())
+        for keys, own in zip(wanted, tasks, strict=True)
+    ]
+    # What many chunks need, such as a mean to subtract, has to go to every worker.
+    uses = Counter(key for shared in needs for key in shared if key in held)
+    anchors = {key: held[key] for key, count in uses.items() if count * threads <= len(sources)}
+
     found = []
-    for source, keys, own in zip(sources, wanted, tasks, strict=True):
-        shared = list({*keys.values()}.union(*(t.dependencies for t in own.values())) - own.keys())
+    for source, keys, own, shared in zip(sources, wanted, tasks, needs, strict=True):
+        if len(holders := [anchors[key] for key in shared if key in anchors]) > MOST_HELD:
+            return sources
         others = [None if number in keys else x for number, x in enumerate(source.arguments)]
-        holder = source.holder or min((held[key] for key in shared if key in held), default=None)
+        holder = source.holder or min(holders, default=None)
         arguments, load = [*others, *map(TaskRef, shared)], Producer(own, keys, shared)
         found.append(
             source._replace(arguments=arguments, load=load, holder=holder) if own else source

@@ -77,7 +77,7 @@ def _mask(reduction: Cut, operand: Operand) -> Array:
     bands = blocks_of(list(inputs.batch.values()))
     sources = [source for band in bands for source in leaves.sources(band)]
     if len(leaves.alongs) > 1:
-        sources = list(inlining.inlined(sources, inputs.unshared, held))
+        sources = list(inlining.inlined(sources, inputs.unshared, held, capacity.threads))
         graph.depends_on(inlining.layout_of(sources))
 
     tree, pending = Tree(graph, reduction, capacity, 0, len(bands), False), iter(sources)

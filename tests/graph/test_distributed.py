@@ -14,6 +14,7 @@ import dtopk
 from dtopk.graph import arrays, tree
 from dtopk.launch.workers import Workers
 from tests import commands, oracle, strategies
+from tests.graph.test_large_results import pretending
 from tests.strategies import CPU_DTYPES, make
 
 
@@ -88,6 +89,15 @@ def test_a_merge_of_persisted_parts_in_several_blocks_of_rows(client):
         for at in offsets
     ]
     oracle.assert_same(compute(client, dtopk.merge(parts, 5, offsets=offsets)), oracle.topk(x, 5))
+
+
+def test_a_large_k_of_chunks_that_each_come_from_a_shuffle(client):
+    x = make("normal", (3, 1200), "f4")
+    parts = [da.from_array(row.reshape(30, 40), (10, 40)) for row in x]
+    shuffled = [part.rechunk((30, 10), method="p2p").rechunk(-1, method="tasks") for part in parts]
+    with pretending(threads=2):
+        result = dtopk.topk(da.concatenate(shuffled), 900, axis=None)
+    oracle.assert_same(compute(client, result), oracle.topk(x.ravel(), 900))
 
 
 @pytest.mark.parametrize("k", [1, 7, 30])

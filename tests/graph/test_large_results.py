@@ -73,9 +73,13 @@ def draw_input(data, device, masks=True):
     return x, da.from_array(device.put(x), chunks, asarray=False)
 
 
-def labels(result):
+def needs_of(result):
     graph = result[0].dask.cull(set(dask.core.flatten(result[0].__dask_keys__())))
-    return Counter(dask.utils.key_split(key) for key in graph)
+    return graph.get_all_dependencies()
+
+
+def labels(result):
+    return Counter(map(dask.utils.key_split, needs_of(result)))
 
 
 @given(st.data(), clusters, strategies.orders, st.booleans())
@@ -174,6 +178,35 @@ def test_chunks_that_share_others_are_left_to_dask():
         result = dtopk.topk(lazy.rechunk(300), 2000)
     oracle.assert_same(computed(result), oracle.topk(x, 2000))
     assert set(counts.values()) == {1}
+
+
+def test_the_work_behind_a_few_chunks_is_left_for_dask_to_share_out():
+    x = strategies.make("normal", (20, 600), "f4")
+    lazy = da.from_array(x, (1, 300)).max(0)
+    with pretending(threads=3):
+        result = dtopk.topk(lazy, 200)
+    assert lazy.dask.keys() <= needs_of(result).keys()
+    oracle.assert_same(computed(result), oracle.topk(x.max(0), 200))
+
+
+def test_no_task_gathers_all_the_persisted_chunks_behind_a_chunk(monkeypatch):
+    x = strategies.make("normal", (20, 600), "f4")
+    held = da.from_array(x, (1, 100))
+    with pretending(), monkeypatch.context() as patch:
+        patch.setattr(placement, "holders", lambda *_: dict.fromkeys(held.dask, "worker-0"))
+        result = dtopk.topk(held.max(0), 200)
+    assert max(len(needs & held.dask.keys()) for needs in needs_of(result).values()) == 1
+    oracle.assert_same(computed(result), oracle.topk(x.max(0), 200))
+
+
+def test_a_persisted_chunk_that_all_others_need_does_not_draw_them_to_its_worker(monkeypatch):
+    x = strategies.make("normal", (20, 100), "f4")
+    held = da.from_array(x[0])
+    with pretending(workers=4, threads=4), monkeypatch.context() as patch:
+        patch.setattr(placement, "holders", lambda *_: dict.fromkeys(held.dask, "worker-0"))
+        result = dtopk.topk(da.from_array(x, (1, 100)) - held, 200, axis=None)
+    assert labels(result)["fold"] == 4
+    oracle.assert_same(computed(result), oracle.topk(x - x[0], 200, axis=None))
 
 
 @pytest.mark.parametrize("change", ["annotations", "chunk-size"])

@@ -185,7 +185,8 @@ def counted(calls, changes=False):
 
 
 @pytest.mark.parametrize(("q", "passes"), [([0.1, 0.5], 2), ([0.9, 0.99], 1)])
-def test_a_lazy_row_of_32_bits_is_computed_at_most_twice(q, passes):
+def test_a_lazy_row_of_32_bits_is_computed_at_most_twice(q, passes, monkeypatch):
+    monkeypatch.setitem(dask.config.config, "num_workers", 2)  # fewer than there are chunks
     calls = []
     (found,) = computed(dtopk.quantile(counted(calls), q))
     assert len(calls) == 6 * passes
@@ -209,6 +210,7 @@ def test_on_a_cluster(device):
 @pytest.mark.parametrize("call", [dtopk.kth, dtopk.topk_mask, dtopk.quantile])
 def test_an_array_that_changes_is_an_error(call, monkeypatch):
     monkeypatch.setattr(tails, "LARGEST_K", 1)
+    monkeypatch.setitem(dask.config.config, "num_workers", 2)
     with pytest.raises(RuntimeError, match="changed between two passes"):
         computed(call(counted([], changes=True), 0.5 if call is dtopk.quantile else 15_000))
 
