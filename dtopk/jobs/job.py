@@ -82,6 +82,7 @@ class Job:
                 return self._write_store(LocalFolder(path), overwrite, append)
             if path.exists() and not overwrite:
                 raise FileExistsError(f"{name} exists; pass --overwrite to replace it")
+            format_of(name).check(self.contents)
             with self.machine_for(1) as machine, self._watching(self._describe_inputs()):
                 self._check_memory(machine, name)
                 result = self._gather(machine, whole(self.question.batch))

@@ -19,6 +19,7 @@ from dtopk.jobs.spec import Result
 class Format(NamedTuple):
     write: Callable[[Path, Contents, Result], None] | None  # None for a store, filled in blocks
     library: str | None = None  # an optional one, which the extra named like the ending installs
+    check: Callable[[Contents], object] = lambda contents: None  # raises what `write` would
 
 
 def write_npz(path: Path, contents: Contents, result: Result) -> None:
@@ -45,7 +46,7 @@ def write_npz(path: Path, contents: Contents, result: Result) -> None:
 FORMATS = {
     ".zarr": Format(None),
     ".npz": Format(write_npz),
-    ".nc": Format(write_netcdf),
+    ".nc": Format(write_netcdf, check=lambda contents: (contents.fields(), contents.frame())),
     ".parquet": Format(write_parquet, "pyarrow"),
     ".csv": Format(write_csv),
 }

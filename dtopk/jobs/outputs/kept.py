@@ -10,7 +10,7 @@ import numpy as np
 
 from dtopk.arrays import Array
 from dtopk.core.boxes import Box, whole
-from dtopk.core.missing import blank_for
+from dtopk.core.missing import blank_for, exceeds_float64
 from dtopk.io.columns import SideColumn
 from dtopk.jobs.outputs import cells
 from dtopk.jobs.outputs.contents import Bare, Column, Contents, Field, filled, row_numbers
@@ -57,7 +57,7 @@ class Grouped(Bare):
         )
 
     def extras(self, result: Result) -> dict[str, Array]:
-        return {self._name: _without_objects(cells.as_numpy(self._keys))}
+        return {self._name: _for_npz(self._name, cells.as_numpy(self._keys))}
 
     def frame(self) -> "xr.Dataset":
         import xarray as xr
@@ -116,10 +116,8 @@ class Keeping(Contents):
     def extras(self, result: Result) -> dict[str, Array]:
         arrays, question = self._contents.extras(result), self.question
         for name, found in self._fetcher(whole(question.batch))(result).items():
-            array = _without_objects(_spread(*found, result[0].shape))
-            arrays[name] = (array if array.dtype.kind == "U" else filled(name, array)).transpose(
-                question.output_axes
-            )
+            array = _for_npz(name, _spread(*found, result[0].shape))
+            arrays[name] = array.transpose(question.output_axes)
         return arrays
 
     def frame(self) -> "xr.Dataset":
@@ -277,6 +275,11 @@ def _stored(name: str, array: Array, field: Field) -> Array:
     return filled(name, array, field.fill_value)
 
 
-def _without_objects(array: Array) -> Array:
-    """NumPy would pickle them."""
-    return np.ma.filled(array, "").astype(str) if array.dtype == object else array
+def _for_npz(name: str, array: Array) -> Array:
+    """Without objects, which NumPy would pickle, and with NaN for gaps if that rounds nothing."""
+    if array.dtype == object:
+        return np.ma.filled(array, "").astype(str)
+    is_long = array.dtype.kind in "iu" and array.itemsize == 8
+    if is_long and np.ma.is_masked(array) and not exceeds_float64(array):
+        array = array.astype(np.float64)
+    return filled(name, array)

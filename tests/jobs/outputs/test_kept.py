@@ -16,6 +16,7 @@ import pytest
 import xarray as xr
 import zarr
 
+from dtopk.jobs.running import Machine
 from tests.commands import fail, succeed
 
 pytestmark = pytest.mark.usefixtures("small_job")
@@ -99,6 +100,7 @@ EXOTIC = {
     "hash": (pa.array([b"\xff\0", None]), "ff00"),
     "kind": (pa.array(["=1+1", None]).dictionary_encode(), "'=1+1"),
     "small": (pa.array([7, None], "uint8"), "7"),
+    "long": (pa.array([7, None], "int64"), "7"),
     "flag": (pa.array([True, None]), "True"),
     "time": (pa.array([datetime.time(1, 2), None]), "01:02:00.000000"),
     "wait": (pa.array([5, None], pa.duration("ms")), "5 milliseconds"),
@@ -132,6 +134,7 @@ def test_columns_of_any_type_are_kept():
         np.testing.assert_array_equal(arrays["day"], np.array(["2020-01-02", "NaT"], "M8[D]"))
         np.testing.assert_array_equal(arrays["wait"], np.array([5, "NaT"], "m8[ms]"))
         np.testing.assert_array_equal(arrays["small"], [7, np.nan])
+        np.testing.assert_array_equal(arrays["long"], [7, np.nan])
         assert np.asarray(arrays["cost"]).tolist() == ["-0.00000010", ""]
 
 
@@ -221,12 +224,14 @@ def test_a_store_records_the_options_and_notices_new_ids():
         ("docs --groupby id --keep id", "has a column or an array 'id' already"),
         ("docs --groupby tags", "cannot group by the column 'tags'"),
         ("docs --keep ../a -o o.zarr", "'../a' cannot name a variable"),
+        ("docs --groupby ../a -o o.nc", "'../a' cannot name a variable"),
         ("docs -k 101%", "'101%' is neither an integer nor 0% to 100%"),
         ("a.npz --keep long", "a.npz has shape (4,), but must have one entry for each position"),
         ("a.npz --groupby short", "so they need --axis 0"),
     ],
 )
-def test_a_bad_column_is_named(arguments, message):
+def test_a_bad_column_is_named_before_any_work(arguments, message, monkeypatch):
+    monkeypatch.delattr(Machine, "compute")
     save(pa.table({"score": [1], "id": [1], "rank": [1], "tags": [[1]], "../a": [1]}))
     np.savez("a.npz", score=np.ones((2, 3)), long=np.ones(4), short=np.ones(2))
     assert message in fail("run", "--key", "score", "-k", 1, *arguments.split())
