@@ -100,6 +100,11 @@ class RankBackend(Protocol):
         The position of that entry may lie outside the row, as it does for a chunk.
         """
 
+    def mask(
+        self, rows: Array, where: Array | None, order: Order, ranks: Ranks, out: Array
+    ) -> None:
+        """Does `mark` with what `pick` finds at one rank, and may save a read."""
+
     def tally(
         self,
         rows: Array,

@@ -1,7 +1,8 @@
 """Order statistics of a NumPy, masked or CuPy array, whose device is the current one."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
@@ -70,6 +71,13 @@ def among_masked(piece: Piece, order: Order, rows: Array) -> Piece:
     return piece._replace(bits=bits, where=where)
 
 
+def mask(piece: Piece, order: Order, ranks: Ranks, axes: Sequence[int], out: Array) -> None:
+    """`mark`, down to the entry at one rank of whole rows that have no masked entries."""
+    if out.size:
+        with _as_rows(out, axes, piece) as marks:
+            rank_backend_for(piece.bits).mask(*piece[:2], order, ranks, marks)
+
+
 def mark(piece: Piece, order: Order, cut: Picked, axes: Sequence[int], out: Array) -> None:
     """Sets `out`, which has the shape of the piece's array, where an entry is no worse than `cut`.
 
@@ -80,13 +88,19 @@ def mark(piece: Piece, order: Order, cut: Picked, axes: Sequence[int], out: Arra
     assert cut.positions is not None
     shape = (*piece.bits.shape[:2], 1)
     bits, positions = cut.bits.reshape(shape), cut.positions.reshape(shape)
+    with _as_rows(out, axes, piece) as marks:
+        backend = rank_backend_for(piece.bits)
+        backend.mark(*piece[:2], order, Picked(bits, positions, cut.counts), marks)
+        if not is_cupy(marks) and (is_past := positions >= MASKED // 2).any():
+            marks |= is_past & (True if piece.where is None else piece.where)
+            if piece.masked is not None:
+                marks |= is_past & piece.masked & (np.arange(piece.n) <= positions - MASKED)
+
+
+@contextmanager
+def _as_rows(out: Array, axes: Sequence[int], piece: Piece) -> Iterator[Array]:
+    """`out` in the shape of the piece's rows. If that takes a copy, it is copied back."""
     moved = out.transpose(*(a for a in range(out.ndim) if a not in axes), *axes)
-    marks = moved.reshape(piece.bits.shape)  # a copy, if the strides allow no view
-    backend = rank_backend_for(piece.bits)
-    backend.mark(*piece[:2], order, Picked(bits, positions, cut.counts), marks)
-    if not is_cupy(marks) and (is_past := positions >= MASKED // 2).any():
-        marks |= is_past & (True if piece.where is None else piece.where)
-        if piece.masked is not None:
-            marks |= is_past & piece.masked & (np.arange(piece.n) <= positions - MASKED)
-    if not namespace(out).may_share_memory(marks, out):
-        moved[...] = marks.reshape(moved.shape)
+    yield (rows := moved.reshape(piece.bits.shape))
+    if not namespace(out).may_share_memory(rows, out):
+        moved[...] = rows.reshape(moved.shape)

@@ -26,7 +26,7 @@ from dtopk.core.quantiles import Quantiles, Shares
 from dtopk.core.ranks import Picked, Ranks, Threshold, has_nan
 from dtopk.local.backends import rank_backend_for
 from dtopk.local.narrowing import pick_in_pieces
-from dtopk.local.ranks import Piece, mark, pick, piece_of
+from dtopk.local.ranks import Piece, mark, mask, pick, piece_of
 from dtopk.reductions.base import Axes, Output, Reduction, Region, State
 from dtopk.reductions.narrowing import Narrowing, Settled
 from dtopk.reductions.ranking import fill_value_of
@@ -165,24 +165,27 @@ class Cut(Kth):
         """The mask of a chunk that has whole rows."""
         x = arrays[0]
         self.check_length((), math.prod(x.shape[axis] for axis in self.axes))
-        mask = empty_mask(x)
-        self.mark_joined([Operand(*arrays)], [mask])
-        return mask
+        out = empty_mask(x)
+        self.mark_joined([Operand(*arrays)], [out])
+        return out
 
     def mark_joined(self, operands: Sequence[Operand], masks: Sequence[Array]) -> None:
         """Writes the mask of each array in memory. If there are several, they make one row."""
         with on_device_of(operands[0].x):
             if not self.k:
-                for mask in masks:
-                    mask.fill(False)
+                for out in masks:
+                    out.fill(False)
                 return
             pieces = self._pieces(operands)
+            if len(pieces) == 1 and pieces[0].masked is None:
+                mask(pieces[0], self.by, self.ranks, self.axes, masks[0])
+                return
             bits, positions, counts, *_ = self._settle(pieces)
             assert positions is not None
             starts = accumulate((piece.n for piece in pieces), initial=0)
-            for operand, piece, mask, start in zip(operands, pieces, masks, starts, strict=False):
+            for operand, piece, out, start in zip(operands, pieces, masks, starts, strict=False):
                 cut = Picked(bits, positions - start if start else positions, counts)
-                mark(piece, self.by, cut, self._axes_of(operand, operands), mask)
+                mark(piece, self.by, cut, self._axes_of(operand, operands), out)
 
 
 @dataclass(frozen=True)

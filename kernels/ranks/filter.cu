@@ -2,9 +2,12 @@
 //
 // A thread keeps its finds in its own column of shared memory, which takes no atomic operation and
 // no branch. Its warp moves them to the list whenever a column might not hold another tile.
+// With MARKS it also marks the entries down to a guess at the cut, which `mend_marks` corrects.
 #include "ranks/line.cuh"
 
 constexpr u32 kTile = LOADS * kVector, kStep = THREADS * sizeof(Entry);
+
+struct alignas(kVector) Flags { unsigned char of[kVector]; };
 
 // One end of the bracket, which is open where the margin reaches past the sample.
 __device__ inline Entry end_of(const Line& line, int side, double offset, Entry open) {
@@ -50,12 +53,19 @@ RANK_KERNEL(filter, BLOCKS) {
       at += __popc(lanes);
     }
   };
-  line.for_each<LOADS>(
+  const Entry guess = Filtered{0, 0, 0, low, high}.guess();
+  Flags* const marks = MARKS ? reinterpret_cast<Flags*>(line.marks()) : nullptr;
+  Flags flags;
+  line.for_each<LOADS, MARKS>(
       member * THREADS + threadIdx.x, team * THREADS,
       [&](Key key, Position index) {
         const Entry entry = entry_of(key, index);
         SKIPS_NAN ? count_if_reaches(count, key, Key(params.least_key)) : void(++count);
         count_if_reaches(reached, entry, low);
+        if constexpr (MARKS) {
+          flags.of[index % kVector] = entry >= guess;
+          if (index % kVector == kVector - 1) marks[index / kVector] = flags;
+        }
         if (entry < low || entry > high) return;
         *static_cast<Entry*>(__cvta_shared_to_generic(next)) = entry;
         next += kStep;

@@ -55,6 +55,11 @@ struct Line {
     return !MASKED || mask[index * params.where_stride];
   }
 
+  __device__ unsigned char* marks() const {
+    const RankParams& p = params;
+    return p.marks + offset_of(p, number, p.marks_outer_stride, p.marks_inner_stride);
+  }
+
   // NaNs that do not count need not be made to tie.
   __device__ Key key(Key word) const {
     const Key raw = raw_key(params, word);
@@ -64,7 +69,8 @@ struct Line {
 
   // Calls `visit(key, index)` for this reader's share of the entries within the mask, with `Loads`
   // loads in flight. All readers call `pause()` together, after `Loads` loads at most.
-  template <int Loads, class Visit, class Pause>
+  // `Aligned` promises that the row consists of whole vectors.
+  template <int Loads, bool Aligned = false, class Visit, class Pause>
   __device__ void for_each(Position reader, Position readers, Visit visit, Pause pause) const {
     const Position n = params.n;
     if constexpr (STRIDED) {
@@ -77,8 +83,9 @@ struct Line {
           },
           pause);
     } else {
-      const Position head = smaller<Position>(-reinterpret_cast<u64>(data) / sizeof(Bits) % kVector, n);
-      const Position vectors = (n - head) / kVector, loose = n - vectors * kVector;
+      const Position to_boundary = -reinterpret_cast<u64>(data) / sizeof(Bits) % kVector;
+      const Position head = Aligned ? 0 : smaller(to_boundary, n), vectors = (n - head) / kVector;
+      const Position loose = Aligned ? 0 : n - vectors * kVector;
       const Vector* const body = reinterpret_cast<const Vector*>(data + head);
       for_each_load<Loads>(
           vectors, reader, readers, [&](Position i) { return body[i]; },

@@ -33,8 +33,7 @@ RANK_KERNEL(mark, 1) {
     cuts[j] = key_of(params, params.values[row + j]), ends[j] = clipped(params, position + 1);
   }
 
-  unsigned char* const marks =
-      params.marks + offset_of(params, row, params.marks_outer_stride, params.marks_inner_stride);
+  unsigned char* const marks = line.marks();
 #pragma unroll
   for (int i = 0; i < LOADS; ++i) {
     const Position index = first + i * kAlongThreads * kAlong;

@@ -9,7 +9,12 @@
 
 // What the filter found in one row, and the entries between which it listed. `reached` counts those
 // that are no worse than `low`.
-struct Filtered { u64 count, reached, listed; Entry low, high; };
+struct Filtered {
+  u64 count, reached, listed;
+  Entry low, high;
+
+  __device__ Entry guess() const { return low + (high - low) / 2; }
+};
 
 // The part of a list in which a rank was left for a later launch. A size of 0 means none.
 struct Part { u64 start, size, rank; };
@@ -61,16 +66,16 @@ struct RankParams : KernelParams {
 
   __device__ bool is_counted(Key key) const { return !SKIPS_NAN || key >= Key(least_key); }
 
-  __device__ double place(int number, i64 count, double offset) const {
+  __device__ double place(int number, Position count, double offset) const {
     return (double(count) - less) * places[number].share + offset - back;
   }
 
   // The rank of a row's result number `target`, if `count` entries count.
-  __device__ Position rank(int target, i64 count) const {
+  __device__ Position rank(int target, Position count) const {
     const int side = per_place == 2 && target % 2;
     const int number = PLACES == 1 ? 0 : per_place == 2 ? target / 2 : target;
-    const i64 lower = ::floor(place(number, count, places[number].offset));
-    return larger<i64>(smaller(lower + side, count - 1), 0);
+    const double lower = ::floor(place(number, count, places[number].offset));
+    return fmax(fmin(lower + side, count - 1.0), 0.0);
   }
 };
 

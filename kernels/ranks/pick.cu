@@ -10,7 +10,7 @@
 
 constexpr int kCrew = THREADS / ROWS, kCrewWarps = kCrew / kWarp;
 constexpr int kBins = kCrew * BINS_PER_THREAD;
-constexpr int kSpareBins = 16;
+constexpr int kPitch = kBins + 4;  // with a spare bin, and so that rows do not share their banks
 constexpr int kTargets = RESUMED ? 1 : 2 * PLACES;
 
 enum Stage : u32 { kSought, kWaiting, kFound };
@@ -80,12 +80,14 @@ struct Picker {
   }
 
  private:
-  // Dynamic shared memory has the bins, a team's offsets for them, the spare bins, and the lists.
-  __device__ Position* bins_of(int row) const { return dynamic_shared<Position>() + row * kBins; }
-  __device__ OwnBins& own_bins() const { return dynamic_shared<OwnBins>()[threadIdx.x]; }
+  // Dynamic shared memory has the bins, and then the lists or, in a team, the block's own offsets.
+  __device__ Position* bins_of(int row) const { return dynamic_shared<Position>() + row * kPitch; }
+  __device__ OwnBins& own_bins(int set = 0) const {
+    return reinterpret_cast<OwnBins*>(bins_of(set * ROWS + crew))[in_crew];
+  }
   __device__ Entry* list_of(int row) const {
     if constexpr (TEAMED) return params.lists + (group * ROWS + row) * params.list_room;
-    return reinterpret_cast<Entry*>(bins_of(ROWS) + kSpareBins) + row * Position(params.list_room);
+    return reinterpret_cast<Entry*>(bins_of(ROWS)) + row * Position(params.list_room);
   }
 
   template <class Visit> __device__ void pass(const Source& source, Visit visit) const {
@@ -98,9 +100,8 @@ struct Picker {
     const Binning binning = states[read].binning;
     const Entry low = states[read].range.low, width = states[read].range.high - low;
     Position* const bins = bins_of(read);
-    const u32 spare = bins_of(ROWS * (1 + TEAMED)) + read - bins;
     pass(source, [&](Entry entry) {
-      atomicAdd(&bins[entry - low <= width ? binning.of(entry) : spare], Position(1));
+      atomicAdd(&bins[entry - low <= width ? binning.of(entry) : kBins], Position(1));
     });
   }
 
@@ -294,7 +295,7 @@ struct Picker {
     for (int i = 0; i < BINS_PER_THREAD; ++i) {
       earlier.of[i] = counts.of[i] ? atomicAdd(team_sums() + i * THREADS, counts.of[i]) : 0;
     }
-    dynamic_shared<OwnBins>()[THREADS + threadIdx.x] = earlier;
+    own_bins(1) = earlier;
     wait_for_team(1);
 #pragma unroll
     for (int i = 0; i < BINS_PER_THREAD; ++i) counts.of[i] = __ldcg(team_sums() + i * THREADS);

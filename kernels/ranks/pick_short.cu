@@ -1,23 +1,12 @@
 // Finds the entries at given ranks of rows that a warp holds in its registers, ITEMS in each lane.
 //
 // The warp counts the keys that reach a pivot from a sorted sample, until a warp's worth are left
-// to sort. With ACROSS the rows lie side by side, and a block turns them in shared memory.
-#include "ranks/line.cuh"
+// to sort. For many ranks it rather SORTS the whole row. With ACROSS the rows lie side by side, and
+// a block turns them in shared memory. With MARKS it also writes the mask of its only rank.
+#include "ranks/network.cuh"
 
 using ItemFlags = Unsigned<ITEMS <= 32 ? 4 : 8>::Type;  // a bit for each item of a lane
-
-// A key from each lane, sorted so that lane 0 has the best.
-__device__ inline Key warp_sorted(Key key) {
-#pragma unroll
-  for (int run = 2; run <= kWarp; run *= 2) {
-#pragma unroll
-    for (int distance = run / 2; distance > 0; distance /= 2) {
-      const Key other = shuffle_xor(key, 2 * distance == run ? run - 1 : distance);
-      key = lane_id() & distance ? smaller(key, other) : larger(key, other);
-    }
-  }
-  return key;
-}
+constexpr int kPitch = ITEMS * kWarp + kWarp / kWarps;  // keeps a warp's stores in all banks
 
 // The keys of a rank and of the next one. `better` keys are greater than the first.
 struct Pair { Key first, second; u32 better; };
@@ -29,7 +18,7 @@ struct HeldRow {
   __device__ u32 reaching(Key bound) const {
     u32 count = 0;
 #pragma unroll
-    for (const Key key : keys) count_if_reaches(count, key, bound);
+    for (int i = 0; i < ITEMS; ++i) count_if_reaches(count, keys[i], bound);
     return count;
   }
 
@@ -37,14 +26,14 @@ struct HeldRow {
   __device__ Key any_within(Key low, Key high) const {
     Key found = 0;
 #pragma unroll
-    for (const Key key : keys) found = key - low <= high - low ? key : found;
+    for (int i = 0; i < ITEMS; ++i) found = keys[i] - low <= high - low ? keys[i] : found;
     return found;
   }
 
   __device__ Key best_below(Key bound) const {
     Key best = 0;
 #pragma unroll
-    for (const Key key : keys) best = key < bound ? larger(best, key) : best;
+    for (int i = 0; i < ITEMS; ++i) best = keys[i] < bound ? larger(best, keys[i]) : best;
     return warp_max(best);
   }
 
@@ -79,8 +68,8 @@ struct HeldRow {
       const u32 mine = to_low - over_high;
       Key* next = list + (warp_inclusive_sum(mine) - mine);
 #pragma unroll
-      for (const Key key : keys) {
-        if (key - low <= high - low) *next++ = key;
+      for (int i = 0; i < ITEMS; ++i) {
+        if (keys[i] - low <= high - low) *next++ = keys[i];
       }
       __syncwarp();
       const Key sorted = warp_sorted(lane_id() < reach - above ? list[lane_id()] : 0);
@@ -110,6 +99,16 @@ struct HeldRow {
     }
     return 0;
   }
+
+  // `marks` is at this lane's first item.
+  __device__ void mark(unsigned char* marks, u32 n, Key cut, u32 position) const {
+    const int last = int(position) - lane_id();
+#pragma unroll
+    for (int i = 0; i < ITEMS; ++i) {
+      if (i >= WHOLE && i * kWarp + lane_id() >= n) break;
+      marks[i * kWarp] = i * kWarp <= last ? keys[i] >= cut : keys[i] > cut;
+    }
+  }
 };
 
 // Reads the positions `first + i * kWarp`. The host has chosen ITEMS so that WHOLE always exist.
@@ -131,13 +130,12 @@ RANK_KERNEL(pick_short, BLOCKS) {
   const u64 first_row = u64(blockIdx.x) * kWarps, last_row = params.rows - 1;
   const Line line(params, smaller(first_row + warp_id(), last_row));
   const u32 n = params.n, drawn = drawn_index(n, kWarp, lane_id());
+  Key* const tile = dynamic_shared<Key>();
   HeldRow row;
   Key sample;
   if constexpr (ACROSS) {
-    constexpr int kPitch = ITEMS * kWarp + kWarp / kWarps;  // keeps a warp's stores in all banks
     const u32 column = threadIdx.x % kWarps, first = threadIdx.x / kWarps;
     read_keys(Line(params, smaller(first_row + column, last_row)), first, row.keys);
-    Key* const tile = dynamic_shared<Key>();
 #pragma unroll
     for (int i = 0; i < ITEMS; ++i) tile[column * kPitch + first + i * kWarp] = row.keys[i];
     __syncthreads();
@@ -164,6 +162,19 @@ RANK_KERNEL(pick_short, BLOCKS) {
     count = warp_sum(__popc(competing) + __popc(u64(competing) >> 32));
   }
   if (lane_id() == 0) params.counts[line.number] = count;
+#if SORTS
+  Key* const sorted = tile + warp_id() * kPitch;
+  sort_items<kWarp>(row.keys);
+  __syncwarp();
+#pragma unroll
+  for (int i = 0; i < ITEMS; ++i) sorted[i * kWarp + lane_id()] = row.keys[i];
+  __syncwarp();
+  for (int target = lane_id(); target < params.length; target += kWarp) {
+    const u32 rank = params.rank(target, count);
+    count ? line.write(target, sorted[rank % ITEMS * kWarp + rank / ITEMS]) : line.pad(target);
+  }
+  return;
+#endif
   sample = warp_sorted(sample);
 
   // Without positions, one search serves both ranks of a pair.
@@ -173,6 +184,7 @@ RANK_KERNEL(pick_short, BLOCKS) {
     const u32 own_rank = params.rank(own, count), rank = shuffle(own_rank, 0);
     const Pair pair = row.find(rank, low, to_low, reach, sample, lists[warp_id()]);
     const Position index = INDEXED ? row.position_of(pair.first, rank - pair.better, competing) : 0;
+    if constexpr (MARKS) row.mark(line.marks() + lane_id(), n, pair.first, index);
     if (lane_id() >= together) continue;
     const Entry entry = entry_of(own_rank == rank ? pair.first : pair.second, index);
     count ? line.write(own, entry) : line.pad(own);

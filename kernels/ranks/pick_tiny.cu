@@ -1,5 +1,5 @@
 // Finds the entries at given ranks of rows of at most ITEMS elements. A thread sorts a whole row.
-#include "ranks/line.cuh"
+#include "ranks/network.cuh"
 
 RANK_KERNEL(pick_tiny, 1) {
   const u64 number = thread_in_grid();
@@ -14,21 +14,7 @@ RANK_KERNEL(pick_tiny, 1) {
     entries[i] = counts ? entry_of(key, i) : 0;
     count += counts;
   }
-
-  // A bitonic network, best first.
-#pragma unroll
-  for (int run = 2; run <= ITEMS; run *= 2) {
-#pragma unroll
-    for (int distance = run / 2; distance > 0; distance /= 2) {
-#pragma unroll
-      for (int i = 0; i < ITEMS; ++i) {
-        const int other = i ^ (2 * distance == run ? run - 1 : distance);
-        if (other < i) continue;
-        const Entry first = entries[i], second = entries[other];
-        entries[i] = larger(first, second), entries[other] = smaller(first, second);
-      }
-    }
-  }
+  sort_items<1>(entries);
 
   params.counts[number] = count;
   for (int target = 0; target < params.length; ++target) {

@@ -15,7 +15,7 @@ from dtopk.core.ranks import NONE, Intervals, Picked, Ranks, empty_tally
 from dtopk.cpu import ranks as cpu
 from dtopk.gpu import nvrtc
 from dtopk.gpu import ranks as gpu
-from dtopk.gpu.ranks import launching, picking, tuning
+from dtopk.gpu.ranks import launching, tuning
 from dtopk.gpu.tuning import Device
 from tests.gpu.test_recipes import CARDS, compiled, static_shared_bytes
 from tests.strategies import GPU_DTYPES, PATTERNS, make
@@ -94,6 +94,9 @@ def sorted_out(bits, where, order, ranks):
     [
         (13, "f4", SEVERAL, {}, False, True),
         (701, "f4", SEVERAL, {}, False, False),
+        (201, "f4", SEVERAL, {}, False, True),
+        pytest.param(365, "i8", SEVERAL, {}, True, False, marks=slow),
+        pytest.param(64, "f2", SEVERAL, {}, False, False, marks=slow),
         (365, "i4", Ranks.kth(250), {}, True, True),
         pytest.param(701, "f4", SEVERAL, NARROW, False, False, marks=slow),
         pytest.param(2048, "u1", SEVERAL, {}, False, True, marks=slow),
@@ -132,7 +135,7 @@ def test_picking(backend, monkeypatch, n, dtype, ranks, changes, across, masked)
 
 @slow
 def test_more_places_than_one_launch_takes(backend):
-    x, q = make("normal", (3, 2000), "f4"), np.linspace(0, 1, picking.MOST_PLACES + 9)
+    x, q = make("normal", (3, 2000), "f4"), np.linspace(0, 1, launching.MOST_PLACES + 9)
     wanted = quantiles.Quantiles(tuple(q), "linear", True, order_for(x.dtype, largest=False))
     rows = backend.put(wanted.order.bits(x))[None]
     picked = backend.module.pick(rows, None, wanted.order, wanted.ranks())
@@ -160,6 +163,25 @@ def test_marking(backend, n, dtype, across, masked):
     within = np.ones(x.shape, bool) if where is None else where
     expected = (np.lexsort((~order.keys(bits), ~within)).argsort() < k) & within
     np.testing.assert_array_equal(backend.get(operands[2])[0], expected)
+
+
+@pytest.mark.parametrize(
+    ("n", "dtype", "changes"),
+    [
+        (701, "f4", {}),
+        pytest.param(9000, "f4", FILTER | {"sigmas": 1.0}, marks=slow),
+        pytest.param(9008, "i1", FILTER, marks=slow),
+        pytest.param(9001, "f8", FILTER, marks=slow),
+    ],
+)
+def test_masks_in_the_read_that_picks(backend, monkeypatch, n, dtype, changes):
+    monkeypatch.setattr(tuning, "TUNING", tuning.TUNING._replace(**changes))
+    x = mixed_rows(8, n, dtype)
+    order, out = order_for(x.dtype), backend.put(np.ones((1, *x.shape), bool))
+    for k in 1, n // 3, n:
+        backend.module.mask(backend.put(order.bits(x))[None], None, order, Ranks.kth(k), out)
+        expected = np.argsort(~order.keys(order.bits(x)), kind="stable").argsort() < k
+        np.testing.assert_array_equal(backend.get(out)[0], expected)
 
 
 @pytest.mark.parametrize(
@@ -251,15 +273,19 @@ def test_every_kernel_compiles_and_fits_shared_memory(monkeypatch, card, dtype):
         ((9, 20), MEDIAN),
         ((9, 1000), Ranks.kth(5)),
         ((1000, 64), MEDIAN),
+        ((9, 500), wanted.ranks()),
         ((1, 1 << 25), Ranks.kth(10**6)),
         ((1, 1 << 25), wanted.ranks(indexed=True)),
         ((2048, 1 << 14), wanted.ranks(indexed=True)),
         ((1 << 14, 2048), MEDIAN),
+        ((64, 1 << 19), MEDIAN),
     ]:
         rows = np.empty(shape, order.unsigned)[None]
         rows = rows.swapaxes(1, 2) if ranks is MEDIAN and shape[0] > 9 else rows
         picked = gpu.pick(rows, None, order, ranks)
     gpu.mark(rows, None, order, picked._replace(positions=picked.counts), np.empty_like(rows, bool))
+    long = np.empty((1, 1, 1 << 25), order.unsigned)
+    gpu.mask(long, None, order, Ranks.kth(10**6), np.empty(long.shape, bool))
     gpu.interpolate(picked, 0, wanted._replace(q=(0.5,)), False)
     intervals = Intervals(*[np.empty((1, 1), np.uint64)] * 5)
     gpu.tally(rows[:, :1], None, order, intervals, 0, empty_tally(rows, 1, 1, 65536))
@@ -268,4 +294,6 @@ def test_every_kernel_compiles_and_fits_shared_memory(monkeypatch, card, dtype):
     for kernel, shared_bytes in launches.items():
         cubin = compiled(nvrtc.source_of(kernel), card)
         needed = static_shared_bytes(cubin, kernel.function) + shared_bytes
+        if dict(kernel.macros).get("TEAMED"):  # whose blocks must all fit at once
+            needed *= dict(kernel.macros)["BLOCKS"]
         assert needed <= CARDS[card].shared_bytes, kernel

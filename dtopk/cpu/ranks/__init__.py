@@ -12,7 +12,7 @@ from dtopk.core.ranks import Intervals, Picked, Ranks, Tally
 from dtopk.cpu.loading import load
 from dtopk.cpu.ranks import sorting
 
-__all__ = ["interpolate", "mark", "pick", "tally"]
+__all__ = ["interpolate", "mark", "mask", "pick", "tally"]
 
 SORTED_N = 64  # NumPy sorts rows up to this long in vector registers, if no position is wanted
 
@@ -22,6 +22,10 @@ def pick(rows: Array, where: Array | None, order: Order, ranks: Ranks) -> Picked
     module = sorting if is_short or cpu.prefers_numpy(rows) else _compiled("picking")
     picked: Picked = module.pick(rows, where, order, ranks)
     return picked
+
+
+def mask(rows: Array, where: Array | None, order: Order, ranks: Ranks, out: Array) -> None:
+    mark(rows, where, order, pick(rows, where, order, ranks), out)
 
 
 def mark(rows: Array, where: Array | None, order: Order, cut: Picked, out: Array) -> None:

@@ -7,11 +7,11 @@ from dtopk.core.order import Order
 from dtopk.core.quantiles import METHODS, Quantiles
 from dtopk.core.ranks import Intervals, Picked, Ranks, Tally
 from dtopk.gpu.neighbors.params import address_of
-from dtopk.gpu.ranks.launching import Call
-from dtopk.gpu.ranks.picking import MOST_PLACES, batches, pick
+from dtopk.gpu.ranks.launching import MOST_PLACES, Call, moves_in_vectors
+from dtopk.gpu.ranks.picking import batches, pick, pick_and_mark
 from dtopk.gpu.recipe import WARP, ceil_div, clamp, power_above
 
-__all__ = ["interpolate", "mark", "pick", "tally"]
+__all__ = ["interpolate", "mark", "mask", "pick", "tally"]
 
 THREADS = 256
 TALLY_THREADS = 512
@@ -45,18 +45,20 @@ def interpolate(
     return values.view(quantiles.dtype), weights
 
 
+def mask(rows: Array, where: Array | None, order: Order, ranks: Ranks, out: Array) -> None:
+    cut, is_marked = pick_and_mark(rows, where, order, ranks, out)
+    if not is_marked:
+        mark(rows, where, order, cut, out)
+
+
 def mark(rows: Array, where: Array | None, order: Order, cut: Picked, out: Array) -> None:
     xp, call = namespace(rows), Call(rows, where, order, _ONE_ENTRY)
-    layout, (outer_stride, inner_stride, stride) = call.layout, out.strides
-    if rows.shape[1] == 1:
-        inner_stride = outer_stride  # as the common parameters count such rows
+    layout = call.layout
     call.set(values=xp.ascontiguousarray(cut.bits), indices=xp.ascontiguousarray(cut.positions))
-    call.set(marks=out, marks_outer_stride=outer_stride, marks_inner_stride=inner_stride)
-    call.set(marks_stride=stride)
-
+    call.set_marks(out)
     across = layout.side_by_side
     axis, width = 1 if across else 2, 16 // layout.key_bytes
-    if not all(_moves_in_vectors(array, axis, width) for array in (rows, out)):
+    if not all(moves_in_vectors(array, axis, width) for array in (rows, out)):
         width = 1
     loads = 4 if width > 1 and not across else 8
     needed = ceil_div(layout.rows, width) if across else ceil_div(layout.n, width * loads)
@@ -93,10 +95,3 @@ def tally(
     macros = {"THREADS": threads, "BLOCKS": 2, "ROWS": side, "SLOT_BITS": slot_bits}
     loads = 8 if layout.strided else min(layout.key_bytes, 4)
     call.launch("tally", groups * team, 8 << slot_bits, LOADS=loads, **macros)
-
-
-def _moves_in_vectors(array: Array, axis: int, width: int) -> bool:
-    """Whether every run of `width` elements along `axis` is contiguous, whole and aligned."""
-    steps = [array.strides[a] for a in range(3) if a != axis and array.shape[a] > 1]
-    aligned = not any(step % (width * array.itemsize) for step in (address_of(array), *steps))
-    return aligned and array.strides[axis] == array.itemsize and array.shape[axis] % width == 0

@@ -6,19 +6,22 @@ from functools import lru_cache
 from itertools import chain
 from typing import NamedTuple
 
-from dtopk.arrays import Array
+import numpy as np
+
+from dtopk.arrays import Array, namespace
 from dtopk.core.order import Order
 from dtopk.core.ranks import Ranks
 from dtopk.gpu import nvrtc, params, program
 from dtopk.gpu.neighbors.params import address_of
 from dtopk.gpu.nvrtc import Kernel
-from dtopk.gpu.recipe import Limits, Problem, RecipeBuilder, power_above
+from dtopk.gpu.recipe import Limits, Problem, RecipeBuilder, clamp, power_above
 from dtopk.gpu.tuning import TUNING, Device
 
 _OWN = nvrtc.fields_of("ranks/params.cuh", "RankParams : KernelParams")
 _FIELDS = [*params.POINTERS, *params.FIELDS, *_OWN]
 _OFFSETS = {name: 8 * number for number, name in enumerate(_FIELDS)}
 _INTEGER, _FLOAT = struct.Struct("q").pack_into, struct.Struct("d").pack_into
+MOST_PLACES = 128  # that one launch takes
 Macros = tuple[tuple[str, int], ...]
 
 
@@ -37,6 +40,13 @@ class Layout(NamedTuple):
     macros: Macros
     packed: bytes
 
+    def resident(self, resident_threads: int, threads: int, shared_bytes: int) -> int:
+        """How many blocks a multiprocessor can surely hold at once, up to so many threads."""
+        device = self.device
+        by_threads = min(resident_threads, device.threads_per_multiprocessor) // threads
+        most = 32 if device.threads_per_multiprocessor >= 2048 else 16
+        return clamp(min(by_threads, device.shared_bytes // (shared_bytes + 1024)), 1, most)
+
 
 class Call:
     """Launches on one set of rows. Fields keep their values from one launch to the next."""
@@ -46,6 +56,7 @@ class Call:
         self.layout = _layout(rows.shape, rows.strides, where_strides, order, ranks, describe())
         self._packed = bytearray(self.layout.packed)
         self._arrays: list[Array] = []  # which must outlive the launches that use them
+        self.xp, self.ranks = namespace(rows), ranks
         self.set(input=rows, where=where)
 
     def set(self, **fields: Array | int | float | None) -> None:
@@ -58,12 +69,31 @@ class Call:
                 self._arrays.append(value)
                 _INTEGER(self._packed, _OFFSETS[name], address_of(value))
 
+    def reserve(self, **sizes: int) -> None:
+        """Sets fields to so many bytes of new memory each."""
+        self.set(**{name: self.xp.empty(size, np.uint8) for name, size in sizes.items()})
+
+    def set_marks(self, marks: Array) -> None:
+        """`marks` has the shape of the rows."""
+        outer, inner, along = marks.strides
+        inner = outer if marks.shape[1] == 1 else inner  # as the common parameters count such rows
+        self.set(
+            marks=marks, marks_outer_stride=outer, marks_inner_stride=inner, marks_stride=along
+        )
+
     def launch(
         self, name: str, blocks: int, shared_bytes: int = 0, together: int = False, **macros: int
     ) -> None:
         """`together` makes all blocks run at the same time."""
         kernel = Kernel(f"ranks/{name}", (*macros.items(), *self.layout.macros))
         launch(kernel, blocks, shared_bytes, bytes(self._packed), bool(together))
+
+
+def moves_in_vectors(array: Array, axis: int, width: int) -> bool:
+    """Whether every run of `width` elements along `axis` is contiguous, whole and aligned."""
+    steps = [array.strides[a] for a in range(3) if a != axis and array.shape[a] > 1]
+    aligned = not any(step % (width * array.itemsize) for step in (address_of(array), *steps))
+    return aligned and array.strides[axis] == array.itemsize and array.shape[axis] % width == 0
 
 
 def describe() -> Device:

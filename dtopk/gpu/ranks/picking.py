@@ -7,43 +7,22 @@ import numpy as np
 from dtopk.arrays import Array, namespace
 from dtopk.core.order import Order
 from dtopk.core.ranks import Picked, Ranks
-from dtopk.gpu.neighbors.params import address_of
 from dtopk.gpu.ranks import tuning
-from dtopk.gpu.ranks.launching import Call, Layout
-from dtopk.gpu.recipe import MOST_THREADS, WARP, ceil_div, clamp, power_above, power_below, round_up
+from dtopk.gpu.ranks.blocks import in_blocks
+from dtopk.gpu.ranks.launching import MOST_PLACES, Call, moves_in_vectors
+from dtopk.gpu.recipe import WARP, ceil_div, clamp, power_above, power_below, round_up
 
-MOST_PLACES = 128  # that one launch takes
-TARGET_BYTES = 128  # a bound on what `pick.cu` keeps for each rank in shared memory
-SPARE_BYTES = 128  # and on its spare bins
-PART_BYTES, FILTERED_BYTES = 24, 64  # bounds on the records of `params.cuh`
+FILTERED_BYTES = 64  # a bound on that record of `params.cuh`
+MOST_SORTED_BYTES = 128  # of a lane's keys, beyond which the sorting network runs out of registers
 
 
 def pick(rows: Array, where: Array | None, order: Order, ranks: Ranks) -> Picked:
-    xp, batch = namespace(rows), rows.shape[:2]
-    if len(ranks.shares) > MOST_PLACES:
-        bits, places, counts = zip(
-            *(pick(rows, where, order, r) for r in batches(ranks)), strict=True
-        )
-        joined = xp.concatenate(places, -1) if ranks.indexed else None
-        return Picked(xp.concatenate(bits, -1), joined, counts[0])
-
-    shape = (*batch, ranks.length)
-    positions = xp.empty(shape, np.int64) if ranks.indexed else None
-    picked = Picked(xp.empty(shape, order.unsigned), positions, xp.empty(batch, np.int64))
-    call, tuned = Call(rows, where, order, ranks), tuning.TUNING
-    call.set(values=picked.bits, indices=positions, counts=picked.counts)
-    n = call.layout.n
-    if n <= tuned.tiny_n:
-        call.launch("pick_tiny", ceil_div(call.layout.rows, 128), THREADS=128, ITEMS=power_above(n))
-        return picked
-    if n <= tuned.short_bytes // max(call.layout.key_bytes, 4) and _in_warps(call):
-        return picked
-    is_long = n >= tuned.filtered_n and rows.nbytes >= tuned.filtered_bytes
-    filtered = is_long and len(ranks.shares) == 1 and not call.layout.strided
-    if filtered:
-        n = _filter(call, rows, where, order, ranks)
-    _select(call, rows, n, ranks.length, filtered)
-    return picked
+    if len(ranks.shares) <= MOST_PLACES:
+        return pick_and_mark(rows, where, order, ranks, None)[0]
+    xp, parts = namespace(rows), [pick(rows, where, order, some) for some in batches(ranks)]
+    bits, positions, counts = zip(*parts, strict=True)
+    joined = xp.concatenate(positions, -1) if ranks.indexed else None
+    return Picked(xp.concatenate(bits, -1), joined, counts[0])
 
 
 def batches(ranks: Ranks) -> list[Ranks]:
@@ -51,40 +30,75 @@ def batches(ranks: Ranks) -> list[Ranks]:
     return [ranks._replace(shares=ranks.shares[cut], offsets=ranks.offsets[cut]) for cut in cuts]
 
 
-def _in_warps(call: Call) -> bool:
-    """Launches a warp for each row, unless rows that lie side by side have no room to be turned."""
+def pick_and_mark(
+    rows: Array, where: Array | None, order: Order, ranks: Ranks, marks: Array | None
+) -> tuple[Picked, bool]:
+    """Also says whether the kernels could write the `marks` of a single rank on their way."""
+    call, tuned = Call(rows, where, order, ranks), tuning.TUNING
+    xp, layout, shape = call.xp, call.layout, (*rows.shape[:2], ranks.length)
+    positions = xp.empty(shape, np.int64) if ranks.indexed else None
+    picked = Picked(xp.empty(shape, order.unsigned), positions, xp.empty(shape[:2], np.int64))
+    call.set(values=picked.bits, indices=positions, counts=picked.counts)
+    marking = marks is not None and marks.strides[2] == 1 and where is None and not layout.strided
+    if marking:
+        call.set_marks(marks)
+
+    if layout.n <= tuned.tiny_n:
+        items = power_above(layout.n)
+        call.launch("pick_tiny", ceil_div(layout.rows, 128), THREADS=128, ITEMS=items)
+        return picked, False
+    if layout.n <= tuned.short_bytes // max(layout.key_bytes, 4) and _in_warps(call, marking):
+        return picked, marking
+    is_long = layout.n >= tuned.filtered_n and rows.nbytes >= tuned.filtered_bytes
+    if not is_long or len(ranks.shares) > 1 or layout.strided:
+        in_blocks(call, layout.n, filtered=False)
+        return picked, False
+
+    marking = marking and all(moves_in_vectors(a, 2, 16 // layout.key_bytes) for a in (rows, marks))
+    listed = _bracket(call, order, where is not None)
+    team = _filter(call, marking)
+    in_blocks(call, listed, filtered=True)
+    if marking:
+        call.set(team=team)
+        switches = {"FILTERED": True, "RESUMED": False}
+        call.launch("mend_marks", layout.rows * team, THREADS=256, LOADS=4, **switches)
+    return picked, marking
+
+
+def _in_warps(call: Call, marking: bool) -> bool:
+    """Launches a warp for each row, unless its block would need too much shared memory."""
     layout, tuned = call.layout, tuning.TUNING
-    needed = ceil_div(layout.n, WARP)
-    step = max(power_below(needed) // 4, 2)  # so that few lengths need a kernel of their own
-    items, key_bytes = round_up(needed, step), max(layout.key_bytes, 4)
+    needed, key_bytes = ceil_div(layout.n, WARP), max(layout.key_bytes, 4)
+    sorts = len(call.ranks.shares) >= tuned.sorted_places + power_above(needed) // 16
+    sorts &= not call.ranks.indexed and needed * key_bytes <= MOST_SORTED_BYTES
+    if len(call.ranks.shares) > 2 * tuned.sorted_places and not (sorts or call.ranks.indexed):
+        return False  # a block's passes serve all places at once
+    # Few lengths need a kernel of their own.
+    step = power_above(needed) // 2 if sorts else max(power_below(needed) // 4, 2)
+    items = round_up(needed, step)
     across = layout.side_by_side and layout.inner >= tuned.short_across // 2
     threads = WARP * (tuned.short_across if across else tuned.short_along)
-    shared_bytes = across * (threads * items + WARP) * key_bytes
+    shared_bytes = (across or sorts) * (threads * items + WARP) * key_bytes
     if shared_bytes + threads * key_bytes > layout.device.shared_bytes:
         return False
-    registers = round_up(items * key_bytes // 4 + tuned.short_registers, 8)
-    blocks = _resident(layout, 65536 // registers, threads, shared_bytes)
-    whole = items if layout.n == items * WARP else items - step
-    macros = {
-        "THREADS": threads,
-        "BLOCKS": blocks,
-        "ITEMS": items,
-        "WHOLE": whole,
-        "ACROSS": across,
-    }
-    call.launch("pick_short", ceil_div(layout.rows * WARP, threads), shared_bytes, **macros)
+    registers = round_up(items * key_bytes // 4 * (1 + sorts) + tuned.short_registers, 8)
+    macros = {"THREADS": threads, "ITEMS": items, "ACROSS": across, "SORTS": sorts}
+    macros["BLOCKS"] = layout.resident(65536 // registers, threads, shared_bytes)
+    macros["WHOLE"] = items if layout.n == items * WARP else items - step
+    blocks = ceil_div(layout.rows * WARP, threads)
+    call.launch("pick_short", blocks, shared_bytes, MARKS=marking, **macros)
     return True
 
 
-def _filter(call: Call, rows: Array, where: Array | None, order: Order, ranks: Ranks) -> int:
-    """Lists what lies between two entries of a sample, and returns about how much that is."""
-    xp, layout, tuned = namespace(rows), call.layout, tuning.TUNING
+def _bracket(call: Call, order: Order, masked: bool) -> int:
+    """Picks two entries of a sample of each row, and returns about how many lie between them."""
+    xp, layout, ranks, tuned = call.xp, call.layout, call.ranks, tuning.TUNING
     n, threads = layout.n, tuned.filter_threads
     draws = clamp(power_below(tuned.draws_scale * n ** (2 / 3)), threads, tuned.most_draws)
     sample = xp.empty((1, layout.rows, draws), order.unsigned)
-    sample_where = None if where is None else xp.empty(sample.shape, bool)
+    sample_where = xp.empty(sample.shape, bool) if masked else None
     call.set(draws=draws, sample=sample, sample_where=sample_where)
-    call.set(filtered=xp.empty(layout.rows * FILTERED_BYTES, np.uint8))
+    call.reserve(filtered=layout.rows * FILTERED_BYTES)
     call.launch("draw", layout.rows * draws // threads, THREADS=threads)
 
     # How many draws rank before a place is binomial. The second term covers a rare place.
@@ -99,98 +113,23 @@ def _filter(call: Call, rows: Array, where: Array | None, order: Order, ranks: R
 
     between = 2 * margin + 2
     room = min(int((between + 5 * math.sqrt(between)) / draws * n), n)
-    call.set(
-        bracket_room=room, bracketed=xp.empty(layout.rows * room * layout.entry_bytes, np.uint8)
-    )
-    slots = tuned.filter_slots
-    threads = min(
-        threads, power_below(layout.device.shared_bytes // 2 // slots // layout.entry_bytes)
-    )
-    shared_bytes = threads * slots * layout.entry_bytes
-    blocks = _resident(layout, 1536, threads, shared_bytes)
-    # One wave of blocks is quickest, unless the rows divide it unevenly.
-    wave = blocks * layout.device.multiprocessors
-    wanted = (1 if wave % layout.rows <= wave // 16 else tuned.filter_waves) * wave // layout.rows
-    team = clamp(wanted, 1, ceil_div(n * layout.key_bytes, tuned.share_bytes))
-    call.set(team=team)
-    macros = {
-        "THREADS": threads,
-        "BLOCKS": blocks,
-        "LOADS": min(layout.key_bytes, 4),
-        "SLOTS": slots,
-    }
-    call.launch("filter", layout.rows * team, shared_bytes, **macros)
+    call.set(bracket_room=room)
+    call.reserve(bracketed=layout.rows * room * layout.entry_bytes)
     return max(int(between / draws * n), 1)
 
 
-def _select(call: Call, like: Array, n: int, length: int, filtered: bool) -> None:
-    """Launches `pick` for about `n` entries a row."""
-    xp, layout, tuned = namespace(like), call.layout, tuning.TUNING
-    device, entry_bytes = layout.device, layout.entry_bytes
-    side, most_threads, items = 1, tuned.threads, tuned.items
-    if layout.side_by_side:
-        side = min(tuned.across_bytes // layout.key_bytes, power_above(layout.inner), 16)
-        side = min(side, MOST_PLACES // power_above(ceil_div(length, 2)))
-        most_threads, items = max(tuned.across_threads, side * WARP), tuned.across_items
-    groups = ceil_div(layout.rows, side)
-    if groups < device.multiprocessors and n * side * groups <= tuned.small_elements:
-        most_threads, items = MOST_THREADS, items // 8
-    elif length > 2:
-        items //= 2  # which gives more bins
-    crew = clamp(power_below(n / items), WARP, max(most_threads // side, WARP))
-    threads = crew * side
-    static_bytes = (
-        side * (2 * power_above(ceil_div(length, 2)) + 1) + threads // WARP
-    ) * TARGET_BYTES
-    per_thread = 16 if n > tuned.fine_n * crew // WARP and device.shared_bytes > 1 << 17 else 8
-    bin_bytes = threads * per_thread * layout.position_bytes
-    macros = {"THREADS": threads, "ROWS": side, "BINS_PER_THREAD": per_thread, "RESUMED": False}
-    macros |= {"FILTERED": filtered, "DRAWS": clamp(power_below(n / crew / 16), 1, 4)}
-    macros["LOADS"] = 8 if layout.strided else 2 if layout.key_bytes < 4 or n <= 8 * crew else 4
-
-    blocks = _resident(layout, tuned.residents, threads, 2 * bin_bytes + static_bytes)
-    shares = n * side * (entry_bytes if filtered else layout.key_bytes) // tuned.share_bytes
-    team = max(min(blocks * device.multiprocessors // groups, shares), 1)
-    if team < 4 and n * side <= tuned.block_n:
-        room = _list_room(
-            layout, n if length > 2 else n // 4, side, threads, bin_bytes + static_bytes
-        )
-        shared_bytes = bin_bytes + SPARE_BYTES + side * room * entry_bytes
-        blocks = _resident(layout, tuned.residents, threads, shared_bytes + static_bytes)
-        call.set(list_room=room)
-        macros |= {"BLOCKS": blocks, "TEAMED": False}
-        call.launch("pick", min(groups, 1 << 20), shared_bytes, **macros)
-        return
-
-    slots, room = groups * side, round_up(min(n // 32 + 65536, 2 * n), 16)
-    sums = 2 * groups * bin_bytes
-    counters = xp.zeros(sums + groups * layout.position_bytes, np.uint8)
-    call.set(team=team, list_room=room, sums=counters, arrivals=address_of(counters) + sums)
-    call.set(extremes=xp.empty(2 * slots * length * team, np.uint64))
-    call.set(lists=xp.empty(slots * room * entry_bytes, np.uint8))
-    call.set(parts=xp.empty(slots * length * PART_BYTES, np.uint8))
-    macros |= {"BLOCKS": blocks, "TEAMED": True}
-    call.launch("pick", groups * team, 2 * bin_bytes + SPARE_BYTES, together=team > 1, **macros)
-
-    threads = tuned.threads
-    bin_bytes = threads * 8 * layout.position_bytes
-    room = _list_room(layout, 16 * threads, 1, threads, bin_bytes + 4096)
-    call.set(list_room=room)
-    macros |= {"THREADS": threads, "ROWS": 1, "BINS_PER_THREAD": 8, "DRAWS": 1, "BLOCKS": 1}
-    macros |= {"TEAMED": False, "FILTERED": False, "RESUMED": True}
-    shared_bytes = bin_bytes + SPARE_BYTES + room * entry_bytes
-    call.launch("pick", layout.rows * length, shared_bytes, **macros)
-
-
-def _list_room(layout: Layout, n: int, side: int, threads: int, other_bytes: int) -> int:
-    """How many entries of a row a block can list, without crowding out other blocks."""
-    allowed = layout.device.shared_bytes * threads // tuning.TUNING.residents - other_bytes - 2048
-    return max(min(n // 2, allowed // side // layout.entry_bytes) // 16 * 16, 64)
-
-
-def _resident(layout: Layout, resident_threads: int, threads: int, shared_bytes: int) -> int:
-    """How many blocks a multiprocessor can surely hold at once, up to so many threads."""
-    device = layout.device
-    by_threads = min(resident_threads, device.threads_per_multiprocessor) // threads
-    most = 32 if device.threads_per_multiprocessor >= 2048 else 16
-    return clamp(min(by_threads, device.shared_bytes // (shared_bytes + 1024)), 1, most)
+def _filter(call: Call, marking: bool) -> int:
+    """Lists what lies in the brackets, and returns how many blocks shared each row."""
+    layout, tuned = call.layout, tuning.TUNING
+    column_bytes = tuned.filter_slots * layout.entry_bytes
+    threads = min(tuned.filter_threads, power_below(layout.device.shared_bytes / 2 / column_bytes))
+    blocks = layout.resident(1536, threads, threads * column_bytes)
+    # One wave of blocks is quickest, unless the rows divide it unevenly.
+    wave = blocks * layout.device.multiprocessors
+    wanted = (1 if wave % layout.rows <= wave // 16 else tuned.filter_waves) * wave // layout.rows
+    team = clamp(wanted, 1, ceil_div(layout.n * layout.key_bytes, tuned.share_bytes))
+    call.set(team=team)
+    macros = {"THREADS": threads, "BLOCKS": blocks, "SLOTS": tuned.filter_slots, "MARKS": marking}
+    loads = min(layout.key_bytes, 4)
+    call.launch("filter", layout.rows * team, threads * column_bytes, LOADS=loads, **macros)
+    return team

@@ -11,6 +11,7 @@ class RankTuning(NamedTuple):
     short_along: int = 4
     short_across: int = 16
     short_registers: int = 32  # of each thread, besides those for its keys
+    sorted_places: int = 3  # it sorts its row for so many, and one more for each 16 items
 
     # A block takes a row, or several that lie side by side.
     threads: int = 512  # at most, for one row
