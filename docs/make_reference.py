@@ -13,6 +13,7 @@ PAGE = Path(__file__).with_name("reference.md")
 MARK = "<!-- make_reference.py writes the rest from the docstrings. -->"
 CALLS = "topk topk_logprobs approx_topk group_topk merge take_along_axis TopK knn Index SelectK"
 OTHERS = "RunningTopK top_rows kth topk_mask quantile read_array connect patch_dask patch_torch"
+USUAL_ERRORS = ("TypeError", "ValueError")  # which the page's rules explain once
 
 
 def public():
@@ -48,10 +49,12 @@ def paragraph(text):
     body = textwrap.dedent(body)
     entries = [" ".join(entry.split()).split(": ", 1) for entry in re.split(r"\n(?=\S)", body)]
     if heading == "Args":
-        rows = (f"| `{name.replace(', ', '`, `')}` | {meaning} |" for name, meaning in entries)
-        return "\n".join(["| Argument | Meaning |", "|---|---|", *rows])
+        return "\n".join(
+            f"- `{name.replace(', ', '`, `')}`: {meaning}" for name, meaning in entries
+        )
     if heading == "Raises":
-        return "\n".join(f"- **Raises** `{error}`: {cause}" for error, cause in entries)
+        unusual = (entry for entry in entries if entry[0] not in USUAL_ERRORS)
+        return "\n\n".join(f"**Raises** `{error}`: {cause}" for error, cause in unusual)
     if heading == "Returns":
         return f"**Returns:** {body}"
     return f"```pycon\n{body}\n```" if heading == "Example" else text
@@ -66,7 +69,7 @@ def page():
                 f"`{name.removesuffix('.__call__')}{arguments}`".replace("`SelectK(", "`plan(")
             )
         parts += map(paragraph, inspect.getdoc(thing).split("\n\n"))
-    return "\n\n".join(parts) + "\n"
+    return "\n\n".join(filter(None, parts)) + "\n"
 
 
 if __name__ == "__main__":

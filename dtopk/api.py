@@ -31,33 +31,26 @@ def topk(
     by_magnitude: bool = False,
     index_dtype: Any = "int64",
 ) -> TopK:
-    """The `k` best entries along `axis`, best first. Equal values go to the lower index.
+    """Returns the `k` best entries along `axis`, best first, and their indices.
 
     Args:
-        x: A NumPy, CuPy, Dask, PyTorch or JAX array. The result is of its kind, on its device.
-            A SciPy or CuPy sparse array is ranked by its stored entries, and the result is dense.
-        k: How many entries to keep, from 0 to the length of the axis.
-        axis: One axis, or a tuple or None for several. Those become one last axis, and the
-            indices count through them in C order.
+        x: A NumPy, CuPy, Dask, PyTorch, JAX or sparse array.
+        k: How many entries to keep. It may exceed the row's length only with `lengths`, `starts`,
+            `where` or a sparse `x`. Short rows then end in padding, with index -1.
+        axis: One axis, a tuple of axes, or None for all. Several axes are flattened in C order into
+            one last axis.
         largest: False selects the smallest entries.
         sorted: False allows any order, which can be faster.
-        nan: Where NaN and NaT rank: "last" in either direction, "largest" above infinity, or
-            "total" for XLA's order by sign and payload.
-        split_every: How many partial results one Dask task merges. It never changes the answer.
-            The default is `dtopk.split-every` in Dask's config.
-        lengths: Integers that broadcast to the shape of `x` without `axis`. Only positions from
-            `starts` up to `starts + lengths` compete, clipped to the row.
-        starts: Integers like `lengths`, by default 0.
-        where: Bools that broadcast to `x`. Only its true entries compete, and not missing ones.
-            A row whose length or start is missing has no competitors.
-        by_magnitude: True ranks by absolute value. The values keep their signs, x and -x tie, and
-            the least integer of a dtype is the greatest in magnitude. Dates are refused.
-        index_dtype: "int64" or "int32". The latter is refused for rows of more than 2^31 entries.
-
-    Returns:
-        `values`, and their `indices` in `x`. With `lengths`, `starts`, `where` or a sparse `x`,
-        `k` may exceed the axis, and a row with too few competitors ends in padding: index -1, and
-        NaN, NaT or the dtype's worst value.
+        nan: Where NaN and NaT rank: "last", "largest", or "total" for XLA's order.
+        split_every: How many partial results one Dask task merges. The default is
+            `dtopk.split-every` in Dask's config.
+        lengths, starts: Integers that broadcast to the shape of `x` without `axis`. Only positions
+            from `starts` (by default 0) up to `starts + lengths` are ranked, clipped to the row. A
+            missing length or start makes its row empty.
+        where: Bools that broadcast to `x`. Entries are ignored where it is false or missing.
+        by_magnitude: True ranks by absolute value and keeps the signs. A signed dtype's minimum has
+            the greatest magnitude. Dates are refused.
+        index_dtype: "int64", or "int32" for rows of up to 2^31 entries.
 
     Raises:
         TypeError: A dtype cannot be ranked, or an argument is of the wrong type.
@@ -83,21 +76,18 @@ def topk_logprobs(
     temperature: float = 1.0,
     index_dtype: Any = "int64",
 ) -> TopK:
-    """The `k` most probable entries of a softmax along `axis`, with their log-probabilities.
-
-    The softmax is normalised while the winners are selected, and is never stored.
+    """Returns the indices of `topk(logits, k)`, and `log_softmax(logits / temperature)` at them.
 
     Args:
-        logits: A dense array of floats, of any kind that `topk` takes. `-inf` is an ordinary logit.
-            A row that holds NaN or `+inf`, or only `-inf`, gives NaN values.
-        temperature: Divides the logits. It must be between 1e-30 and 1e30.
+        logits: A dense float array. `-inf` is allowed. A row with NaN or `+inf`, or with only
+            `-inf`, gives NaN values.
+        temperature: A number between 1e-30 and 1e30.
 
-    The other arguments are those of `topk`.
+    The other arguments are as in `topk`.
 
     Returns:
-        The `indices` of `topk(logits, k)`, and the `values` of `log_softmax(logits / temperature)`
-        there, in float32, or in float64 for float64. The values can differ between devices and
-        chunkings, but stay within 2e-6 of float64's, absolutely or relatively.
+        Values in float32, or in float64 for float64 logits. They can vary with the device and
+        chunking, but are within 2e-6, absolute or relative, of a float64 calculation.
 
     Raises:
         TypeError: The logits are sparse or are not floats, or an argument is of the wrong type.
@@ -125,20 +115,16 @@ def approx_topk(
     seed: int = 0,
     split_every: int | None = None,
 ) -> TopK:
-    """Approximate top-k as in XLA: each row is dealt into windows, and each keeps its best entry.
+    """Divides each row of a dense array into windows, as XLA does, and keeps the best of each.
 
     Args:
-        recall_target: The share of the true top k to find, as a mean over seeds, in (0, 1].
+        recall_target: The fraction of the true top k to find, averaged over seeds, in (0, 1].
         aggregate_to_topk: True returns the best `k` of the windows' entries, sorted. False returns
-            them all, in window order, with index -1 for an empty window.
-        reduction_input_size_override: Says that `x` is one shard of a row of this length, and gets
-            only its share of the windows. The target then assumes evenly spread winners.
-        seed: Chooses how positions are dealt into windows, from 0 to 2^64 - 1.
+            one entry for each window, with index -1 if it is empty.
+        reduction_input_size_override: The length of the whole row, if `x` is one shard of it.
+        seed: Chooses how positions are assigned to windows, from 0 to 2^64 - 1.
 
-    The other arguments are those of `topk`.
-
-    Returns:
-        `values`, and their `indices` in `x`.
+    The other arguments are as in `topk`.
 
     Raises:
         TypeError: A dtype cannot be ranked, `x` is sparse, or an argument is of the wrong type.
@@ -162,19 +148,14 @@ def merge(
     largest: bool = True,
     nan: str = "last",
 ) -> TopK:
-    """The `k` best entries of `(values, indices)` pairs from disjoint parts of the same rows.
-
-    The parts may come in any order, unsorted, and differ in length. Entries with index -1 are
-    padding: they rank last, and fill the result where too few real entries remain. Other indices
-    must be from 0 to 2^62, which only the CPU checks.
+    """Combines results from disjoint parts of the same rows into their `k` best entries.
 
     Args:
-        offsets: Where each part starts in the row. Without it, the indices are already global.
+        parts: `(values, indices)` pairs, in any order and of any length, sorted or not. Indices
+            must be from 0 to 2^62, or -1 for padding. Only the CPU validates them.
+        offsets: Where each part starts in the row. Omit it if the indices are already global.
 
-    The other arguments are those of `topk`.
-
-    Returns:
-        `values` and `indices`, best first, with `k` entries along `axis`.
+    The other arguments are as in `topk`. If there are too few entries, the result ends in padding.
 
     Raises:
         TypeError: A part is not a pair, or the parts differ in dtype or device.

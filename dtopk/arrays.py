@@ -26,7 +26,7 @@ _CLASSES = (
 
 
 class TopK(NamedTuple):
-    """The winners of each row, and their positions in it."""
+    """A named tuple of the selected values and their positions in the row."""
 
     values: Array
     indices: Array

@@ -24,29 +24,26 @@ def group_topk(
     nan: str = "last",
     split_every: int | None = None,
 ) -> TopK:
-    """The `k` best entries of each group along `axis`. Equal values go to the lower index.
+    """Returns the `k` best entries of each group along one axis.
 
     Args:
-        x: Any array that `topk` takes.
-        k: How many entries to keep of each group.
-        groups: The group of each position along `axis`, as 1-D integers in any order. A negative
-            or missing one is in no group.
-        axis: One axis.
-        offsets: In place of `groups`, the ascending `num_groups + 1` bounds of consecutive groups.
-        num_groups: By default the greatest group plus one. It is required where `groups` is a Dask
-            array, and saves a wait where that is on a GPU.
+        groups: The group number of each position, as 1-D integers. Positions with a negative or
+            missing number are ignored.
+        offsets: In place of `groups`, the `num_groups + 1` ascending bounds of consecutive groups.
+        num_groups: By default, the greatest group number plus one. It is required if `groups` is a
+            Dask array, and avoids synchronising if `groups` is on a GPU.
 
-    The other arguments are those of `topk`.
+    The other arguments are as in `topk`. On a GPU, groups and offsets are not validated: groups out
+    of range are ignored, and offsets are clipped.
 
     Returns:
-        `values` and `indices`, in which two axes `(num_groups, k)` replace `axis`. The indices are
-        positions along `axis`. A group with fewer than `k` entries ends in padding.
+        `values` and `indices`, in which `(num_groups, k)` replaces `axis`. The indices are
+        positions along `axis`. Short groups end in padding.
 
     Raises:
         TypeError: Both or neither of `groups` and `offsets` are given, or they are not integers.
-        ValueError: Their shape is wrong, a group is not below `num_groups`, or the offsets fall or
-            leave the row. On a GPU these are not checked: such a group is ignored, and offsets
-            are clipped.
+        ValueError: Their shape is wrong, a group is not below `num_groups`, or the offsets decrease
+            or lie outside the row.
 
     Example:
         >>> import dtopk

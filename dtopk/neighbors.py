@@ -30,25 +30,26 @@ def knn(
     exclude: Any = None,
     where: Any = None,
 ) -> TopK:
-    """The `k` rows of `base` nearest to each row of `queries`, best first, by exhaustive search.
+    """Finds the `k` nearest rows of `base` for each query, by exhaustive search.
 
-    Rows rank by their score in float64, and ties go to the lower row, on any device and in any
-    chunks. A vector with a NaN or a masked entry scores NaN, and ranks last.
+    Rows rank by their float64 score, so integers that float64 would round are refused. A vector
+    with a NaN or a masked entry scores NaN and ranks last.
 
     Args:
-        queries: Vectors, one a row. The result is of their kind, and lazy if any input is.
-        base: The vectors to search, of the same width and on the same device.
-        k: How many to find. With `exclude` or `where` it may exceed the number of rows.
-        metric: "l2" for the Euclidean distance, "ip" for the inner product, or "cosine" for the
-            cosine similarity, which is 0 for a zero vector.
-        exclude_self: Leaves row i of `base` out of the answer for query i.
-        exclude: The rows that each query must not find: the stored entries of a sparse matrix of
-            queries x base, or integers of shape (queries, m), padded with -1.
-        where: A bool for each row of `base`. Only the true ones can be found.
+        queries, base: Real vectors, one in each row, on the same device. Tables must have their
+            columns in the same order.
+        k: How many rows to find. With `exclude` or `where`, it may exceed the size of `base`.
+        metric: "l2" for Euclidean distance, "ip" for inner product, or "cosine" for cosine
+            similarity, which is 0 for a zero vector.
+        exclude_self: Leaves out row i for query i. Other copies of that vector remain.
+        exclude: The rows to leave out for each query. Pass a sparse matrix of shape (queries,
+            base), whose stored entries count, or integers of shape (queries, m) padded with -1.
+        where: A bool for each row of `base`. Rows are left out where it is false or missing.
 
     Returns:
-        The scores and the rows, each of shape (queries, k). Scores are float64 if either input
-        needs that, and otherwise float32. A query left with fewer than `k` rows ends in NaN and -1.
+        Scores and row numbers, each of shape (queries, k). They have the array type of `queries`,
+        and are lazy if any input is. Scores are float32, or float64 if an input is float64 or has
+        integers of 32 bits or more.
 
     Raises:
         ValueError: Shapes disagree, `k` is too large, `exclude` names no row of `base`, the arrays
@@ -63,16 +64,15 @@ def knn(
 
 
 class Index:
-    """A base that is prepared once, where it lies, for many searches.
+    """Prepares a base for many searches.
 
-    A base of more than 16 bits also gets a copy in half precision, which is all that a few queries
-    then read in full. A Dask array is persisted, and its prepared chunks stay on the workers.
+    A base of more than 16 bits gets an extra half-precision copy, so that small batches of queries
+    read less. A Dask array is persisted on the workers.
 
     Args:
-        base: The vectors to search, one a row.
-        metric: As in `knn`.
-        copy: True keeps a copy of a base that could change, so that later writes do not reach the
-            index. False saves that memory by borrowing the base, which then must not change.
+        base, metric: As in `knn`.
+        copy: True keeps a private copy of a base that could change. False saves that memory, and
+            you must then not write to the base.
 
     Raises:
         ValueError: `base` is not 2-D, or an integer has no exact float64.
@@ -104,10 +104,7 @@ class Index:
             self._copied_bytes = vectors.nbytes if copy and not is_dask(vectors) else 0
 
     def search(self, queries: Any, k: int, *, exclude: Any = None, where: Any = None) -> TopK:
-        """`knn` for this base and metric.
-
-        Returns:
-            The same scores and rows as `knn`, bit for bit.
+        """Returns what `knn` would for this base and metric.
 
         Raises:
             ValueError: As in `knn`.
@@ -123,7 +120,7 @@ class Index:
 
     @cached_property
     def nbytes(self) -> int:
-        """The memory that the index holds beside the base. On Dask this waits for the workers."""
+        """The size of the index's copies. On Dask, this waits for the workers."""
         added = (load(_GRAPH) if is_dask(self._base) else in_memory).added_bytes(self._prepared)
         return int(self._copied_bytes + added)
 

@@ -14,17 +14,18 @@ from dtopk.reductions.topk import RowRanking
 
 
 def patch_dask() -> AbstractContextManager[object]:
-    """Makes `x.topk(k)`, `x.argtopk(k)`, `da.topk` and `da.argtopk` run on dtopk from now on.
+    """Makes `x.topk(k)`, `x.argtopk(k)`, `da.topk` and `da.argtopk` run on dtopk.
 
-    They keep Dask's habits: a negative `k` asks for the smallest entries, NaN is largest, and `k`
-    is clamped to the length of the axis. They also take `recall_target` and
-    `reduction_input_size_override`. Dtypes that dtopk refuses still go to Dask's own code.
+    Dask's conventions remain: a negative `k` selects the smallest entries, NaN is largest, and `k`
+    is clamped to the axis. Ties go to the lower index. `recall_target` and
+    `reduction_input_size_override` select approximate top-k. Dtypes that dtopk cannot rank still
+    use Dask's code.
 
-    Where Dask has no `da.top_k(a, k, /, *, axis=-1, mode="largest", sorted=True)`, this adds it,
-    and `numpy.top_k` then dispatches to it. It follows NumPy: NaN ranks last in either mode.
+    If Dask lacks `da.top_k(a, k, /, *, axis=-1, mode="largest", sorted=True)`, this adds it, and
+    `numpy.top_k` dispatches to it. There NaN ranks last, as in NumPy.
 
     Returns:
-        A context manager that undoes the patch at the end of its block.
+        A context manager that undoes the patch.
 
     Raises:
         RuntimeError: Dask's `array.query-planning` is on.
@@ -51,13 +52,13 @@ def patch_dask() -> AbstractContextManager[object]:
 
 
 def patch_torch() -> AbstractContextManager[object]:
-    """Makes `torch.topk` and `Tensor.topk` run on dtopk from now on, wherever that is faster.
+    """Makes `torch.topk` and `Tensor.topk` run on dtopk wherever that is faster.
 
-    They keep PyTorch's rule that NaN is largest, their return type and their gradients. Ties, which
-    PyTorch leaves open, go to the lower index where dtopk takes the call.
+    They keep their return type, their gradients and the rule that NaN is largest. Where dtopk runs,
+    ties go to the lower index.
 
     Returns:
-        A context manager that undoes the patch at the end of its block.
+        A context manager that undoes the patch.
 
     Raises:
         RuntimeError: PyTorch is older than 2.9.

@@ -38,15 +38,14 @@ class _Spec(NamedTuple):
 
 
 class SelectK:
-    """A reusable plan for the best `k` of each row of a C-contiguous `(batch, n)` array.
+    """A reusable plan for the top `k` of each row of a C-contiguous `(batch, n)` array.
 
-    Plans for the same problem are equal, whatever their devices. They can be hashed and pickled.
+    Plans can be hashed and pickled. They are equal if they differ only in their device.
 
     Args:
-        index_dtype: "int64" or "int32".
-        device: "cpu", a GPU's ordinal, or None for the current GPU if there is one.
+        device: "cpu", a GPU's number, or None for the current GPU if there is one.
 
-    The other arguments are those of `topk`.
+    The other arguments are as in `topk`.
 
     Raises:
         TypeError: The dtype cannot be ranked on that device.
@@ -92,7 +91,7 @@ class SelectK:
 
     @property
     def workspace_bytes(self) -> int:
-        """The size of the scratch memory that a call needs: 0 on the CPU. It may hold anything."""
+        """The scratch memory that a call needs, which may be uninitialised. It is 0 on the CPU."""
         return int(self._workspace_bytes)
 
     @untraced
@@ -106,19 +105,16 @@ class SelectK:
         lengths: Any = None,
         starts: Any = None,
     ) -> TopK:
-        """Selects in `x`. Given `out` and `workspace`, a GPU call neither allocates nor waits.
+        """Runs the plan. Given `out` and `workspace`, a GPU call neither allocates nor waits.
 
         Args:
-            x: A NumPy or CuPy array, or a tensor.
-            out: A pair of C-contiguous `(batch, k)` arrays for the values and the indices.
-            stream: The stream to run on, CuPy's or PyTorch's, instead of the current one.
-            workspace: A contiguous array on the GPU of at least `workspace_bytes` bytes, which
-                starts at a multiple of 16. Calls that run at once need one each.
-            lengths: As in `topk`. One int32 or int64 for each row, on the device, is read in place.
-            starts: Like `lengths`.
-
-        Returns:
-            `out`, or else new arrays of the kind of `x`.
+            x: A NumPy array, a CuPy array or a tensor.
+            out: Two C-contiguous `(batch, k)` arrays, which receive the values and the indices.
+            stream: A CuPy or PyTorch stream to use instead of the current one.
+            workspace: A contiguous GPU array of at least `workspace_bytes`, aligned to 16 bytes.
+                Concurrent calls need one each.
+            lengths, starts: As in `topk`. Device arrays with an int32 or int64 for each row are
+                read in place.
 
         Raises:
             TypeError: An array is of the wrong kind or dtype.
@@ -148,10 +144,7 @@ class SelectK:
         return result if out else buffers_for(x).finished(result, x)
 
     def to_json(self) -> str:
-        """The problem, without the device or any tuning.
-
-        Returns:
-            One JSON object, of format version 1.
+        """Returns the plan's arguments, without the device, as JSON of format version 1.
 
         Example:
             >>> import json
@@ -166,10 +159,7 @@ class SelectK:
 
     @classmethod
     def from_json(cls, text: str | bytes, *, device: str | int | None = None) -> "SelectK":
-        """The plan that `to_json` described, in this or an earlier release.
-
-        Returns:
-            A plan for `device`, which is as in `SelectK`.
+        """Rebuilds a plan from the `to_json` of this or an earlier release.
 
         Raises:
             ValueError: The text is no plan, or is of a later format version.

@@ -45,15 +45,15 @@ class _Stream(NamedTuple):
 
 
 class RunningTopK:
-    """The `k` best entries of rows that arrive in pieces, in memory for a few times `k` a row.
+    """Keeps the `k` best entries of rows that arrive in pieces.
 
-    It keeps no piece alive, and its values carry no gradient. It can be pickled, and later releases
-    read that pickle. Loading needs no GPU, and the stream then moves to the next piece's device.
+    It holds no reference to a piece, and its values carry no gradient. Later releases can load its
+    pickle. Loading needs no GPU, and the state then moves to the next piece's device.
 
     Args:
-        axis: The axis along which the pieces are joined. With None, they are flattened first.
+        axis: The axis along which pieces are joined. None flattens them first.
 
-    The other arguments are those of `topk`.
+    The other arguments are as in `topk`.
 
     Example:
         >>> import dtopk
@@ -85,17 +85,14 @@ class RunningTopK:
 
     @untraced
     def add(self, x: Any, where: Any = None) -> None:
-        """Ranks the next piece of every row. It does not wait for a GPU.
+        """Ranks the next piece of every row, without waiting for a GPU.
 
-        Args:
-            x: An array of any kind that `topk` takes, and of any length along `axis`. Its other
-                sizes, its dtype and its device must be those of the earlier pieces. A Dask array is
-                computed now.
-            where: Bools that broadcast to `x`. Only its true entries compete.
+        Pieces may differ only in their length along `axis`. A Dask array is computed immediately.
+        `where` is as in `topk`. After an error, nothing has been added.
 
         Raises:
             TypeError: The dtype, the device or the framework differs from that of earlier pieces.
-            ValueError: The shape does not fit theirs. After an error, nothing has been added.
+            ValueError: The shape does not fit theirs.
         """
         where = names.matched("where", where, names.axes_of(x))
         if is_jax(x):
@@ -118,17 +115,15 @@ class RunningTopK:
 
     @untraced
     def result(self) -> TopK:
-        """`topk` of the pieces so far, joined along `axis`. More pieces may follow.
+        """Returns `topk` of the pieces so far, padded if a row has had fewer than `k` entries.
 
-        Returns:
-            `values` and `indices`, of the pieces' kind and on their device. A row that has had
-            fewer than `k` competitors ends in padding, with index -1.
+        It needs at least one piece, and more may follow.
 
         Raises:
             ValueError: No piece has been added, so that the shape and dtype are not known.
         """
         if (stream := self._stream) is None:
-            raise ValueError("there is no result before the first piece; an empty one will do")
+            raise ValueError("there is no result before the first piece; add one, even if empty")
         if stream.library == "jax":
             found = self._held_in_jax(load(_JAX).device_for(stream.gpu))[0]
             return TopK(*(with_answer_at(x, 1, stream.axis) for x in found))
@@ -198,7 +193,7 @@ class RunningTopK:
         if x.dtype.newbyteorder("=") != old.dtype.newbyteorder("="):
             raise TypeError(f"the piece has dtype {x.dtype}, but the earlier ones had {old.dtype}")
         if not np.array_equal(categories, old.categories):
-            raise TypeError("ordered categories can be ranked only beside the same categories")
+            raise TypeError("ordered categories can be compared only with the same categories")
         if gpu != old.gpu and not self._is_loaded:
             was, now = ("the CPU" if own is None else f"GPU {own}" for own in (old.gpu, gpu))
             raise TypeError(f"the piece is on {now}, but the earlier ones were on {was}")
@@ -220,7 +215,7 @@ class RunningTopK:
         if gpu is None or not self._is_loaded:
             return self._held
         if self._stream and self._stream.fill_value is not None:
-            raise TypeError("earlier pieces were masked, which only the CPU takes")
+            raise TypeError("earlier pieces were masked, which only the CPU supports")
         with on_gpu(gpu):
             return [(load_cupy().asarray(b), load_cupy().asarray(i)) for b, i in self._held]
 

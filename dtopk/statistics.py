@@ -40,19 +40,16 @@ def kth(
     where: Any = None,
     by_magnitude: bool = False,
 ) -> TopK:
-    """The `k`-th best entry along `axis`: the last entry of `topk(x, k)`, without the others.
+    """Returns the value and the index of the `k`-th best entry, the last one of `topk(x, k)`.
 
     Args:
-        x: A NumPy, CuPy, Dask, PyTorch or JAX array. With `axis=None` it may be a mapping of arrays
-            of one dtype. They compete as if they were flattened and joined in the mapping's order.
-        k: The rank, from 1 to the length of the axis.
-        where: Bools that broadcast to `x`. For a mapping it may be a mapping with the same keys.
+        x: A dense array. With `axis=None` it may be a mapping of arrays of one dtype, which are
+            ranked as if flattened and concatenated.
+        k: The rank, counted from 1.
+        where: As in `topk`, or a mapping with the keys of `x`. A row with fewer than `k` entries
+            left gives padding.
 
-    The other arguments are those of `topk`.
-
-    Returns:
-        `values` and `indices`, with the shape of `x` without `axis`. With `where`, a row that has
-        fewer than `k` competitors gets padding: index -1, and NaN, NaT or the dtype's worst value.
+    The other arguments are as in `topk`. The result has the shape of `x` without `axis`.
 
     Raises:
         TypeError: A dtype cannot be ranked, or an argument is of the wrong type.
@@ -80,12 +77,10 @@ def topk_mask(
     where: Any = None,
     by_magnitude: bool = False,
 ) -> Any:
-    """Bools that are true at the indices of `topk(x, k)`, so ties never let more than `k` through.
+    """Returns bools that are true exactly at the indices of `topk(x, k)`.
 
-    The arguments are those of `kth`, except that `k` may be 0.
-
-    Returns:
-        An array with the shape and the chunks of `x`. For a mapping, a dict with the same keys.
+    The arguments are as in `kth`, but `k` may be 0. The result has the shape and chunks of `x`. For
+    a mapping, it is a dict with the same keys.
 
     Raises:
         TypeError: A dtype cannot be ranked, or an argument is of the wrong type.
@@ -112,22 +107,20 @@ def quantile(
     skipna: bool = True,
     where: Any = None,
 ) -> Any:
-    """Exact quantiles along `axis`, as `numpy.nanquantile` defines them, on any device or chunking.
+    """Computes exact quantiles along `axis`, as `numpy.nanquantile` defines them.
 
     Args:
-        x: An array or a mapping of arrays, as for `kth`. Masked entries do not count.
-        q: A number from 0 to 1, or an array of them. They all share the same passes over `x`.
-        axis: One axis, or a tuple or None for several.
+        x, axis, where: As in `kth`. Masked entries are ignored.
+        q: A number from 0 to 1, or an array of them. All share the same passes over `x`.
         method: Any method of `numpy.quantile`.
-        skipna: Whether NaN and NaT are left out. With False, one of them makes its row NaN or NaT.
-        where: Bools that broadcast to `x`. Only its true entries count.
+        skipna: True ignores NaN and NaT. With False, a row that has one gives NaN or NaT.
 
     Returns:
-        An array with the axes of `q`, and then those of `x` without `axis`. Integers give float64,
-        and floats of 16 bits give float32. Other dtypes are kept, as is any by the methods that
-        only pick an entry: "lower", "higher", "nearest", "inverted_cdf" and "closest_observation".
-        A row in which nothing counts gives NaN or NaT. If the dtype has neither, the row is masked,
-        or holds the dtype's greatest value in the kinds of array that have no masks.
+        An array with the axes of `q`, followed by the other axes of `x`. Integers give float64,
+        16-bit floats give float32, and other dtypes are kept. The methods "lower", "higher",
+        "nearest", "inverted_cdf" and "closest_observation" keep every dtype. An empty row gives NaN
+        or NaT. If the dtype has neither, the row is masked, or holds the dtype's maximum in array
+        types without masks.
 
     Raises:
         TypeError: A dtype cannot be ranked, or an argument is of the wrong type.

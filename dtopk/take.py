@@ -13,21 +13,15 @@ from dtopk.frameworks.bridges import bridge_for, is_foreign
 def take_along_axis(
     x: Any, indices: Any, axis: checks.Axis = -1, *, fill_value: Any = ...
 ) -> Array:
-    """NumPy's `take_along_axis`, for any kind of array: fetches other data at the winners.
-
-    The result is lazy if either argument is, and no task needs more of a row than one chunk.
+    """Works like NumPy's `take_along_axis` on any type of array, and is lazy if either input is.
 
     Args:
-        x: An array of any dtype. The result is of its kind, on its device.
-        indices: Positions along `axis`; negative ones count from the end. The other axes
-            broadcast against those of `x`. A masked index fetches `fill_value`, or is masked.
-        axis: One axis, or as in `topk` a tuple or None for several, which the last axis of
-            `indices` then counts through in C order.
-        fill_value: If given, what index -1 fetches, so that padding stays padding. It must fit
-            the dtype of `x`, though strings widen. `np.ma.masked` masks those entries.
-
-    Returns:
-        The entries, in the shape of `indices` broadcast against `x`.
+        x: An array of any dtype, which decides the result's type and device.
+        indices: Positions along `axis`. Negative ones count from the end, and the other axes
+            broadcast. A masked index gives `fill_value`, or else a masked entry.
+        axis: As in `topk`.
+        fill_value: If given, index -1 fetches this instead of the last entry. It must fit the dtype
+            of `x`, except that strings widen. It may be `np.ma.masked`.
 
     Raises:
         IndexError: The indices are not integers, are out of bounds, or do not broadcast.

@@ -45,21 +45,16 @@ class DataArrayAccessor:
         nan: str = "last",
         split_every: int | None = None,
     ) -> xr.DataArray:
-        """The `k` best entries along `dim`, with the coordinates at which they were found.
+        """Returns the `k` best entries along `dim`, with the coordinates where they were found.
 
         Args:
-            k: How many entries to keep.
-            dim: One dimension or several. They become `rank_dim`, which runs from the best entry.
-            groupby: Ranks each group by itself: a coordinate's name, a part of a date such as
-                "time.year", a 1-D array along `dim`, or one of xarray's groupers, alone or as
-                `{name: grouper}`. The groups become a dimension before `rank_dim`, and one with
-                fewer than `k` entries ends in missing values.
+            dim: One dimension, which `rank_dim` replaces, or several, which become one last
+                dimension.
+            groupby: A coordinate's name, a part of a date such as "time.year", a 1-D array along
+                `dim`, or an xarray grouper, alone or as `{name: grouper}`.
             rank_dim: The name of the new dimension.
-            largest, sorted, nan, split_every: As in `dtopk.topk`.
 
-        Returns:
-            The winners, whose coordinates along `dim` are NaN or NaT where a winner is missing.
-            Integers that float64 would round then become objects. Dask data stays lazy.
+        The other arguments are as in `dtopk.topk`.
 
         Raises:
             ValueError: If a name is unknown or in use, or `k` is out of range.
@@ -83,15 +78,10 @@ class DataArrayAccessor:
         method: str = "linear",
         skipna: bool = True,
     ) -> xr.DataArray:
-        """What xarray's own `quantile` gives, but on any chunking and without sorting.
+        """Works like xarray's own `quantile`, but on any chunking and without sorting.
 
-        Args:
-            q: A number from 0 to 1, or a list of them.
-            dim: One dimension or several, or None for all.
-            method, skipna: As in `dtopk.quantile`, which also sets the result's dtype.
-
-        Returns:
-            The quantiles, with the coordinate "quantile". Dask data stays lazy.
+        `dim` is one dimension, several, or None for all. The other arguments and the result's dtype
+        are as in `dtopk.quantile`.
 
         Raises:
             ValueError: If a name is unknown or in use, or `q` is out of range.
@@ -134,14 +124,9 @@ class DatasetAccessor:
         nan: str = "last",
         split_every: int | None = None,
     ) -> xr.Dataset:
-        """The `k` best entries of the variable `by`, and all else that lies along `dim` at those.
+        """Ranks the variable `by`, and takes the other variables along `dim` at its winners.
 
-        Args:
-            by: The variable to rank.
-            k, dim, groupby, rank_dim, largest, sorted, nan, split_every: As for a `DataArray`.
-
-        Returns:
-            The dataset at the winners. What does not lie along `dim` is kept as it is.
+        Variables without `dim` are unchanged. The other arguments are as for a `DataArray`.
 
         Raises:
             ValueError: If a name is unknown or in use, or `k` is out of range.
@@ -167,10 +152,7 @@ class DatasetAccessor:
         method: str = "linear",
         skipna: bool = True,
     ) -> xr.Dataset:
-        """The quantiles of every variable that lies along `dim`. The others are kept as they are.
-
-        Args:
-            q, dim, method, skipna: As for a `DataArray`.
+        """Computes the quantiles of every variable along `dim`. The others are unchanged.
 
         Example:
             >>> import xarray as xr, dtopk.xarray
@@ -181,17 +163,11 @@ class DatasetAccessor:
 
 
 def encode_dates(result: Result) -> Result:
-    """Prepares a result for saving, where it has dates of a calendar such as `noleap`.
+    """Returns a copy of a result in which dates of calendars such as `noleap` are numbers.
 
-    xarray cannot save such dates if one is missing, as it is beside a missing winner.
-
-    Args:
-        result: What `.dtopk.topk` gave. If it is lazy and may hold such dates, it is computed.
-
-    Returns:
-        A copy with those dates as numbers, with `units` and `calendar`. A missing date becomes the
-        year -99999, below the attribute `valid_min`. The netCDF4 library masks it, and xarray
-        shows that year.
+    A missing date becomes the year -99999. That is below the attribute `valid_min`, so the netCDF4
+    library masks it, while xarray shows the year. A lazy result that may hold such dates is
+    computed.
 
     Example:
         >>> import numpy as np, xarray as xr, dtopk.xarray

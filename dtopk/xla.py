@@ -35,10 +35,9 @@ __all__ = [
 
 
 def top_k(operand: Any, k: int, axis: int = -1) -> TopK:
-    """`jax.lax.top_k`: the `k` largest entries along `axis`, and their indices.
+    """Equals `jax.lax.top_k` bit for bit.
 
-    Returns:
-        `values` in XLA's total order, and `indices`, which are int32 where the row allows.
+    Throughout `dtopk.xla`, indices are int32 if the row is known to be short enough.
 
     Raises:
         TypeError: The dtype cannot be ranked, or an argument is of the wrong type.
@@ -60,10 +59,7 @@ def approx_max_k(
     reduction_input_size_override: int = -1,
     aggregate_to_topk: bool = True,
 ) -> TopK:
-    """`jax.lax.approx_max_k`. `dtopk.approx_topk` explains the options.
-
-    Returns:
-        As `top_k`. Unaggregated, an empty window holds padding.
+    """Works like `jax.lax.approx_max_k`. The options are as in `dtopk.approx_topk`.
 
     Raises:
         TypeError: The dtype cannot be ranked, or an argument is of the wrong type.
@@ -85,10 +81,7 @@ def approx_min_k(
     reduction_input_size_override: int = -1,
     aggregate_to_topk: bool = True,
 ) -> TopK:
-    """`jax.lax.approx_min_k`: as `approx_max_k`, for the smallest entries.
-
-    Returns:
-        As `top_k`. Unaggregated, an empty window holds padding.
+    """Works like `approx_max_k`, for the smallest entries.
 
     Raises:
         TypeError: The dtype cannot be ranked, or an argument is of the wrong type.
@@ -112,19 +105,16 @@ def approx_top_k(
     aggregate_to_topk: bool = True,
     reduction_input_size_override: int = -1,
 ) -> tuple[Array, ...]:
-    """XLA's `ApproxTopK`: each operand at the positions that win under `comparator`.
+    """Runs XLA's `ApproxTopK`, and returns each operand at the winning positions.
 
     Args:
         operands: Arrays of one shape and any dtypes.
-        init_values: For each operand, the value that an empty window holds.
-        comparator: "gt" or "lt" on the first operand, which is fast. Or an elementwise function
-            of NumPy or CuPy arrays `(a0, b0, a1, b1, ...)` that is true where a beats b, as a
-            strict weak order. Where neither beats the other, the lower position wins.
+        init_values: For each operand, the value of an empty window.
+        comparator: "gt" or "lt" on the first operand, or an elementwise function `(a0, b0, a1, b1,
+            ...)` that is true where a beats b. The function receives NumPy or CuPy arrays. Ties go
+            to the lower position.
 
-    `dtopk.approx_topk` explains the other options.
-
-    Returns:
-        One array for each operand.
+    The other options are as in `dtopk.approx_topk`.
 
     Raises:
         TypeError: The comparator cannot rank these operands.
@@ -148,10 +138,7 @@ def approx_top_k_fallback(
     aggregate_to_topk: bool = True,
     reduction_input_size_override: int = -1,
 ) -> tuple[Array, ...]:
-    """Results of `approx_top_k`'s shapes, filled with the exact best entries, sorted.
-
-    Returns:
-        One array for each operand.
+    """Returns the exact best entries, sorted, in the shapes that `approx_top_k` returns.
 
     Raises:
         TypeError: The comparator cannot rank these operands.
@@ -173,10 +160,9 @@ def approx_top_k_reduction_output_size(
     aggregate_to_topk: bool = True,
     input_size_override: int = -1,
 ) -> tuple[int, int]:
-    """How far `approx_top_k` reduces a row of `input_size` in an array of `rank` axes.
+    """Returns the length of the axis that `approx_top_k` produces, and the log2 of the reduction.
 
-    Returns:
-        The length of the reduced axis, and the log2 of the reduction, which is -1 if aggregating.
+    `rank` is the number of axes. When aggregating, the result is `(top_k, -1)`.
 
     Raises:
         ValueError: A size or `recall_target` is out of range.

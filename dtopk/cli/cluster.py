@@ -39,14 +39,14 @@ def _worker_options(least: int) -> Callable[[Command], Command]:
             "count",
             type=click.IntRange(min=least),
             metavar="N",
-            help="How many to start here.",
+            help="How many workers to start on this machine.",
             shown="one for each GPU, or enough for all cores",
         ),
         _setting(
             "threads",
             type=click.IntRange(min=1),
             metavar="N",
-            help="Threads of each worker.",
+            help="How many threads each worker has.",
             shown="its share of the cores, or 1 for a GPU",
         ),
         _setting(
@@ -68,7 +68,9 @@ def _worker_options(least: int) -> Callable[[Command], Command]:
 
 @click.group()
 def cluster() -> None:
-    """Start, join, inspect and stop a cluster, which a folder DIR names.
+    """Start, join, inspect or stop a cluster.
+
+    A cluster is identified by a folder, DIR, that all its hosts can read.
 
     \b
     Example:
@@ -82,7 +84,9 @@ def cluster() -> None:
 @cluster.command()
 @folder_argument
 @_worker_options(least=0)
-@_setting("host", help="A name or address of this machine that others reach.", shown="127.0.0.1")
+@_setting(
+    "host", help="The name or address at which other hosts reach this one.", shown="127.0.0.1"
+)
 @_setting(
     "dashboard-port",
     type=click.IntRange(0, 65535),
@@ -91,7 +95,7 @@ def cluster() -> None:
     shown="a free one",
 )
 def up(folder: Path, host: str, dashboard_port: int, **options: Any) -> None:
-    """Run a scheduler and workers, until `down` or a signal.
+    """Run a scheduler and workers until they are stopped.
 
     \b
     Example:
@@ -108,7 +112,7 @@ def up(folder: Path, host: str, dashboard_port: int, **options: Any) -> None:
 @folder_argument
 @_worker_options(least=1)
 def join(folder: Path, **options: Any) -> None:
-    """Run workers for a cluster that is up, until `down` or a signal.
+    """Add this machine's workers to a running cluster.
 
     \b
     Example:
@@ -124,7 +128,7 @@ def join(folder: Path, **options: Any) -> None:
 @cluster.command()
 @click.argument("where", metavar="DIR|ADDRESS")
 def status(where: str) -> None:
-    """Show whether work is running, and the workers with their GPUs and memory.
+    """Show the cluster's activity, workers, GPUs and memory.
 
     \b
     Example:

@@ -19,7 +19,7 @@ device_option = click.option(
     type=click.Choice(DEVICES),
     default=lambda: config.get("device"),
     show_default="auto",
-    help="Where to work. For a job, auto takes what finishes first; for workers, any GPUs.",
+    help="With auto, a job uses the faster device, and workers use GPUs if there are any.",
 )
 
 

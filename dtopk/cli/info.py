@@ -16,7 +16,7 @@ _PACKAGES = {
 
 @click.command()
 def info() -> None:
-    """Show versions, GPUs, and what is missing."""
+    """Show versions, GPUs and missing optional packages."""
     from dask.system import CPU_COUNT
     from dask.utils import format_bytes
 

@@ -44,7 +44,7 @@ def _parse_q(context: click.Context, option: click.Parameter, texts: Sequence[st
     help=f"As in numpy.quantile: {', '.join(METHODS)}.",
 )
 @click.option(
-    "--skipna/--no-skipna", default=True, help="Leave NaN out, or let it make its row NaN."
+    "--skipna/--no-skipna", default=True, help="Ignore NaN, or give NaN for a row that has one."
 )
 @job_options
 def quantile(
@@ -62,7 +62,7 @@ def quantile(
     """Find exact quantiles of each row.
 
     An INPUT is a file, a Zarr store or a URL, or a quoted glob or a folder of those. Several are
-    shards of one array. The quantiles make the first axis of the result.
+    joined into one array. The quantiles make the first axis of the result.
     """
     from dtopk.cli.reporting import carry_out
     from dtopk.io.inputs import open_input

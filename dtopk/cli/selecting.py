@@ -35,15 +35,15 @@ def job_options(command: Callable[..., None]) -> Callable[..., None]:
             "--format",
             type=click.Choice(FORMATS),
             metavar="NAME",
-            show_default="by contents or ending",
-            help=f"How to read the inputs: {', '.join(FORMATS)}.",
+            show_default="detected",
+            help=f"The format of the inputs: {', '.join(FORMATS)}.",
         ),
         click.option(
             "-o",
             "--output",
             metavar="OUT",
             show_default="print the first rows",
-            help="A .npz, .nc, .parquet or .csv, or a .zarr, which resumes and may be a URL.",
+            help="A .npz, .nc, .parquet, .csv or .zarr. Only a .zarr can resume or be a URL.",
         ),
         click.option("--overwrite", is_flag=True, help="Replace the file or Zarr store OUT."),
         device_option,
@@ -51,10 +51,12 @@ def job_options(command: Callable[..., None]) -> Callable[..., None]:
             "--cluster",
             metavar="DIR|ADDRESS",
             show_default="this machine",
-            help="A cluster that is up.",
+            help="Run on this cluster, which must already be running.",
         ),
-        click.option("--quiet", is_flag=True, help="Say only errors and warnings."),
-        click.option("--json", "as_json", is_flag=True, help="End with a summary in JSON."),
+        click.option("--quiet", is_flag=True, help="Hide the progress and the summary line."),
+        click.option(
+            "--json", "as_json", is_flag=True, help="Print a JSON summary as the last line."
+        ),
     )
     for option in reversed(options):
         command = option(command)
@@ -68,7 +70,10 @@ _append_option = click.option(
 
 def _key_option(name: str, of: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
     return click.option(
-        name, metavar="NAME", show_default="its only one", help=f"Which array of {of} to read."
+        name,
+        metavar="NAME",
+        show_default="the only data variable",
+        help=f"Which array or column of {of} to read.",
     )
 
 
@@ -123,7 +128,7 @@ def row_options(command: Callable[..., None]) -> Callable[..., None]:
             metavar="N|all",
             default="-1",
             callback=_parse_axis,
-            help="The axis to select along.",
+            help="The axis to rank along, or all for the whole array.",
         ),
         click.option(
             "--dim",
@@ -132,13 +137,13 @@ def row_options(command: Callable[..., None]) -> Callable[..., None]:
             multiple=True,
             callback=_parse_names,
             show_default="no labels",
-            help="In place of --axis, named dimensions. The result is then labelled.",
+            help="Rank along named dimensions instead of --axis, and keep the coordinates.",
         ),
         click.option(
             "--concat-axis",
             type=int,
             metavar="N",
-            show_default="0, or with --dim by their labels",
+            show_default="0, or with --dim the one whose coordinates differ",
             help="The axis along which shards are joined.",
         ),
     )
@@ -155,19 +160,19 @@ def check_row(inputs: Sequence[str], dims: Sequence[str], output: str | None) ->
 
 @click.command(epilog=_RUN_EXAMPLES)
 @click.argument("inputs", metavar="INPUT...", nargs=-1, required=True)
-@_k_option("How many entries to keep of each row, or which share of its length, such as 10%.")
+@_k_option("How many entries to keep in each row, or a percentage of it, such as 10%.")
 @row_options
 @click.option(
     "--groupby",
     metavar="LABEL",
     show_default="whole rows",
-    help="Rank each group of a column. With --dim, of a coordinate or a part of one: time.year.",
+    help="Group by this column. With --dim, group by a coordinate or a date part: time.year.",
 )
 @_keep_option("--keep", "Columns or 1-D variables of INPUT to write beside the winners.")
 @click.option("--smallest", is_flag=True, help="Keep the smallest entries, not the largest.")
 @click.option("--by-magnitude", is_flag=True, help="Rank by absolute value, and keep the signs.")
 @click.option(
-    "--logprobs", is_flag=True, help="The input holds logits; give the winners' log-probabilities."
+    "--logprobs", is_flag=True, help="Treat the input as logits, and write log-probabilities."
 )
 @click.option("--nan", type=click.Choice(NAN_RULES), default="last", help="Where NaN ranks.")
 @click.option(
@@ -175,7 +180,7 @@ def check_row(inputs: Sequence[str], dims: Sequence[str], output: str | None) ->
     type=float,
     metavar="R",
     show_default="exact",
-    help="Approximate, to this mean recall.",
+    help="Use approximate top-k with this mean recall, in (0, 1].",
 )
 @click.option(
     "--reduction-input-size-override",
@@ -183,14 +188,14 @@ def check_row(inputs: Sequence[str], dims: Sequence[str], output: str | None) ->
     type=int,
     metavar="N",
     show_default="whole rows",
-    help="With --recall-target: the input is one shard of rows of this length.",
+    help="With --recall-target, treat the input as one shard of rows of this length.",
 )
 @click.option(
     "--seed",
     type=int,
     metavar="S",
     show_default="0",
-    help="With --recall-target: seeds the windows.",
+    help="With --recall-target, the seed that assigns entries to buckets.",
 )
 @job_options
 @_append_option
@@ -216,7 +221,7 @@ def run(
     """Find the K best entries of each row.
 
     An INPUT is a file, a Zarr store or a URL, or a quoted glob or a folder of those. Several are
-    shards of one array.
+    joined into one array.
     """
     from dtopk.cli.reporting import carry_out
     from dtopk.io.inputs import open_input
@@ -258,7 +263,7 @@ def run(
 @click.command(epilog=_KNN_EXAMPLES)
 @click.argument("queries")
 @click.argument("base")
-@_k_option("How many neighbours to find, or which share of BASE, such as 1%.")
+@_k_option("How many neighbours to find, or a percentage of BASE, such as 1%.")
 @click.option(
     "--metric",
     type=click.Choice(("l2", "ip", "cosine")),
@@ -273,7 +278,7 @@ def run(
     help="Base rows to leave out for each query: a sparse matrix, or integers padded with -1.",
 )
 @_keep_option("--keep", "Columns or 1-D variables of BASE to write beside the neighbours.")
-@_keep_option("--queries-keep", "The same of QUERIES, for each query.")
+@_keep_option("--queries-keep", "Columns or 1-D variables of QUERIES to write for each query.")
 @_key_option("--queries-key", "QUERIES")
 @_key_option("--base-key", "BASE")
 @_key_option("--exclude-key", "FILE")
@@ -296,7 +301,7 @@ def knn(
 ) -> None:
     """Find the K nearest rows of BASE for each row of QUERIES.
 
-    Each is a file, a Zarr store or a URL, or a quoted glob or a folder of row shards.
+    Each is a file, a Zarr store or a URL, or a quoted glob or a folder whose files are joined.
     """
     from dtopk.cli.reporting import carry_out
     from dtopk.io.inputs import open_input

@@ -34,7 +34,7 @@ def rankable(x: Any) -> tuple[Any, Array | None]:
         x = with_known_categories(x, list(x.columns) if x.ndim == 2 else [])
     dtype, *others = _dtypes(x)
     if ordered and others:
-        raise TypeError("ordered categories can be ranked only beside the same categories")
+        raise TypeError("ordered categories can be compared only with the same categories")
     categories = in_memory(dtype.categories) if ordered else None
     return x.map_partitions(_ranks) if lazy else _ranks(x), categories
 
@@ -59,7 +59,7 @@ def rankable_together(parts: Sequence[Any]) -> tuple[list[Any], Array | None]:
     """`rankable` of arrays that compete with each other, and so must have one order."""
     ranked, (first, *others) = zip(*map(rankable, parts), strict=True)
     if not all(np.array_equal(first, other) for other in others):
-        raise TypeError("ordered categories can be ranked only beside the same categories")
+        raise TypeError("ordered categories can be compared only with the same categories")
     return list(ranked), first
 
 

@@ -50,7 +50,7 @@ def index_dtype(dtype: Any, n: float) -> np.dtype[Any]:
     """Checks that `dtype` holds the indices of a row of length `n`, which is NaN if unknown."""
     name = index_name(dtype)
     if name == "int32" and n > 1 << 31:
-        raise ValueError(f"index_dtype=int32 cannot hold the indices of n={n}")
+        raise ValueError(f"index_dtype=int32 cannot hold the indices of a row of length n={n}")
     return np.dtype(name)
 
 

@@ -14,7 +14,7 @@ def grouping_of(x: Array, axis: int, groups: Any, offsets: Any, num_groups: int 
     if num_groups is not None:
         num_groups = checks.integer("num_groups", num_groups, minimum=0)
     if (groups is None) == (offsets is None):
-        raise TypeError("group_topk needs one of groups and offsets, and takes only one")
+        raise TypeError("group_topk needs exactly one of groups and offsets")
     if groups is None:
         return _by_offsets(x, axis, offsets, num_groups)
     return _by_groups(x, axis, groups, num_groups)

@@ -9,7 +9,7 @@ and a query a direction `y`, no longer than 1, and a `weight`. The nearer row ha
 
     y.p - weight * |p|^2 / 2
 
-which a matrix product of low precision gives to within a `Bound`. docs/neighbors.md has the proof.
+which a matrix product of low precision gives to within a `Bound`. docs/algorithms.md has the proof.
 """
 
 import math

@@ -48,25 +48,24 @@ def read_array(
     concat_axis: int = 0,
     storage_options: Mapping[str, Any] | None = None,
 ) -> "da.Array":
-    """A lazy array over files of any format that the command reads. Workers read its data.
+    """Opens files as a Dask array, whose data the workers read.
 
     Args:
-        path: A file, a Zarr store or an fsspec URL. A list, a glob or a folder names the shards
-            of one array; the last two are taken in natural order, `part-2` before `part-10`.
-        key: Which array or column to read, where a file holds several.
-        device: "gpu" reads the chunks into CuPy arrays. On a machine without a GPU the array
-            declares NumPy chunks, and `topk` of it returns NumPy arrays from the workers' GPUs.
-        format: The format of vectors whose ending does not say it, such as "fvecs" or "u8bin".
+        path: A file, a Zarr store or an fsspec URL. A list, glob or folder names the shards of one
+            array.
+        key: The array or column to read, if a file holds several.
+        device: "gpu" gives CuPy chunks, and does not take dates or durations. On a client without a
+            GPU, the array declares NumPy chunks, and `topk` runs on the workers' GPUs but returns
+            NumPy arrays.
+        format: The format, if it cannot be detected, such as "fvecs".
         concat_axis: The axis along which shards are joined.
-        storage_options: Passed to fsspec for a URL: credentials, an endpoint and the like.
+        storage_options: Options for fsspec, such as credentials.
 
     Returns:
-        A Dask array in native byte order. Missing entries are NaN or NaT, or masked where the
-        dtype has neither. The chunks of a sparse matrix are SciPy's sparse arrays.
+        An array in native byte order. A sparse matrix has SciPy sparse arrays as chunks.
 
     Raises:
-        OSError: A file is missing or cannot be reached. Computing the array raises it too if a
-            file has changed since this call.
+        OSError: A file is missing or unreachable, or has changed by the time it is read.
         ValueError: A file is damaged or holds nothing to rank, or shards do not fit together.
         TypeError: `device` is "gpu" for dates or durations.
 
@@ -200,7 +199,7 @@ class Input:
     def reader(self, box: Box, device: str) -> Callable[[], Array]:
         """What a task calls to read `box`."""
         if device == "gpu" and self.dtype.kind in "mM":
-            raise TypeError(f"{self.path} has dtype {self.dtype}, which only the CPU takes")
+            raise TypeError(f"{self.path} has dtype {self.dtype}, which only the CPU supports")
         near = self._joined.around(box)
         return partial(read_to_gpu, near, box) if device == "gpu" else partial(near.read, box)
 

@@ -66,7 +66,7 @@ def _copy(joined: Concatenated, box: Box, target: Array) -> None:
         staged = empty(target.shape, target.dtype)
         if joined.read_into(box, staged.view(joined.dtype)) is not None:
             raise TypeError(
-                f"{joined.sources[0].path} has missing integers, which only the CPU takes"
+                f"{joined.sources[0].path} has missing integers, which only the CPU supports"
             )
         if target.flags.c_contiguous:
             target.set(staged, stream)
@@ -82,7 +82,7 @@ def _sparse(joined: Concatenated, box: Box) -> Array:
 
     if joined.dtype.kind != "f":
         path = joined.sources[0].path
-        raise TypeError(f"{path} is sparse with dtype {joined.dtype}, which only the CPU takes")
+        raise TypeError(f"{path} is sparse with dtype {joined.dtype}, which only the CPU supports")
     block = joined.read(box)
     return getattr(cupyx.scipy.sparse, f"{block.format}_matrix")(block)
 

@@ -78,7 +78,7 @@ def _difference(old: Shards, new: Shards) -> str | None:
         if before["dtype"] != now["dtype"]:
             return f"{path} was read as {before['dtype']}, and is now read as {now['dtype']}"
         if not fingerprints.agree(dict(before), dict(now)):
-            return f"{path} has changed since"
+            return f"{path} has changed since the last run"
     return f"{old[-1]['path']} is no longer repeated" if len(old) > len(new) else None
 
 

@@ -27,12 +27,14 @@ def choose(question: Question, share: float, device: str, cores: int, on_cluster
     """On a cluster `auto` stays open, as the workers' devices have started already."""
     for data in question.operands:
         if device == "gpu" and data.dtype.kind in "mM":
-            raise TypeError(f"{data.path} has dtype {data.dtype}, which only the CPU takes")
+            raise TypeError(f"{data.path} has dtype {data.dtype}, which only the CPU supports")
     reason = next(filter(None, (data.host_only for data in question.operands)), None)
     if reason and device != "cpu":
-        return Choice("cpu", reason=f"only the CPU takes this input: {reason}")
+        return Choice("cpu", reason=f"only the CPU supports this input: {reason}")
     if on_cluster or device == "cpu":
-        return Choice(device, reason="the cluster's workers have it" if device == "auto" else None)
+        return Choice(
+            device, reason="chosen from the cluster's workers" if device == "auto" else None
+        )
     if device == "gpu":
         if problem := devices.why_no_gpu():
             raise RuntimeError(f"--device gpu needs a usable GPU, but {problem}")

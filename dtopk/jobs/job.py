@@ -191,7 +191,7 @@ class Job:
                 if not data.matches(before):
                     on_change()  # it may yet be put back as it was
                     which = data.path if len(data.shards) == 1 else f"a shard beside {data.path}"
-                    raise OSError(f"{which} changed during the job, so the result is of no use")
+                    raise OSError(f"{which} changed during the job, so its result was discarded")
 
         try:
             yield

@@ -19,14 +19,14 @@ _ADDRESS = re.compile(r"\w+://.*|[^/]+:\d+")
 
 
 def connect(cluster: str | os.PathLike[str]) -> Client:
-    """A client of a running cluster, on which Dask computes from then on.
+    """Connects to a running cluster, and makes it Dask's default.
 
     Args:
         cluster: The folder given to `dtopk cluster up`, or the address of any Dask scheduler. Keys
-            for a `tls://` address come from Dask's own config.
+            for a `tls://` address come from Dask's config.
 
     Returns:
-        A `distributed.Client`. Closing it, or leaving its `with` block, leaves the cluster up.
+        A `distributed.Client`. Closing it leaves the cluster running.
 
     Raises:
         FileNotFoundError: No cluster is up in the folder.
@@ -64,7 +64,7 @@ def live_record(folder: Path) -> Record:
     if not answers(record.address, record.security):
         raise ConnectionError(
             f"no scheduler answers at {record.address}: {folder} is stale, or {record.hostname} "
-            "is out of reach; `dtopk cluster up` starts afresh"
+            "is out of reach; `dtopk cluster up` starts a new cluster"
         )
     return record
 

@@ -75,7 +75,7 @@ def _some_worker(client: "Client", cluster: str) -> Iterator[None]:
             "raising dtopk.cluster.start-timeout in Dask's config"
         ) from None
     except CancelledError as error:
-        raise ConnectionError("the cluster went away before it had a worker") from error
+        raise ConnectionError("the cluster was lost before it had a worker") from error
     yield
 
 
@@ -145,7 +145,7 @@ def _compute_on(client: "Client", collection: Any, report: Report) -> Any:
             "lower dtopk.chunk-size in Dask's config"
         ) from error
     except (CancelledError, CommClosedError) as error:
-        raise ConnectionError("the cluster went away before the job had finished") from error
+        raise ConnectionError("the cluster was lost before the job had finished") from error
 
 
 def _progress(span_id: str, dask_scheduler: Any) -> tuple[int, int, set[str]]:

@@ -114,8 +114,7 @@ def check_vectors(arrays: Mapping[str, Any]) -> None:
     for name, x in arrays.items():
         if x.ndim != 2 or not x.shape[1] > 0:
             raise ValueError(
-                f"{name} must have one vector a row, of a known width above 0, but has shape "
-                f"{x.shape}"
+                f"{name} must be 2-D, with a known width above 0, but has shape {x.shape}"
             )
         if not is_supported(x.dtype) or x.dtype.kind in "mM":
             raise TypeError(f"{name} must hold real numbers, but has dtype {x.dtype}")

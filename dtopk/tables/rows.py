@@ -19,19 +19,14 @@ def top_rows(
     groupby: Hashable | Sequence[Hashable] | None = None,
     largest: bool = True,
 ) -> Table:
-    """The `k` best rows of a table, or of each of its groups. Of equal rows the earlier one wins.
+    """Returns the `k` best rows of a table, or of each group, as a table of the same type.
 
     Args:
-        table: A pandas or Dask DataFrame, or an Arrow table.
-        k: How many rows to keep. A table or a group with fewer keeps them all.
-        by: The column to rank: numbers, dates, durations or ordered categories. Missing entries
-            rank last.
-        groupby: The name of a column, or a list of names. A row with a missing key is in no group.
-        largest: False keeps the rows with the smallest entries.
-
-    Returns:
-        A table of the same kind, with every column, dtype and index label unchanged. Its groups
-        are in ascending order, and each begins with its best row. A Dask DataFrame stays lazy.
+        table: A pandas DataFrame, a Dask DataFrame or an Arrow table.
+        k: How many rows to keep. A smaller table or group is kept whole.
+        by: The column to rank, of numbers, dates, durations or ordered categories.
+        groupby: A column's name, or a list of names.
+        largest: False selects the smallest entries.
 
     Raises:
         TypeError: `table` is no such table, or a column cannot be ranked or grouped by.

@@ -94,7 +94,9 @@ def test_int32_is_refused_where_an_index_might_not_fit():
     fits, too_long = (da.zeros(n, dtype="f4", chunks=2**30) for n in (2**31, 2**31 + 1))
     for call in dtopk.topk, dtopk.topk_logprobs:
         assert call(fits, 1, index_dtype=np.int32).indices.dtype == np.int32
-        with pytest.raises(ValueError, match="int32 cannot hold the indices of n=2147483649"):
+        with pytest.raises(
+            ValueError, match="int32 cannot hold the indices of a row of length n=2147483649"
+        ):
             call(too_long, 1, index_dtype="int32")
 
 

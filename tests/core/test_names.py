@@ -134,5 +134,5 @@ def test_merge_ranks_ordered_categories_in_their_order():
     best = dtopk.merge([part([3, None]), part([2, 1])], 3, offsets=[0, 2])
     assert (best.values.tolist(), best.indices.tolist()) == ([1, 2, 3], [3, 2, 0])
     for other in part([2, 1], (1, 2, 3)), ([2, 1], [0, 1]):
-        with pytest.raises(TypeError, match="only beside the same categories"):
+        with pytest.raises(TypeError, match="only with the same categories"):
             dtopk.merge([part([3, 1]), other], 1, offsets=[0, 2])

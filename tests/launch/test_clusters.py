@@ -201,7 +201,7 @@ def test_a_cluster_that_dies_fails_its_job_and_leaves_a_stale_folder(tmp_path, i
             eventually(finished_blocks, "the first block")
             up.popen.kill()
             assert job.finish() == 1
-            assert job.log.splitlines()[-1].startswith("dtopk: the cluster went away")
+            assert job.log.splitlines()[-1].startswith("dtopk: the cluster was lost")
         assert (up.finish(), join.finish()) == (-signal.SIGKILL, 1)
         assert join.log.splitlines()[-1].endswith("was lost")
     for arguments in (command, *(("cluster", verb, folder) for verb in ("status", "join", "down"))):

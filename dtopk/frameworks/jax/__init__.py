@@ -33,7 +33,7 @@ def select(x: Array, axis: checks.Axis, request: Request, within: Within | None)
     axes, result_axis = checks.axes(axis, x.ndim), checks.result_axis(axis, x.ndim)
     (*batch, n), index_dtype = as_rows_shape(x.shape, axes), rows.index_dtype()
     if n - 1 > np.iinfo(index_dtype).max:
-        raise ValueError(f"the indices of n={n} do not fit JAX's int32; enable jax_enable_x64")
+        raise ValueError(f"a row of n={n} is too long for JAX's int32; enable jax_enable_x64")
     query = request.query((*batch, n), x.dtype, within is not None)
     within = Within() if within is None else _checked(within, x, axes, index_dtype)
     result: TopK = _select(x, within, axes, result_axis, query, shards.sharding_of(x))

@@ -19,13 +19,15 @@ class JaxBridge(ForeignBridge):
         if isinstance(x, jax.core.Tracer):
             raise TypeError(
                 f"this function needs concrete arrays, but got a JAX {type(x).__name__}; inside "
-                "jit, grad and vmap, dtopk has topk, approx_topk and their kin in dtopk.xla"
+                "jit, grad and vmap, use topk, topk_logprobs, approx_topk, kth, topk_mask, "
+                "quantile, or top_k, approx_max_k and approx_min_k of dtopk.xla"
             )
         device, *others = x.devices()
         if others:
             raise ValueError(
                 f"got a JAX array on {len(others) + 1} devices, which only topk, approx_topk and "
-                "their kin in dtopk.xla take; move it to one with jax.device_put"
+                "dtopk.xla's top_k, approx_max_k and approx_min_k take; move it to one with "
+                "jax.device_put"
             )
         if device.platform not in ("cpu", "gpu"):
             raise TypeError(f"dtopk runs on the CPU and on CUDA, but got a JAX array on {device}")

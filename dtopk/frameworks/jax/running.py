@@ -30,7 +30,7 @@ def device_for(gpu: int | None) -> Any:
 
 def check_length(n: int) -> None:
     if n > 1 << 31 and not jax.config.jax_enable_x64:
-        raise ValueError(f"the indices of n={n} do not fit JAX's int32; enable jax_enable_x64")
+        raise ValueError(f"a row of n={n} is too long for JAX's int32; enable jax_enable_x64")
 
 
 def loaded(values: Array, indices: Array, n: int, device: Any) -> Pair:

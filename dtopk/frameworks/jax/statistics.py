@@ -175,7 +175,7 @@ def _batch_of(reduction: Statistic, xs: Arrays) -> tuple[int, ...]:
 def _index_dtype(reduction: Statistic, xs: Arrays) -> Any:
     n = sum(math.prod(x.shape[axis] for axis in _axes_of(reduction, xs, x)) for x in xs)
     if n - 1 > np.iinfo(rows.index_dtype()).max:
-        raise ValueError(f"the indices of n={n} do not fit JAX's int32; enable jax_enable_x64")
+        raise ValueError(f"a row of n={n} is too long for JAX's int32; enable jax_enable_x64")
     return rows.index_dtype()
 
 

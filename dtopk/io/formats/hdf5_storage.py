@@ -192,7 +192,7 @@ def _load_plugins(filters: Sequence[int] = ()) -> None:
             raise
     if unknown := [code for code in filters if not h5py.h5z.filter_avail(code)]:
         raise ValueError(
-            f"it is compressed by HDF5 filter {unknown[0]}, for which no plugin is here"
+            f"it is compressed by HDF5 filter {unknown[0]}, for which no plugin is installed"
         )
 
 
@@ -204,7 +204,7 @@ def _parts(place: Place, data: Any, above: tuple[Any, ...]) -> Iterator[tuple[Pa
     if not (data.is_virtual or data.external):
         return
     if (identity := (data.file.filename, data.name)) in above:
-        raise ValueError(f"its virtual dataset {data.name} is a part of itself")
+        raise ValueError(f"its virtual dataset {data.name} refers to itself")
     left = data.nbytes
     for name, offset, size in data.external or ():
         path = _existing(place, name, Path(name))
@@ -251,7 +251,7 @@ def _counts(space: Any) -> Sequence[tuple[int, ...]]:
 
 def _existing(place: Place, name: str, *candidates: Path) -> Path:
     if place.is_remote:
-        raise ValueError(f"it takes some of its data from {name}, which HDF5 finds only on a disk")
+        raise ValueError(f"it takes some of its data from {name}, which HDF5 can open only locally")
     for path in candidates:
         if path.exists():
             return path.resolve()

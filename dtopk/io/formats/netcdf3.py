@@ -53,7 +53,7 @@ class _Header:
     def _bytes(self, count: int) -> bytes:
         padded = count + -count % 4
         if (left := self._left - padded) < 0:
-            raise ValueError("the file ends in it")
+            raise ValueError("the file ends inside the header")
         self._left = left
         return self._stream.read(padded)[:count]
 

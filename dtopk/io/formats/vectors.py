@@ -63,7 +63,7 @@ def _open_vecs(place: Place, size: int, name: str) -> Source:
     record = 4 + width * dtype.itemsize
     if width <= 0 or size % record:
         raise ValueError(
-            f"it is truncated, or not {name}: {size} bytes are no whole number of vectors "
+            f"it is truncated, or not {name}: {size} bytes do not divide into vectors "
             f"of length {width}"
         )
     shape = size // record, record // dtype.itemsize

@@ -176,4 +176,4 @@ def _check_repeats(found: list[tuple[Array, Shard]], axis: int, dim: str, may_re
             f"{problem}, so it could win twice; remove it from one of the files, "
             f"or pass --concat-axis {axis} to join them as they are"
         )
-    warnings.warn(f"{problem}; both entries compete", InputWarning, stacklevel=2)
+    warnings.warn(f"{problem}; both entries are ranked", InputWarning, stacklevel=2)

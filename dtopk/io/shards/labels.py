@@ -215,7 +215,7 @@ def _written(name: str, shard: Shard) -> Coordinate:
     is_short = any(sizes.get(dim, n) != n for dim, n in zip(dims, data.shape, strict=False))
     unwritten = data.dtype.kind == "f" and data.itemsize > 2 and data == _UNWRITTEN
     if is_short or (np.any(unwritten) and " since " in text(attrs, "units")):
-        raise ValueError(f"its {name} was not written to the end; without --dim it needs none")
+        raise ValueError(f"its {name} is incomplete; only --dim needs that coordinate")
     return Coordinate(dims, np.where(unwritten, np.nan, data) if np.any(unwritten) else data, attrs)
 
 

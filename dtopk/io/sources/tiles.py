@@ -113,7 +113,7 @@ class TiledSource(Source):
                     if is_direct and data is room:
                         return
             if data.size != size:
-                raise ValueError(f"it has {data.size} bytes where {size} belong")
+                raise ValueError(f"it has {data.size} bytes, but should have {size}")
         target[...] = data.view(self.stored).reshape(self.tile)[wanted]
 
 
@@ -154,7 +154,7 @@ def _decoded_size(codec: str, data: Array) -> int | None:
     header = data[:18].tobytes()
     if codec == "blosc":
         if int.from_bytes(header[12:16], "little") != data.size:  # it would read past the end
-            raise ValueError("it has another length than its header says")
+            raise ValueError("its length differs from what its header says")
         return int.from_bytes(header[4:8], "little")
     if codec == "zstd" and len(header) == 18:
         flags, is_one_segment = header[4], header[4] >> 5 & 1

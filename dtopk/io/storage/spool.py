@@ -50,7 +50,7 @@ class _Spool:
             self._file.flush()
         except OSError as error:
             folder = tempfile.gettempdir()
-            raise OSError(f"it is unpacked in {folder} (TMPDIR): {error.strerror}") from error
+            raise OSError(f"cannot unpack it in {folder} (TMPDIR): {error.strerror}") from error
         self._written += count
 
 

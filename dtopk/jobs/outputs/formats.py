@@ -60,7 +60,9 @@ def format_of(name: str) -> Format:
             f"cannot write {name}: an output must end in {', '.join(others)} or {last}"
         )
     if "::" in name and is_url(name):
-        raise ValueError(f"cannot write {name}: an output's URL cannot be a chain")
+        raise ValueError(
+            f"cannot write {name}: an output's URL cannot chain file systems with '::'"
+        )
     if is_url(name) and found.write:
         raise ValueError(f"cannot write {name}: only a .zarr can be written to a URL")
     if found.library and not find_spec(found.library):

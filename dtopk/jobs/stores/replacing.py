@@ -57,7 +57,7 @@ def check_replaceable(path: Path, name: str) -> None:
         files = set(files_in(path))
         if strays := {file for file in files if (path / file).is_symlink()} or strays_in(files):
             raise FileExistsError(
-                f"cannot write {name}: it holds {min(strays)}, which is no part of a Zarr store"
+                f"cannot write {name}: it holds {min(strays)}, which is not part of a Zarr store"
             )
     elif path.exists() and not path.is_file():
         raise FileExistsError(f"cannot write {name}: it is neither a file nor a folder")

@@ -94,7 +94,7 @@ class Store:
             if self._files == {""}:  # a file is in the folder's place
                 self._folder.delete([self._files.pop()])
             if strays := strays_in(self._files):
-                raise FileExistsError(f"it holds {min(strays)}, which is no part of a Zarr store")
+                raise FileExistsError(f"it holds {min(strays)}, which is not part of a Zarr store")
             published = -1 if self._is_vacant else self._record.get("generation", 0)
             if self._is_vacant and not self._root:
                 self._swap("zarr.json", None, _NO_RESULT)
@@ -269,5 +269,5 @@ def _objection(
         if name not in ignored and (was := record["job"].get(name)) != (now := job.get(name)):
             return f"belongs to another job ({name} was {was}, and is now {now})"
     if not matches(record["job"]["inputs"]):
-        return "belongs to another job (its input is another, or has changed since)"
+        return "belongs to another job (its input was different, or has changed since)"
     return None

@@ -234,7 +234,7 @@ def test_dates_that_were_never_written_are_refused():
     write_years()
     with netCDF4.Dataset("heat-a.nc", "a") as file:
         file["heat"][:, 12] = 99
-    assert "heat-a.nc: its time was not written to the end" in fail(*HOT, "--dim", "time")
+    assert "heat-a.nc: its time is incomplete" in fail(*HOT, "--dim", "time")
 
 
 def test_shards_that_may_not_belong_together():

@@ -62,7 +62,7 @@ def test_overwrite_spares_what_is_not_a_store(output):
         Path(folder, "thesis.tex").write_text("precious")
     Path("linking.zarr/y").symlink_to("../mixed.zarr/x")
     before = contents(".")
-    assert "no part of a Zarr store" in fail(*RUN, "-o", output, "--overwrite")
+    assert "not part of a Zarr store" in fail(*RUN, "-o", output, "--overwrite")
     assert contents(".") == before
 
 

@@ -48,7 +48,7 @@ def test_another_job_is_refused_until_it_overwrites(half_done):
     before = contents("o.zarr")
     assert "largest was True, and is now False" in fail(*half_done, "--smallest")
     assert "recall_target was None" in fail(*half_done, "--recall-target", 0.9)
-    assert "its input is another" in fail(*RUN, "-o", "o.zarr")
+    assert "its input was different" in fail(*RUN, "-o", "o.zarr")
     assert "k=99999" in fail("run", "x.zarr", "-k", 99999, "-o", "o.zarr", "--overwrite")
     zarr.open_array("x.zarr")[0, 0] = 99
     assert "has changed" in fail(*half_done)

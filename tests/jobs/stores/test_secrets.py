@@ -91,7 +91,7 @@ def test_a_query_that_chooses_another_file_is_another_input(host):
     np.save("y.npy", -X)
     succeed("run", f"http://{host}/get.npy?file=x.npy", "-k", 5, "-o", "o.zarr")
     line = fail("run", f"http://{host}/get.npy?file=y.npy", "-k", 5, "-o", "o.zarr")
-    assert "its input is another" in line
+    assert "its input was different" in line
 
 
 def test_errors_name_the_url_without_its_secrets(host):
