@@ -30,7 +30,7 @@ def runs_of(page):
 def test_code_runs(page, tmp_path, monkeypatch):
     """A page's blocks share their names, and their own assertions check what they show."""
     monkeypatch.chdir(tmp_path)
-    names = {}
+    names = {"__name__": "__main__"}
     for block in blocks_of(page):
         if block.startswith("# needs a GPU") and why_no_gpu():
             continue
