@@ -39,7 +39,7 @@ SELECT shop, price, day, item FROM 'sales.parquet'
 QUALIFY row_number() OVER (PARTITION BY shop ORDER BY price DESC) <= {K}
 """
 BY_AGGREGATE = f"""
-SELECT shop, best.* FROM (
+SELECT shop, best.price AS price, best.day, best.item FROM (
     SELECT shop, unnest(max_by(struct_pack(price, day, item), price, {K})) AS best
     FROM 'sales.parquet' GROUP BY shop
 )
