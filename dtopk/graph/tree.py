@@ -170,8 +170,7 @@ class _Block:
         if self.given:
             return self.given
         lanes, reduction = list(self._lanes()), self.reduction
-        # A state that is kept may meet an exchange in a later run.
-        if is_merged and self.ranking and len(lanes) > 1 and not self.tree.keeper:
+        if is_merged and self.ranking and len(lanes) > 1:
             reduction = replace(reduction, query=reduction.query._replace(sorted=False))
         return [self._lane(own, reduction) for own in lanes]
 

@@ -14,10 +14,10 @@ from dtopk.graph.tasks import Source
 from dtopk.jobs.stores.checkpoints import Checkpoint, Shelf
 from dtopk.reductions.base import Chunk, Reduction, Region, State
 
-WORK_PER_SAVE = 30  # a process works this many times as long as it spends on checkpoints
+WORK_PER_SAVE = 20  # a process works this many times as long as it spends on checkpoints
 LEAST_SECONDS = 0.25  # less work than this is not worth a checkpoint
 # What a checkpoint is taken to cost until one has been timed.
-_SECONDS_PER_SAVE, _SECONDS_PER_BYTE = 2e-3, 5e-9
+_SECONDS_PER_SAVE, _SECONDS_PER_BYTE = 3e-3, 4e-9
 # Small states share a leaf, and so a checkpoint, as long as all threads still end together.
 _LEAVES_PER_THREAD, _MOST_SOURCES = 16, 32
 
@@ -79,8 +79,8 @@ class Stretch:
         timer = self.saving and _Timer(self.saving, reduction)
         while left:
             if left[0].at is None:
-                held.append(_on(self.device, left.popleft()()))
-                held = [reduction.combine(held, in_order)] if held[1:] else held
+                # Even alone it is merged, since the run that saved it may have left it unsorted.
+                held = [reduction.combine([*held, _on(self.device, left.popleft()())], in_order)]
                 continue
             chunks = _chunks(left, timer)
             if len(self.pieces) == 1 and not held:
@@ -143,24 +143,20 @@ class _Timer:
         self._budget.seconds += seconds
         self._lane.unsaved += seconds
         if self._can_save() and self._lane.unsaved >= max(LEAST_SECONDS, self._price):
-            self._interrupted = time.perf_counter()  # sorting the state is part of the price
+            self._interrupted = time.perf_counter()  # gathering the state is part of the price
         return self._interrupted is not None
 
     def save_if_due(self, state: State, is_last: bool) -> None:
-        (shelf, rows, first, ends_lane), began = self._saving, self._interrupted
-        is_end = is_last and ends_lane
-        if self._stop is not None and (began or (is_end and self._can_save())):
-            began, checkpoint = (
-                began or time.perf_counter(),
-                Checkpoint(rows, range(first, self._stop)),
-            )
+        """`is_last` says that the stretch has no pieces left."""
+        (shelf, rows, first, ends_lane), lane = self._saving, self._lane
+        is_end, began = is_last and ends_lane, self._interrupted or time.perf_counter()
+        if self._stop is not None and (self._interrupted or (is_end and self._can_save())):
+            checkpoint = Checkpoint(rows, range(first, self._stop))
             # A task that runs a second time may come to the same checkpoint again.
-            shelf.save(
-                checkpoint, state, None if self._lane.saved == checkpoint else self._lane.saved
-            )
-            self._budget.price = price = WORK_PER_SAVE * (time.perf_counter() - began)
-            self._budget.seconds -= price
-            self._lane.unsaved, self._lane.saved, self._interrupted = 0, checkpoint, None
+            shelf.save(checkpoint, state, None if lane.saved == checkpoint else lane.saved)
+            self._budget.price = WORK_PER_SAVE * (time.perf_counter() - began)
+            self._budget.seconds -= self._budget.price
+            lane.unsaved, lane.saved, self._interrupted = 0, checkpoint, None
         if is_end:
             self._budget.lanes.pop(self._key, None)
 

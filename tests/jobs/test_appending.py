@@ -216,6 +216,13 @@ def test_kept_columns_of_old_winners_come_from_the_store(monkeypatch, job):
         assert not appended(job)
 
 
+def test_kept_variables_along_either_axis():
+    for number, shard in enumerate(np.split(X, 3)):
+        ids = [f"id {number}.{row}" for row in range(4)]
+        np.savez(f"part-{number}.npz", x=shard, id=ids, weight=np.arange(30) / 7)
+        appended("run part-*.npz --key x --axis all -k 25 --keep id,weight")
+
+
 def test_log_probabilities_of_more_rows():
     save(X[:5])
     appended("run part-*.npy -k 3 --logprobs")

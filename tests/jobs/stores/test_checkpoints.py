@@ -16,6 +16,7 @@ import zarr
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from dtopk import cpu
 from dtopk.graph import capacity
 from dtopk.jobs import lanes, planning
 from dtopk.jobs.stores.checkpoints import Shelf
@@ -129,6 +130,21 @@ def test_every_ranking_resumes(job):
 
 
 @pytest.mark.usefixtures("eager")
+def test_a_state_that_was_saved_unsorted_meets_an_exchange(monkeypatch):
+    """Lanes that pool their parts leave them unsorted where a merge follows."""
+    x, job = np.tile(X.ravel(), 10), ("run", "long.zarr", "-k", 3000, "-o", "o.zarr")
+    zarr.create_array("long.zarr", data=x, chunks=(5000,))
+    monkeypatch.setattr(capacity, "LARGE_BYTES", 1)
+    monkeypatch.setattr(cpu, "avoids_compiler", lambda: False)
+    with dask.config.set({"dtopk.threads": 3}):
+        interrupted(job, x.size // 2)
+    cluster = capacity.Capacity("cpu", workers=24, threads=24)
+    monkeypatch.setattr(capacity.Capacity, "of_process", lambda *_: cluster)
+    assert finished(job) < x.size
+    oracle.assert_same(read_store("o.zarr"), oracle.topk(x, 3000))
+
+
+@pytest.mark.usefixtures("eager")
 def test_checkpoints_of_a_changed_input_or_another_job_are_not_used():
     interrupted(JOB, X.size // 2)
     zarr.open_array("x.zarr")[...] = -X
@@ -157,7 +173,7 @@ def test_checkpoints_take_a_small_share_of_the_time(monkeypatch):
         monkeypatch.setattr(lanes, "time", clock)
         monkeypatch.setattr(Shelf, "save", lambda *arguments: saves.append(arguments))
         succeed(*JOB)
-    assert 0.02 < len(saves) / 50 / 10 < 0.04
+    assert 0.03 < len(saves) / 50 / 10 <= 0.05
 
 
 # The command, with a disk that takes a twentieth of a second for each part.
