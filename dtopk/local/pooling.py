@@ -4,6 +4,7 @@ import numpy as np
 
 from dtopk import cpu
 from dtopk.arrays import Array, Candidates
+from dtopk.core.order import Order
 from dtopk.core.query import Query
 from dtopk.cpu.loading import load
 from dtopk.local.merging import merge
@@ -11,6 +12,7 @@ from dtopk.local.rows import as_rows
 
 # A piece of more than this many times k is quicker to select in than to compare with a bar.
 LONGEST_PIECE = 64
+PACKED_FROM = 1 << 20  # entries of a row; fewer take little memory to sort in any way
 
 
 def suits(x: Array, n: int, query: Query) -> bool:
@@ -45,4 +47,17 @@ class Pooling:
         positions += self._start
         if not self._query.sorted:
             return bits, positions
+        if bits.itemsize <= 4 and bits.shape[-1] >= PACKED_FROM:
+            return _sorted_packed(bits, positions, self._query.order)
         return merge([(bits, positions)], self._query._replace(k=bits.shape[-1]), in_order=True)
+
+
+def _sorted_packed(bits: Array, positions: Array, order: Order) -> Candidates:
+    """Sorts each key with its place as one integer, in a third of the memory that a merge takes."""
+    packed = (~order.keys(bits)).astype(np.uint64)
+    packed <<= np.uint64(32)
+    packed |= np.arange(bits.shape[-1], dtype=np.uint32)
+    packed.sort()
+    packed &= np.uint64((1 << 32) - 1)
+    places = packed.view(np.int64)
+    return np.take_along_axis(bits, places, -1), np.take_along_axis(positions, places, -1)

@@ -14,6 +14,7 @@ import dtopk
 from dtopk import cpu
 from dtopk.graph import arrays, capacity, placement, tree
 from dtopk.graph.capacity import Capacity
+from dtopk.local import pooling
 from dtopk.reductions import scans
 from tests import oracle, strategies
 from tests.api.drawing import MASKED_DTYPES, computed, draw_mask
@@ -40,6 +41,7 @@ def pretending(workers=3, threads=3, memory=1 << 30, leaf_bytes=1 << 20, held=Fa
         patch.setattr(tree, "READ_PER_STATE", 1)
         patch.setattr(scans, "LEAST_SHARED_K", 1)
         patch.setattr(scans, "LEAST_STRETCH", 8)
+        patch.setattr(pooling, "PACKED_FROM", 40)
         patch.setattr(arrays, "INLINED_BELOW", 64 if inlines else 0)
         yield
 
