@@ -131,7 +131,7 @@ def test_a_chunk_shorter_than_a_lap_sends_no_more_than_its_entries():
     x, sizes = np.random.default_rng(0).standard_normal(100_000), []
 
     def note(key, output, *_):
-        if "select_in_chunk" in str(key):
+        if "select" in str(key):
             sizes.append(output[0].size)
 
     with dask.callbacks.Callback(posttask=note):
