@@ -38,6 +38,7 @@ class Search(NamedTuple):
     found: Array  # the depth, or the position if one is wanted
     other: Array  # the depth of the upper rank, or the bits if a position is wanted
     counts: Array  # with shape (rows,)
+    sizes: Array = None  # how many entries the intervals hold
 
     def reach(self) -> range:
         """The positions that the next pass has to read. This does wait for a GPU."""
@@ -132,6 +133,7 @@ class Digits(NamedTuple):
         return search._replace(
             intervals=_choose(is_live & ~is_found, following, _EMPTY),
             rank=rank - before,
+            sizes=(after - before) * (is_live & ~is_found),
             found=xp.where(is_found, low, search.found),
             other=xp.where(is_found, other, search.other),
         )

@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
+from itertools import chain
 from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
@@ -15,6 +16,7 @@ from dtopk.arrays import Array, namespace, on_device_of
 from dtopk.core.boxes import Box, extent
 from dtopk.core.order import Order
 from dtopk.core.ranks import Picked, Ranks, Tally
+from dtopk.local import listing
 from dtopk.local.candidates import MASKED
 from dtopk.local.narrowing import LONGEST_TALLY, Counter, Digits, Search, totals_of
 from dtopk.local.positions import ravel, unravel
@@ -61,7 +63,7 @@ class Narrowing(Reduction):
     """One pass for `goal`. Its state is `_NOTHING` if it has read no chunk.
 
     Otherwise that has a tally's counts and ends, how many entries of each row compete and how many
-    are masked, the shape of the batch, and the `Chunks`.
+    are masked, the shape of the batch, the entries that it has listed, and the `Chunks`.
     """
 
     goal: Reduction
@@ -71,6 +73,7 @@ class Narrowing(Reduction):
     # What earlier passes have shown.
     search: Search | None = None
     unsettled: range = range(MASKED)  # the positions that still matter
+    lists: bool = False  # so few entries are left that this pass lists them
     competing: Array | int = 0
     batch: tuple[int, ...] = ()
     seen: Chunks = field(default_factory=dict)
@@ -106,6 +109,7 @@ class Narrowing(Reduction):
         yield from earlier
         order, counter, competing = self.digits.order, None, 0
         seen: dict[tuple[int, ...], Seen] = {}
+        listed: list[listing.Listed] = []
         for (x, where), at in chunks:
             if not self.reads(at):
                 continue
@@ -114,19 +118,23 @@ class Narrowing(Reduction):
                 counter, batch = counter or Counter(self.digits, self.search, piece), piece.batch
                 totals = namespace(piece.bits).zeros((piece.rows, 2), np.uint64)
                 may_be_tied = self.search and self.digits.ranks.indexed
-                counter.add(piece, _positions(x, self.axes, at) if may_be_tied else 0, totals)
+                positions = _positions(x, self.axes, at) if may_be_tied else 0
+                counter.add(piece, positions, totals)
+                if self.lists:
+                    listed += listing.inside(piece, order, self._search, positions)
                 competing = competing + totals[:, 0].astype(np.int64)
                 seen |= _seen(totals, x.shape, self.axes, at, order)
             del x, where, piece  # before the next chunk is computed
-        yield (
-            (*counter.tally()[:2], competing, counter.masked, batch, seen) if counter else _NOTHING
-        )
+        if counter is None:
+            yield _NOTHING
+        else:
+            yield *counter.tally()[:2], competing, counter.masked, batch, listed, seen
 
     def combine(self, states: Sequence[State], in_order: bool) -> State:
         states = [state for state in states if state[0] is not None]
         if len(states) < 2:
             return states[0] if states else _NOTHING
-        counts, ends, competing, masked, batches, chunks = zip(*states, strict=True)
+        counts, ends, competing, masked, batches, lists, chunks = zip(*states, strict=True)
         seen = {origin: own for some in chunks for origin, own in some.items()}
         is_long = sum(own.length for own in seen.values()) >= 2 * LONGEST_TALLY
         with on_device_of(counts[0]):
@@ -134,7 +142,7 @@ class Narrowing(Reduction):
             for more in counts[1:]:
                 total += more
             least = reduce(namespace(total).minimum, ends)
-            return total, least, sum(competing), sum(masked), batches[0], seen
+            return total, least, sum(competing), sum(masked), batches[0], [*chain(*lists)], seen
 
     def following(self, state: State) -> Self:
         wanted = {origin: own for origin, own in self.seen.items() if self._wants(own)}
@@ -142,16 +150,19 @@ class Narrowing(Reduction):
             raise RuntimeError(_CHANGED)
         if state[0] is None:
             return self
-        counts, ends, competing, masked, batch, seen = state
+        counts, ends, competing, masked, batch, listed, seen = state
         tally, known = Tally(counts, ends, None), self
         with on_device_of(counts):
-            if self.search:
+            if self.lists:
+                search = listing.finished(self._search, self.digits.order, listed)
+            elif self.search:
                 search = self.digits.step(self.search, tally)
             else:
                 self.goal.check_length((), sum(own.length for own in seen.values()))
                 search = self.digits.start(tally, masked)
                 known = replace(self, competing=competing, batch=batch, seen=seen)
-            return replace(known, search=search, unsettled=search.reach())
+            lists = self.digits.ranks.indexed and listing.suits(search)
+            return replace(known, search=search, unsettled=search.reach(), lists=lists)
 
     def finalize(self, state: State, rows: Box) -> tuple[Array, ...]:
         last = self.following(state)

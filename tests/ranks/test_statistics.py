@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import dtopk
 from dtopk.core.quantiles import METHODS
-from dtopk.local import narrowing
+from dtopk.local import listing, narrowing
 from dtopk.reductions import tails
 from tests import oracle, strategies
 from tests.ranks import reference
@@ -66,6 +66,7 @@ def computed(*results):
 @pytest.fixture(params=["in memory", "lazy"])
 def lazy(request, monkeypatch):
     monkeypatch.setattr(tails, "LARGEST_K", 8)
+    monkeypatch.setattr(listing, "MOST_LISTED", 5)
     return request.param == "lazy"
 
 
@@ -191,6 +192,13 @@ def test_a_lazy_row_of_32_bits_is_computed_at_most_twice(q, passes, monkeypatch)
     (found,) = computed(dtopk.quantile(counted(calls), q))
     assert len(calls) == 6 * passes
     reference.assert_quantile(found, counted([]).compute(), q)
+
+
+def test_the_kth_of_a_lazy_row_takes_two_passes_too(monkeypatch):
+    monkeypatch.setattr(tails, "LARGEST_K", 1)
+    found = computed(*dtopk.kth(counted(calls := []), 9000))
+    assert len(calls) == 12
+    reference.assert_kth(found, counted([]).compute(), 9000)
 
 
 def test_on_a_cluster(device):
