@@ -36,7 +36,9 @@ def kth(reduction: Kth, operands: Sequence[Operand]) -> list[Array]:
     query = Query(reduction.order, k, padded=reduction.padded)
     ranking = RowRanking(reduction.axes, query, fill_value=reduction.fill_value)
     limits = () if where is None else (None, None, where)
-    return [best[..., -1] for best in arrays.reduce(ranking, [(x, *limits)], len(batch), None)]
+    lasts = (best[..., -1:] for best in arrays.reduce(ranking, [(x, *limits)], len(batch), None))
+    # An index of -1 would turn a single masked entry into NumPy's constant, which is a float.
+    return [a.map_blocks(_squeezed, drop_axis=len(batch), meta=a._meta) for a in lasts]
 
 
 def quantile(reduction: Quantile, operands: Sequence[Operand], shape: tuple[int, ...]) -> Array:
@@ -155,6 +157,10 @@ def _all_false(chunk: Array) -> Array:
 
 def _empty(like: Array, shape: Sequence[int]) -> Array:
     return namespace(like).empty(shape, bool)
+
+
+def _squeezed(chunk: Array) -> Array:
+    return chunk.reshape(chunk.shape[:-1])
 
 
 def _unflattened(values: Array, shape: tuple[int, ...]) -> Array:

@@ -38,7 +38,7 @@ SMALL = np.array([[4, np.nan, 1, 2], [8, 7, 3, 5]], "f4")
 GRADIENT = [[100, 0, 5, 1 + 5], [1, 1, 2.5, 7.5]]
 
 
-@pytest.mark.parametrize("dtype", ["f4", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["f4", pytest.param("bfloat16", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("kind", [Torch, Jax])
 def test_results_are_of_the_same_kind(device, kind, dtype):
     framework, x = kind(device), X.astype(dtype)

@@ -23,7 +23,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:All-NaN slice")
 def weather():
     days = xr.date_range("2000-01-01", periods=60, calendar="noleap")
     variables = {
-        "rain": (("lat", "time"), make("bits", (4, 60), "i1") // 2),
+        "rain": (("lat", "time"), make("bits", (4, 60), "i4") // 2),
         "land": ("lat", [True, False, True, True]),
         "tas": (("time", "lat", "lon"), X, {"units": "K"}),
         "scale": 2.0,

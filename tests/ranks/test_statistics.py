@@ -26,6 +26,13 @@ qs = shares | st.lists(shares, max_size=4) | st.just([[0.9, 0.1], [0.5, 0.5]])
 methods = st.fixed_dictionaries({"method": st.sampled_from(list(METHODS)), "skipna": st.booleans()})
 
 
+@pytest.fixture(params=["32 bits", pytest.param("any dtype", marks=pytest.mark.slow)])
+def typed(request, device):
+    """The device. Each further width of dtype makes the CPU compile for several seconds."""
+    dtypes = [d for d in device.dtypes if d.itemsize == 4 or request.param == "any dtype"]
+    return device._replace(dtypes=dtypes)
+
+
 @st.composite
 def cases(draw, device, longest=6000):
     """An array, an axis and a `where`, all in NumPy."""
@@ -71,12 +78,12 @@ def lazy(request, monkeypatch):
 
 
 @given(st.data(), orders)
-def test_thresholds_and_masks(device, lazy, data, order):
-    x, axis, where = data.draw(cases(device))
+def test_thresholds_and_masks(typed, lazy, data, order):
+    x, axis, where = data.draw(cases(typed))
     order["by_magnitude"] &= x.dtype.kind != "M"
     n = oracle.as_rows(x, axis)[0].shape[-1]
     k = data.draw(strategies.counts(n + 2 * (where is not None)))
-    ours, limit = (placed(data, device, a, lazy) for a in (x, where))
+    ours, limit = (placed(data, typed, a, lazy) for a in (x, where))
     mask = dtopk.topk_mask(ours, k, axis, where=limit, **order)
     assert not lazy or mask.chunks == ours.chunks
     reference.assert_mask(*computed(mask), x, k, axis, where, **order)
@@ -86,9 +93,9 @@ def test_thresholds_and_masks(device, lazy, data, order):
 
 
 @given(st.data(), qs, methods)
-def test_quantiles(device, lazy, data, q, options):
-    x, axis, where = data.draw(cases(device))
-    ours, limit = (placed(data, device, a, lazy) for a in (x, where))
+def test_quantiles(typed, lazy, data, q, options):
+    x, axis, where = data.draw(cases(typed))
+    ours, limit = (placed(data, typed, a, lazy) for a in (x, where))
     found = dtopk.quantile(ours, q, axis, where=limit, **options)
     (result,) = computed(found)
     assert (found.shape, found.dtype) == (result.shape, result.dtype)
@@ -98,15 +105,15 @@ def test_quantiles(device, lazy, data, q, options):
 
 
 @given(st.data(), st.lists(strategies.small_shapes | st.just(()), min_size=1, max_size=4), orders)
-def test_mappings_compete_as_if_joined(device, data, shapes, order):
+def test_mappings_compete_as_if_joined(typed, data, shapes, order):
     sizes, lazy = [int(np.prod(shape)) for shape in shapes], data.draw(st.integers(0, 4)) == 0
-    joined = data.draw(strategies.arrays((sum(sizes),), device.dtypes))
+    joined = data.draw(strategies.arrays((sum(sizes),), typed.dtypes))
     order["by_magnitude"] &= joined.dtype.kind != "M"
     within = np.arange(joined.size) % 3 > 0 if data.draw(st.booleans()) else None
 
     def mapping(flat):
         parts = zip(np.split(flat, np.cumsum(sizes)[:-1]), shapes, strict=True)
-        return {-i: placed(data, device, a.reshape(s), lazy) for i, (a, s) in enumerate(parts)}
+        return {-i: placed(data, typed, a.reshape(s), lazy) for i, (a, s) in enumerate(parts)}
 
     x, where = mapping(joined), None if within is None else mapping(within)
     k = data.draw(strategies.counts(joined.size))
@@ -123,11 +130,21 @@ def test_mappings_compete_as_if_joined(device, data, shapes, order):
 
 
 @given(st.data(), st.lists(st.floats(0, 0.125), min_size=1, max_size=3), st.booleans(), methods)
-def test_lazy_quantiles_near_an_end(device, data, q, is_high, options):
-    (x, axis, where), q = data.draw(cases(device)), np.abs(is_high - np.array(q))
-    ours, limit = (placed(data, device, a, True) for a in (x, where))
+def test_lazy_quantiles_near_an_end(typed, data, q, is_high, options):
+    (x, axis, where), q = data.draw(cases(typed)), np.abs(is_high - np.array(q))
+    ours, limit = (placed(data, typed, a, True) for a in (x, where))
     (found,) = computed(dtopk.quantile(ours, q, axis, where=limit, **options))
     reference.assert_quantile(found, x, q, axis, where=where, **options)
+
+
+@given(st.data(), qs, methods, orders)
+def test_small_arrays_of_every_dtype(data, q, options, order):
+    x = data.draw(strategies.arrays((3, 11), strategies.CPU_DTYPES))
+    k = data.draw(st.integers(1, 11))
+    order["by_magnitude"] &= x.dtype.kind != "M"
+    reference.assert_kth(dtopk.kth(x, k, **order), x, k, **order)
+    reference.assert_mask(dtopk.topk_mask(x, k, **order), x, k, **order)
+    reference.assert_quantile(dtopk.quantile(x, q, **options), x, q, **options)
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -151,6 +168,8 @@ def test_edges():
     assert np.isnat(dtopk.quantile(dates, 0.5, skipna=False))
     found = dtopk.quantile([[1, 2], [3, 4]], 0, method="lower", where=[[False], [True]])
     assert found.tolist() == [None, 3]
+    hidden = da.from_array(np.ma.masked_greater(np.int32([1, 8, 9]), 1), 2, asarray=False)
+    reference.assert_kth(computed(*dtopk.kth(hidden, 3)), hidden.compute(), 3)
     assert dtopk.quantile(pd.Series([1, None, 4], dtype="Int64"), 0.5) == 2.5
 
 
@@ -201,6 +220,7 @@ def test_the_kth_of_a_lazy_row_takes_two_passes_too(monkeypatch):
     reference.assert_kth(found, counted([]).compute(), 9000)
 
 
+@pytest.mark.slow
 def test_on_a_cluster(device):
     x = strategies.make("half-nan", (3, 200_000), "f4")
     with Client(
