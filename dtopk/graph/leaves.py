@@ -15,8 +15,8 @@ from dtopk.arrays import Array, is_dask
 from dtopk.core import boxes
 from dtopk.core.boxes import Block, Box, Grid
 from dtopk.graph.alignment import Operands
+from dtopk.graph.steps import select
 from dtopk.graph.tasks import Graph, Node, Source
-from dtopk.graph.tree import select
 from dtopk.local.positions import ravel
 from dtopk.reductions.base import UNKNOWN_LENGTH, Reduction, Region, State
 from dtopk.reductions.unsized import Unsized

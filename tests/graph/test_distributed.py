@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dtopk
-from dtopk.graph import arrays, tree
+from dtopk.graph import arrays, lanes
 from dtopk.launch.workers import Workers
 from tests import commands, oracle, strategies
 from tests.graph.test_large_results import pretending
@@ -77,7 +77,7 @@ def test_persisted_in_any_chunking(client, data, order, limit, split_every):
     held = persisted(client, x, data.draw(strategies.chunkings(shape, most=3)))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(arrays, "STACKED_ENTRIES", limit)
-        patch.setitem(tree.LEAF_BYTES, "cpu", 16 * limit)
+        patch.setitem(lanes.LEAF_BYTES, "cpu", 16 * limit)
         result = dtopk.topk(held, k, axis, split_every=split_every, **order)
     oracle.assert_same(compute(client, result), oracle.topk(x, k, axis, **order))
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import dtopk
 from dtopk import cpu
-from dtopk.graph import arrays, capacity, placement, tree
+from dtopk.graph import arrays, capacity, lanes, placement
 from dtopk.graph.capacity import Capacity
 from dtopk.local import pooling
 from dtopk.reductions import scans
@@ -37,8 +37,8 @@ def pretending(workers=3, threads=3, memory=1 << 30, leaf_bytes=1 << 20, held=Fa
         )
         patch.setattr(capacity, "LARGE_BYTES", 0)
         patch.setattr(placement, "holders", holders)
-        patch.setattr(tree, "LEAF_BYTES", dict.fromkeys(["cpu", "gpu"], leaf_bytes))
-        patch.setattr(tree, "READ_PER_STATE", 1)
+        patch.setattr(lanes, "LEAF_BYTES", dict.fromkeys(["cpu", "gpu"], leaf_bytes))
+        patch.setattr(lanes, "READ_PER_STATE", 1)
         patch.setattr(scans, "LEAST_SHARED_K", 1)
         patch.setattr(scans, "LEAST_STRETCH", 8)
         patch.setattr(pooling, "PACKED_FROM", 40)
