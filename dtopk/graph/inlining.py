@@ -73,8 +73,8 @@ def inlined(
             return sources
 
     needs = [
-        list({*keys.values()}.union(*(task.dependencies for task in own.values())) - own.keys())
-        for keys, own in zip(wanted, tasks, strict=True)
+        list({key for task in own.values() for key in task.dependencies} - own.keys())
+        for own in tasks
     ]
     # What many chunks need, such as a mean to subtract, has to go to every worker.
     uses = Counter(key for shared in needs for key in shared if key in held)
@@ -84,6 +84,7 @@ def inlined(
     for source, keys, own, shared in zip(sources, wanted, tasks, needs, strict=True):
         if len(holders := [anchors[key] for key in shared if key in anchors]) > MOST_HELD:
             return sources
+        keys = {number: key for number, key in keys.items() if key in own}
         others = [None if number in keys else x for number, x in enumerate(source.arguments)]
         holder = source.holder or min(holders, default=None)
         arguments, load = [*others, *map(TaskRef, shared)], Producer(own, keys, shared)

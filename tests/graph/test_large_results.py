@@ -211,6 +211,14 @@ def test_a_persisted_chunk_that_all_others_need_does_not_draw_them_to_its_worker
     oracle.assert_same(computed(result), oracle.topk(x - x[0], 200, axis=None))
 
 
+def test_parts_that_share_their_indices():
+    x, indices = strategies.make("ties", (6000,), "f4"), da.from_array(np.arange(3000), 300)
+    parts = [(da.from_array(half, 300), indices) for half in np.split(x, 2)]
+    with pretending():
+        result = dtopk.merge(parts, 900, offsets=[0, 3000])
+    oracle.assert_same(computed(result), oracle.topk(x, 900))
+
+
 @pytest.mark.parametrize("change", ["annotations", "chunk-size"])
 def test_graphs_of_another_shape_for_the_same_array_have_other_keys(change):
     x = strategies.make("normal", (6000,), "f4")
