@@ -7,7 +7,7 @@ from typing import Any
 import dask.array as da
 from dask.task_spec import TaskRef
 
-from dtopk.arrays import Array, is_array, is_dask, is_sparse
+from dtopk.arrays import Array, is_array, is_dask, is_sparse, on_device_of
 from dtopk.core.boxes import contiguous_chunks
 from dtopk.reductions.base import Reduction
 
@@ -48,6 +48,9 @@ class Operands:
                 x = self.values[number] = chunked_like(
                     x, wanted, f"{layout[number][0]} and the data"
                 )
+            else:
+                with on_device_of(x):
+                    self.values[number] = x.copy()  # the caller may reuse it before the graph runs
             found = dict(zip(axes, _chunks_of(x), strict=True)) | found
         self.chunks = [found[axis] for axis in range(len(found.keys() - {None}))]
         self.batch = {a: sizes for a, sizes in enumerate(self.chunks) if a not in reduction.axes}
