@@ -17,7 +17,7 @@ from dtopk.reductions.base import Chunk, Reduction, Region, State
 WORK_PER_SAVE = 20  # a process works this many times as long as it spends on checkpoints
 LEAST_SECONDS = 0.25  # less work than this is not worth a checkpoint
 # What a checkpoint is taken to cost until one has been timed.
-_SECONDS_PER_SAVE, _SECONDS_PER_BYTE = 3e-3, 4e-9
+_SECONDS_PER_SAVE, _SECONDS_PER_BYTE = 3e-3, 8e-9
 # Small states share a leaf, and so a checkpoint, as long as all threads still end together.
 _LEAVES_PER_THREAD, _MOST_SOURCES = 16, 32
 

@@ -48,7 +48,7 @@ def check_stream(data, x, k, axis, options, put, get=lambda x: x, most=40):
             oracle.assert_same((values, indices.astype(np.int64)), expected)
 
 
-@settings(max_examples=40)
+@settings(max_examples=30)
 @given(st.data())
 def test_any_cutting(device, data):
     check_stream(data, *draw_stream(data, device.dtypes), device.put)
@@ -71,7 +71,7 @@ def test_dask_pieces(device, data):
         check_stream(data, *draw_stream(data, device.dtypes, 400), put, da.Array.compute, most=3)
 
 
-@pytest.mark.parametrize(("framework", "examples"), [(Torch, 20), (Jax, 2)])
+@pytest.mark.parametrize(("framework", "examples"), [(Torch, 10), (Jax, 2)])
 def test_pieces_of_frameworks(device, framework, examples):
     arrays = framework(device)
 

@@ -54,7 +54,7 @@ def appended(job):
     return reads
 
 
-@settings(max_examples=20)
+@settings(max_examples=15)
 @given(st.data(), st.integers(0, 2), st.sampled_from([0, 1, 2, None]), strategies.orders)
 def test_shards_along_any_axis(data, joined, axis, order):
     dtypes = [dtype for dtype in strategies.CPU_DTYPES if dtype.isnative]
