@@ -94,7 +94,7 @@ def sorted_out(bits, where, order, ranks):
     [
         pytest.param(13, "f4", SEVERAL, {}, False, True, marks=slow),
         pytest.param(701, "f4", SEVERAL, {}, False, False, marks=slow),
-        (201, "f4", SEVERAL, {}, False, True),
+        pytest.param(201, "f4", SEVERAL, {}, False, True, marks=slow),
         pytest.param(365, "i8", SEVERAL, {}, True, False, marks=slow),
         pytest.param(64, "f2", SEVERAL, {}, False, False, marks=slow),
         pytest.param(365, "i4", Ranks.kth(250), {}, True, True, marks=slow),
@@ -104,7 +104,7 @@ def sorted_out(bits, where, order, ranks):
         pytest.param(33, "f8", SEVERAL._replace(indexed=True), {}, True, True, marks=slow),
         pytest.param(4001, "f4", MEDIAN, {}, True, False, marks=slow),
         pytest.param(1500, "f8", Ranks.kth(700), NARROW, True, True, marks=slow),
-        (9001, "f4", SEVERAL, TEAM, False, False),
+        pytest.param(9001, "f4", SEVERAL, TEAM, False, False, marks=slow),
         (9001, "f4", MEDIAN, FILTER | {"sigmas": 1.0}, False, False),
         pytest.param(32, "i8", Ranks.kth(30), {}, True, False, marks=slow),
         pytest.param(256, "f4", MEDIAN, {}, False, False, marks=slow),
@@ -131,6 +131,21 @@ def test_picking(backend, monkeypatch, n, dtype, ranks, changes, across, masked)
         for ours, theirs in zip(found, expected, strict=True):
             if ours is not None:
                 np.testing.assert_array_equal(backend.get(ours)[0], theirs[rows])
+
+
+@slow
+@pytest.mark.parametrize("dtype", ["i1", "f4"])
+def test_positions_of_64_bits(backend, monkeypatch, dtype):
+    """Those that very long rows need."""
+    monkeypatch.setattr(launching, "TUNING", launching.TUNING._replace(wide_positions=True))
+    monkeypatch.setattr(tuning, "TUNING", tuning.TUNING._replace(**FILTER, share_bytes=256))
+    monkeypatch.setattr(launching, "_layout", launching._layout.__wrapped__)
+    x, ranks = make("normal", (1, 20_003), dtype), Ranks.kth(9000)
+    order = order_for(x.dtype)
+    for wanted in ranks, MEDIAN:
+        found = backend.module.pick(backend.put(order.bits(x))[None], None, order, wanted)
+        for ours, theirs in zip(found, sorted_out(order.bits(x), None, order, wanted), strict=True):
+            assert ours is None or (backend.get(ours)[0] == theirs).all()
 
 
 @slow

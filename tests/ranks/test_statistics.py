@@ -59,11 +59,9 @@ def placed(data, device, x, lazy):
         return da.from_array(
             device.put(x), data.draw(strategies.chunkings(x.shape, 3)), asarray=False
         )
-    return (
-        x
-        if np.ma.isMaskedArray(x) or not x.ndim
-        else data.draw(strategies.restrided(x, device.put))
-    )
+    if np.ma.isMaskedArray(x) or not x.ndim:
+        return device.put(x)
+    return data.draw(strategies.restrided(x, device.put))
 
 
 def computed(*results):
