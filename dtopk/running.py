@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dtopk import api, dispatch, local
-from dtopk.arrays import Array, Candidates, TopK, is_cupy, is_dask, on_device_of
+from dtopk.arrays import Array, Candidates, TopK, is_cupy, is_dask, is_sparse, on_device_of
 from dtopk.core import checks, names, requests
 from dtopk.core.boxes import as_rows_shape
 from dtopk.core.categories import as_categories, rankable
@@ -28,6 +28,7 @@ from dtopk.reductions.topk import RowRanking
 FORMAT_VERSION = 1  # of a pickle
 # The winners of several pieces wait for one merge, until they are this many times k or so many.
 _MOST_TIMES_K, _MOST_HELD = 4, 32
+_GPU_BYTES_HELD = 128 << 20  # in any case, since a merge takes a GPU as long as several pieces
 _JAX = "dtopk.frameworks.jax.running"
 _KINDS = {"torch": "a PyTorch tensor", "jax": "a JAX array"}
 
@@ -107,9 +108,12 @@ class RunningTopK:
             gpu = found[0].device.id if is_cupy(found[0]) else None
             stream = self._joined(library, gpu, array, fill_value_of(array), categories)
             with on_device_of(found[0]):
-                held = [*self._held_on(gpu), (found[0], local.shift(found[1], self._length))]
-                width = sum(bits.shape[-1] for bits, _ in held)
-                if width > _MOST_TIMES_K * self._request.k or len(held) > _MOST_HELD:
+                bits, indices = found
+                if within or is_sparse(array._meta if is_dask(array) else array):
+                    indices = local.shift(indices, self._length)
+                else:  # without padding, one launch does it
+                    indices += self._length
+                if self._is_full(held := [*self._held_on(gpu), (bits, indices)], gpu):
                     held = [self._ranking(stream).combine(held, in_order=True)]
         return self._advance(stream, held, array.shape)
 
@@ -140,6 +144,13 @@ class RunningTopK:
         if stream.library == "dask":
             arrays = [load("dask.array").from_array(x, name=False, asarray=False) for x in arrays]
         return as_categories(TopK(*arrays), stream.categories)
+
+    def _is_full(self, held: list[Candidates], gpu: int | None) -> bool:
+        if len(held) > _MOST_HELD:
+            return True
+        if gpu is not None and sum(b.nbytes + i.nbytes for b, i in held) <= _GPU_BYTES_HELD:
+            return False
+        return bool(sum(bits.shape[-1] for bits, _ in held) > _MOST_TIMES_K * self._request.k)
 
     def _select(self, x: Array, axes: tuple[int, ...], within: Within | None) -> Candidates:
         within = within and check_within(x, axes, *within)

@@ -10,6 +10,7 @@ import dask.array as da
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.sparse
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -97,6 +98,13 @@ def test_without_an_axis_pieces_of_any_shape_are_flattened():
     for piece in X[:10], X[10], X[11:].reshape(29, 1, 3):
         best.add(piece)
     oracle.assert_same(best.result(), oracle.topk(X, 5, None))
+
+
+def test_sparse_pieces():
+    best, x = dtopk.RunningTopK(30, 0), X * (np.arange(40) % 3 == 0)[:, None]
+    for piece in np.split(x, 4):
+        best.add(scipy.sparse.csr_array(piece))
+    oracle.assert_same(best.result(), oracle.topk_among(x, x != 0, 30, 0))
 
 
 def test_ordered_categories():
