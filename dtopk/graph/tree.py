@@ -96,8 +96,8 @@ class _Block:
         self.state_bytes = size = reduction.state_bytes(count)
         self.lanes = tree.lanes_for(self.sources, is_contiguous, size)
         self.fits = size <= self.capacity.state_bytes
-        self.ranking = None
-        if isinstance(reduction, Ranking) and not reduction.query.windows and size:
+        self.ranking, has_entries = None, reduction.result_bytes(count) > 0
+        if isinstance(reduction, Ranking) and not reduction.query.windows and has_entries:
             self.ranking = reduction
         self.cuts_ranks = bool(self.ranking) and extent(wanted[0])[-1] < reduction.answer[-1]
 

@@ -143,6 +143,13 @@ def test_knn(device, data, cluster, exclude_self):
     oracle.assert_same(found, (values.astype("f4"), indices))
 
 
+def test_no_neighbours_but_the_query_itself():
+    base = np.arange(40.0).reshape(20, 2)
+    with pretending():
+        found = computed(dtopk.knn(base, da.from_array(base, (5, 2)), 0, exclude_self=True))
+    assert [x.shape for x in found] == [(20, 0)] * 2
+
+
 def counted(x, chunk):
     """A lazy `x`, and how often each chunk has been computed."""
     counts = Counter()
