@@ -14,7 +14,7 @@ from dtopk.cpu.ranks import sorting
 
 __all__ = ["interpolate", "mark", "mask", "pick", "tally"]
 
-SORTED_N = 64  # NumPy sorts rows up to this long in vector registers, if no position is wanted
+SORTED_N = 192  # NumPy sorts rows up to this long in vector registers, if no position is wanted
 
 
 def pick(rows: Array, where: Array | None, order: Order, ranks: Ranks) -> Picked:

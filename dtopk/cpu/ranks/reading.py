@@ -24,6 +24,7 @@ from dtopk.cpu.vectors import (
 
 GROUP = 64
 AHEAD = 512  # elements between a prefetch and its use
+WIDER = 4  # whole rows are long, so a tile of the usual size would read too little of each line
 NO_FLAGS = np.ones((1, 1, 0), np.int8)  # stands for no `where`
 
 
@@ -31,7 +32,7 @@ def for_each_tile(work: Callable[[tuple[slice, slice]], None], rows: Array) -> N
     """Shares out blocks of whole rows, each of which is small enough to copy if it must be."""
     outers, inners, n = rows.shape
     thread_count = threads.count_for(rows.nbytes)
-    height = max(1, min(tiles.packed_height(rows, 1), outers * inners // thread_count))
+    height = max(1, min(tiles.packed_height(rows, WIDER), outers * inners // thread_count))
     if tiles.is_contiguous(rows):
         height = max(height, min(outers * inners // thread_count, threads.LONG_ENTRIES // n))
     blocks = product(
