@@ -15,7 +15,7 @@ from dtopk.cli.cluster import cluster
 from dtopk.cli.common import printable, say
 from dtopk.cli.info import info
 from dtopk.cli.quantiles import quantile
-from dtopk.cli.selecting import knn, run
+from dtopk.cli.selection import knn, run
 from dtopk.core import config
 from dtopk.io.storage.errors import InputWarning
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from dtopk.cli.selecting import check_row, job_options, row_options
+from dtopk.cli.selection import check_row, job_options, row_options
 from dtopk.core.quantiles import METHODS, shares
 
 if TYPE_CHECKING:
@@ -64,7 +64,7 @@ def quantile(
     An INPUT is a file, a Zarr store or a URL, or a quoted glob or a folder of those. Several are
     joined into one array. The quantiles make the first axis of the result.
     """
-    from dtopk.cli.reporting import carry_out
+    from dtopk.cli.report import carry_out
     from dtopk.io.inputs import open_input
     from dtopk.jobs import quantiles
 

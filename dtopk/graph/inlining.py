@@ -16,7 +16,7 @@ from dask.task_spec import DataNode, TaskRef
 from dask.utils import ensure_dict
 
 from dtopk.arrays import Array
-from dtopk.graph.tasks import Source
+from dtopk.graph.tasks import ChunkRef
 
 _SHARED = -1  # the owner of a task that several chunks need
 MOST_HELD = 4  # persisted chunks behind one chunk; the task of a lane needs them all at once
@@ -39,8 +39,8 @@ class Producer:
 
 
 def inlined(
-    sources: Sequence[Source], arrays: Sequence[Array], held: Mapping[Any, str], threads: int
-) -> Sequence[Source]:
+    sources: Sequence[ChunkRef], arrays: Sequence[Array], held: Mapping[Any, str], threads: int
+) -> Sequence[ChunkRef]:
     """`sources` that compute their own chunks of `arrays`, or as they are if Dask must.
 
     It must where chunks share computed chunks, as after a `rechunk`, where one gathers many that
@@ -94,7 +94,7 @@ def inlined(
     return found
 
 
-def layout_of(sources: Sequence[Source]) -> str:
+def layout_of(sources: Sequence[ChunkRef]) -> str:
     """What `inlined` has decided. An array keeps its name when it is persisted or annotated."""
     return str([(bool(source.load), source.holder) for source in sources])
 

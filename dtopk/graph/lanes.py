@@ -17,7 +17,7 @@ from dask.task_spec import List, Task
 from dtopk.graph.capacity import Capacity
 from dtopk.graph.exchange import Run
 from dtopk.graph.steps import fold, select
-from dtopk.graph.tasks import Graph, Node, Source, Step
+from dtopk.graph.tasks import ChunkRef, Graph, Node, Step
 from dtopk.reductions.base import Reduction, State
 
 # Past these sizes a task's own cost is lost in its work. Larger tasks would only leave a worker's
@@ -31,10 +31,12 @@ SPARE_LANES = 16  # that a cluster gets if the data allows, for workers that joi
 class Keeper(Protocol):
     """Makes the leaves of a job that keeps their states, or goes on from kept ones."""
 
-    def lane_count(self, sources: Sequence[Source]) -> int:
+    def lane_count(self, sources: Sequence[ChunkRef]) -> int:
         """Into how many leaves they go where states are small."""
 
-    def folding(self, sources: Sequence[Source], lane: Sequence[Source]) -> Callable[..., State]:
+    def folding(
+        self, sources: Sequence[ChunkRef], lane: Sequence[ChunkRef]
+    ) -> Callable[..., State]:
         """`fold` for these sources of `lane`, which takes none of the arguments that list them."""
 
 
@@ -47,11 +49,11 @@ class Lanes:
     blocks: int
     keeper: Keeper | None
     room: int  # for the states that a task holds before it merges them
-    sources: Sequence[Source]
+    sources: Sequence[ChunkRef]
     is_contiguous: bool
     state_bytes: int
 
-    def divided(self, is_large: bool) -> Iterator[Sequence[Source]]:
+    def divided(self, is_large: bool) -> Iterator[Sequence[ChunkRef]]:
         """The chunks of each leaf.
 
         To select in a chunk that a worker holds is often quicker than to schedule a task, so a leaf
@@ -67,7 +69,7 @@ class Lanes:
             else:
                 yield from ([source] for source in own)
 
-    def leaf(self, sources: Sequence[Source], reduction: Reduction | Step) -> Node:
+    def leaf(self, sources: Sequence[ChunkRef], reduction: Reduction | Step) -> Node:
         add = self.graph.add
         if len(sources) == 1 and not (source := sources[0]).load:
             return Node(add(select, reduction, source.at, *source.arguments), source.length)
@@ -92,13 +94,13 @@ class Lanes:
                 else:
                     yield Run(self.graph.add(*self._call(sources, reduction), label="fold"))
 
-    def _by_holder(self) -> list[list[Source]]:
-        found: dict[Any, list[Source]] = defaultdict(list)
+    def _by_holder(self) -> list[list[ChunkRef]]:
+        found: dict[Any, list[ChunkRef]] = defaultdict(list)
         for number, source in enumerate(self.sources):
             found[source.holder or (None if source.load else number)].append(source)
         return list(found.values())
 
-    def _count_for(self, sources: Sequence[Source]) -> int:
+    def _count_for(self, sources: Sequence[ChunkRef]) -> int:
         """Just enough lanes that all threads have as much to do, since each lane holds a state."""
         (_, workers, threads, _), blocks = self.capacity, self.blocks
         if sources[0].holder:
@@ -110,7 +112,7 @@ class Lanes:
         return count
 
     def _call(
-        self, sources: Sequence[Source], reduction: Any, lane: Sequence[Source] = ()
+        self, sources: Sequence[ChunkRef], reduction: Any, lane: Sequence[ChunkRef] = ()
     ) -> tuple[Any, ...]:
         """The function and the arguments of a task that reads `sources`."""
         options = reduction, self.is_contiguous, self.room
@@ -119,14 +121,14 @@ class Lanes:
         loads, places = [source.load for source in sources], List(*(s.at for s in sources))
         return fold, *options, loads, places, List(*(List(*s.arguments) for s in sources))
 
-    def _task(self, sources: Sequence[Source], reduction: Any) -> Task:
+    def _task(self, sources: Sequence[ChunkRef], reduction: Any) -> Task:
         return Task(None, *self._call(sources, reduction))
 
 
-def _bytes_of(sources: Sequence[Source]) -> int:
+def _bytes_of(sources: Sequence[ChunkRef]) -> int:
     return sum(source.nbytes for source in sources)
 
 
-def _in_parts(sources: Sequence[Source], count: int) -> list[Sequence[Source]]:
+def _in_parts(sources: Sequence[ChunkRef], count: int) -> list[Sequence[ChunkRef]]:
     count = max(1, min(count, len(sources)))
     return [sources[a:b] for a, b in pairwise(len(sources) * i // count for i in range(count + 1))]

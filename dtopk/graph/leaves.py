@@ -16,7 +16,7 @@ from dtopk.core import boxes
 from dtopk.core.boxes import Block, Box, Grid
 from dtopk.graph.alignment import Operands
 from dtopk.graph.steps import select
-from dtopk.graph.tasks import Graph, Node, Source
+from dtopk.graph.tasks import ChunkRef, Graph, Node
 from dtopk.local.positions import ravel
 from dtopk.reductions.base import UNKNOWN_LENGTH, Reduction, Region, State
 from dtopk.reductions.unsized import Unsized
@@ -80,7 +80,7 @@ class ChunkList:
         front = name, *row_block
         return [Node(TaskRef(key_of(front + along)), length) for along in self.alongs]
 
-    def sources(self, row_block: Block) -> Iterator[Source]:
+    def sources(self, row_block: Block) -> Iterator[ChunkRef]:
         block = [0] * len(self.edges)
         for axis, number in zip(self.kept, row_block, strict=True):
             block[axis] = number
@@ -100,7 +100,7 @@ class ChunkList:
                 at = Task(None, Region, rows, List(*origin), List(*shape))
             arguments = self.operands.at(block)
             holder = self.held.get(getattr(arguments[self.number], "key", None))
-            yield Source(at, arguments, self.sizes[0], self.sizes[1], None, holder)
+            yield ChunkRef(at, arguments, self.sizes[0], self.sizes[1], None, holder)
 
     def _edges_along(self, block: Sequence[int], axis: int) -> list[Any]:
         """Where the chunks in line with `block` begin along `axis`, and where the last ends.

@@ -12,7 +12,7 @@ from dtopk.reductions.base import Region
 Step: TypeAlias = TaskRef  # stands for the result of a task
 
 
-class Source(NamedTuple):
+class ChunkRef(NamedTuple):
     """How a task comes by one chunk."""
 
     at: Region

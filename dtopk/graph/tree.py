@@ -17,14 +17,14 @@ from dtopk.graph.capacity import Capacity
 from dtopk.graph.exchange import Exchange, Run
 from dtopk.graph.lanes import Keeper, Lanes
 from dtopk.graph.steps import conclude, cut, finalize, merge
-from dtopk.graph.tasks import Graph, Node, Source, Step
+from dtopk.graph.tasks import ChunkRef, Graph, Node, Step
 from dtopk.local.ladders import Spacing
 from dtopk.reductions.base import Reduction
 from dtopk.reductions.ranking import Ranking
 
 MOST_RUNS = 256  # beyond one for each thread; each costs an exchange two tasks and a ladder
 
-Leaves: TypeAlias = Sequence[Source] | Sequence[Node]  # the chunks, or else the state of each
+Leaves: TypeAlias = Sequence[ChunkRef] | Sequence[Node]  # the chunks, or else the state of each
 
 
 class Tree:
@@ -63,7 +63,7 @@ class Tree:
         """
         return _Block(self, leaves, rows, is_contiguous, wanted).roots()
 
-    def concluded(self, sources: Sequence[Source], rows: Box) -> Any:
+    def concluded(self, sources: Sequence[ChunkRef], rows: Box) -> Any:
         """What follows the last pass of a reduction that `rereads`: a step, or with one chunk the
         reduction itself."""
         block = _Block(self, sources, rows, False, [])
@@ -85,7 +85,7 @@ class _Block:
     ) -> None:
         self.tree, self.add, self.capacity = tree, tree.graph.add, tree.capacity
         self.rows, self.wanted = rows, wanted
-        self.sources = [leaf for leaf in leaves if isinstance(leaf, Source)]
+        self.sources = [leaf for leaf in leaves if isinstance(leaf, ChunkRef)]
         self.given = [leaf for leaf in leaves if isinstance(leaf, Node)]
         self.in_order = is_contiguous and not any(source.holder for source in self.sources)
         reduction, self.passes, self.is_large = tree.reduction, 1, tree.is_large

@@ -15,7 +15,7 @@ from dtopk.core.boxes import Box, Grid, whole
 from dtopk.io.inputs import Input
 from dtopk.io.sources import fingerprints
 from dtopk.io.storage.redaction import redacted
-from dtopk.jobs.spec import Question, Result
+from dtopk.jobs.spec import Result, Spec
 from dtopk.local.positions import ravel, unravel
 from dtopk.reductions.base import State
 from dtopk.reductions.ranking import Ranking
@@ -26,41 +26,37 @@ if TYPE_CHECKING:
 Shards = Sequence[Mapping[str, Any]]  # as an input describes them
 
 
-def objection(
-    question: Question, described: Sequence[Shards], job: Mapping[str, Any]
-) -> str | None:
-    """Why `question` is not `job`, which has its options, with more shards at the end."""
+def objection(spec: Spec, described: Sequence[Shards], job: Mapping[str, Any]) -> str | None:
+    """Why `spec` is not `job`, which has its options, with more shards at the end."""
     if "recall_target" in job:
         return "--recall-target deals a row into windows by its whole length"
     if isinstance(job.get("k"), str):
         return f"-k {job['k']} is a share of the whole input"
-    if len(recorded := _by_input(question, job)) != len(question.inputs):
+    if len(recorded := _by_input(spec, job)) != len(spec.inputs):
         return "only one of the two jobs has --exclude"
-    for data, old, new in zip(question.inputs, recorded, described, strict=True):
+    for data, old, new in zip(spec.inputs, recorded, described, strict=True):
         if len(old) > 1 and (axis := job.get("concat_axis", 0)) != data.axis:
             return f"its shards were joined along axis {axis}, and are now along axis {data.axis}"
         if problem := _difference(_occupied(old, data), _occupied(new, data)):
             return problem
-    shape, reduction = shape_of(question, job), question.reduction
-    if not isinstance(reduction, Ranking) and any(
-        shape[a] < question.shape[a] for a in reduction.axes
-    ):
+    shape, reduction = shape_of(spec, job), spec.reduction
+    if not isinstance(reduction, Ranking) and any(shape[a] < spec.shape[a] for a in reduction.axes):
         return "its values were computed from whole rows, which the new shards make longer"
     return None
 
 
-def shape_of(question: Question, job: Mapping[str, Any]) -> tuple[int, ...]:
+def shape_of(spec: Spec, job: Mapping[str, Any]) -> tuple[int, ...]:
     """That of what the earlier `job` reduced."""
     shapes = []
-    for data, old in zip(question.inputs, _by_input(question, job), strict=True):
+    for data, old in zip(spec.inputs, _by_input(spec, job), strict=True):
         length = sum(shard["shape"][data.axis] for shard in _occupied(old, data))
         shapes.append((*data.shape[: data.axis], length, *data.shape[data.axis + 1 :]))
-    return question.shape_for(shapes)
+    return spec.shape_for(shapes)
 
 
-def _by_input(question: Question, job: Mapping[str, Any]) -> list[Shards]:
+def _by_input(spec: Spec, job: Mapping[str, Any]) -> list[Shards]:
     shards = iter(job["inputs"])
-    return [list(islice(shards, count)) for count in question.shard_counts(job)]
+    return [list(islice(shards, count)) for count in spec.shard_counts(job)]
 
 
 def _occupied(shards: Shards, data: Input) -> Shards:
@@ -84,19 +80,19 @@ def _difference(old: Shards, new: Shards) -> str | None:
 
 @dataclass(frozen=True)
 class Earlier:
-    """The `published` result for the corner of `question`'s input that has the given `shape`."""
+    """The `published` result for the corner of `spec`'s input that has the given `shape`."""
 
-    question: Question
+    spec: Spec
     published: "Published"
     shape: tuple[int, ...]
 
     @property
     def share(self) -> float:
-        return math.prod(self.shape) / math.prod(self.question.shape)
+        return math.prod(self.shape) / math.prod(self.spec.shape)
 
     @property
     def row_shape(self) -> list[int]:
-        return [self.shape[axis] for axis in self.question.reduction.axes]
+        return [self.shape[axis] for axis in self.spec.reduction.axes]
 
     @property
     def has_whole_rows(self) -> bool:
@@ -111,7 +107,7 @@ class Earlier:
         return tuple([length] for length in self.shape)
 
     def has_rows(self, rows: Box) -> bool:
-        return _lies_in(rows, [self.shape[axis] for axis in self.question.kept])
+        return _lies_in(rows, [self.shape[axis] for axis in self.spec.kept])
 
     def has_part(self, part: Box) -> bool:
         return _lies_in(part, self.row_shape)
@@ -121,28 +117,28 @@ class Earlier:
 
         Each comes with the number of entries that it has for a row.
         """
-        question, answer = self.question, self.published.shape[len(rows) :]
-        operands = [None if isinstance(x, Input) else x for x in question.arguments]
+        spec, answer = self.spec, self.published.shape[len(rows) :]
+        operands = [None if isinstance(x, Input) else x for x in spec.arguments]
         shapes = self.row_shape, self._new_row_shape
-        restore = partial(_restored, self.published, question.reduction, operands, *shapes)
+        restore = partial(_restored, self.published, spec.reduction, operands, *shapes)
         pieces = boxes.cut(whole(answer), boxes.even_grid(answer, most or answer))
         return [(partial(restore, rows + own), math.prod(boxes.extent(own))) for own in pieces]
 
     def recall(self, fields: Mapping[str, Mapping[str, Any]], rows: Box) -> "Recall":
         """For a block with these `rows` of a result whose `fields` have this metadata."""
-        question, old = self.question, self.published.arrays
+        spec, old = self.spec, self.published.arrays
         alike = {name for name in fields.keys() & old.keys() if _agree(fields[name], old[name])}
         sides = zip(rows, self.published.shape, strict=False)
         box = (
             *(slice(side.start, min(side.stop, n)) for side, n in sides),
             *whole(self.published.shape[len(rows) :]),
         )
-        row = dict(zip(question.reduction.axes, self.row_shape, strict=True))
-        return Recall(self.published, alike, box, question.kept, row)
+        row = dict(zip(spec.reduction.axes, self.row_shape, strict=True))
+        return Recall(self.published, alike, box, spec.kept, row)
 
     @property
     def _new_row_shape(self) -> list[int]:
-        return [self.question.shape[axis] for axis in self.question.reduction.axes]
+        return [self.spec.shape[axis] for axis in self.spec.reduction.axes]
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ within a factor of two or so, as near the crossing either choice is good.
 
 from typing import NamedTuple
 
-from dtopk.jobs.spec import Question
+from dtopk.jobs.spec import Spec
 from dtopk.launch import devices
 
 CORE_BYTES_PER_SECOND = 2e9  # while all cores share the memory
@@ -23,12 +23,12 @@ class Choice(NamedTuple):
     reason: str | None = None  # where `auto` chose
 
 
-def choose(question: Question, share: float, device: str, cores: int, on_cluster: bool) -> Choice:
+def choose(spec: Spec, share: float, device: str, cores: int, on_cluster: bool) -> Choice:
     """On a cluster `auto` stays open, as the workers' devices have started already."""
-    for data in question.operands:
+    for data in spec.operands:
         if device == "gpu" and data.dtype.kind in "mM":
             raise TypeError(f"{data.path} has dtype {data.dtype}, which only the CPU supports")
-    reason = next(filter(None, (data.host_only for data in question.operands)), None)
+    reason = next(filter(None, (data.host_only for data in spec.operands)), None)
     if reason and device != "cpu":
         return Choice("cpu", reason=f"only the CPU supports this input: {reason}")
     if on_cluster or device == "cpu":
@@ -39,7 +39,7 @@ def choose(question: Question, share: float, device: str, cores: int, on_cluster
         if problem := devices.why_no_gpu():
             raise RuntimeError(f"--device gpu needs a usable GPU, but {problem}")
         return Choice(device, _usable_gpus())
-    return _fastest(share * question.input_bytes, share * question.operations, cores)
+    return _fastest(share * spec.input_bytes, share * spec.operations, cores)
 
 
 def _fastest(size: float, operations: float, cores: int) -> Choice:

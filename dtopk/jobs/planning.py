@@ -23,7 +23,7 @@ from dtopk.graph.tasks import Graph, Step
 from dtopk.graph.tree import Tree
 from dtopk.jobs.appending import Earlier
 from dtopk.jobs.progress import Progress
-from dtopk.jobs.spec import Question, Result
+from dtopk.jobs.spec import Result, Spec
 from dtopk.reductions.ranking import Ranking
 
 if TYPE_CHECKING:
@@ -39,17 +39,17 @@ class Plan(NamedTuple):
     resumed: float  # and that which checkpoints cover
 
 
-def block_shape(question: Question, capacity: Capacity) -> tuple[int, ...]:
+def block_shape(spec: Spec, capacity: Capacity) -> tuple[int, ...]:
     """That of a block, with the answer's axes last, for an output with blocks of one shape."""
-    if not question.size:
-        return (1,) * len(question.batch) + question.answer
-    grid = question.grid(config.chunk_bytes(capacity.device), capacity.device)
-    band = boxes.widest(_bands(question, grid, capacity))
-    return tuple(capacity.result_shape(question.reduction, band))
+    if not spec.size:
+        return (1,) * len(spec.batch) + spec.answer
+    grid = spec.grid(config.chunk_bytes(capacity.device), capacity.device)
+    band = boxes.widest(_bands(spec, grid, capacity))
+    return tuple(capacity.result_shape(spec.reduction, band))
 
 
 def plan(
-    question: Question,
+    spec: Spec,
     blocks: Sequence[tuple[Box, Callable[[Result], Any]]],
     capacity: Capacity,
     draft: "Draft | None" = None,
@@ -59,17 +59,17 @@ def plan(
 
     With a `draft` it keeps checkpoints there, and the blocks have the reduction's residue.
     """
-    device, reduction, depth = capacity.device, question.reduction, len(question.batch)
+    device, reduction, depth = capacity.device, spec.reduction, len(spec.batch)
     if draft and isinstance(reduction, Ranking):
         reduction = reduction.with_residue()
-    unread = round(question.input_bytes * (1 - earlier.share if earlier else 1))
-    limit = min(data.chunk_bytes(device) for data in question.operands)
+    unread = round(spec.input_bytes * (1 - earlier.share if earlier else 1))
+    limit = min(data.chunk_bytes(device) for data in spec.operands)
     sortable = max(LEAST_PART_BYTES, capacity.memory // RESULT_CHUNKS_IN_MEMORY)
     size = min(limit, sortable, max(LEAST_PART_BYTES, unread // capacity.threads))
     # A rerun with a few more threads, and so less memory for each, keeps the first run's parts.
-    progress = Progress(question, capacity, size, min(limit, 4 * sortable), draft, earlier)
-    bands = _bands(question, progress.grid, capacity)
-    answer = boxes.even_grid(question.answer, capacity.result_shape(reduction, [1] * depth)[depth:])
+    progress = Progress(spec, capacity, size, min(limit, 4 * sortable), draft, earlier)
+    bands = _bands(spec, progress.grid, capacity)
+    answer = boxes.even_grid(spec.answer, capacity.result_shape(reduction, [1] * depth)[depth:])
 
     # The pieces that the bands cut each block into, and for each band the pieces that it gives.
     pieces = [boxes.cut(block, (*bands, *answer)) for block, _ in blocks]
@@ -87,7 +87,7 @@ def plan(
                 )
     count, is_contiguous = max(1, len(by_band)), progress.is_contiguous
     keeper = progress.keeper(count)
-    tree = Tree(graph, reduction, capacity, math.prod(question.batch), count, True, keeper=keeper)
+    tree = Tree(graph, reduction, capacity, math.prod(spec.batch), count, True, keeper=keeper)
     for wanted in by_band.values():
         sides = list(zip(*wanted, strict=True))[:depth]
         rows = tuple(slice(min(s.start for s in own), max(s.stop for s in own)) for own in sides)
@@ -97,15 +97,15 @@ def plan(
         graph.add(deliver, write, block, own, *(roots[_corner(piece)] for piece in own))
         for (block, write), own in zip(blocks, pieces, strict=True)
     ]
-    entries = max(1, math.prod(question.shape))
+    entries = max(1, math.prod(spec.shape))
     shares = progress.read_entries / entries, progress.resumed_entries / entries
     return Plan(graph, graph.add(gather, *ends), *shares)
 
 
-def _bands(question: Question, grid: Grid, capacity: Capacity) -> Grid:
+def _bands(spec: Spec, grid: Grid, capacity: Capacity) -> Grid:
     """Cuts the batch as the input's chunks do, and further if a state would be too large."""
-    cuts = tuple(grid[axis] for axis in question.kept)
-    steps = capacity.band_shape(question.reduction, boxes.widest(cuts))
+    cuts = tuple(grid[axis] for axis in spec.kept)
+    steps = capacity.band_shape(spec.reduction, boxes.widest(cuts))
     return tuple(
         [*(at for ends in pairwise(along) for at in range(*ends, step)), along[-1]]
         for along, step in zip(cuts, steps, strict=True)

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 from dtopk.core import boxes
 from dtopk.core.boxes import Box, Grid, extent, whole
 from dtopk.graph.capacity import Capacity
-from dtopk.graph.tasks import Source
+from dtopk.graph.tasks import ChunkRef
 from dtopk.jobs.appending import Earlier
-from dtopk.jobs.lanes import Keeper, Piece
-from dtopk.jobs.spec import Question
+from dtopk.jobs.leaves import JobLeaves, Load
+from dtopk.jobs.spec import Spec
 from dtopk.jobs.stores.checkpoints import Checkpoint, Shelf
 from dtopk.reductions.base import Region, State
 from dtopk.reductions.logprobs import Logprobs
@@ -33,20 +33,20 @@ class Progress:
 
     def __init__(
         self,
-        question: Question,
+        spec: Spec,
         capacity: Capacity,
         size: int,
         limit: int,
         draft: "Draft | None" = None,
         earlier: Earlier | None = None,
     ) -> None:
-        self._question, self._capacity, self._earlier = question, capacity, earlier
-        self._draft = draft if isinstance(question.reduction, Ranking | Logprobs) else None
+        self._spec, self._capacity, self._earlier = spec, capacity, earlier
+        self._draft = draft if isinstance(spec.reduction, Ranking | Logprobs) else None
         self._shelf: Shelf | None = None
         self._checkpoints: list[Checkpoint] = []
         self.read_entries = self.resumed_entries = 0
 
-        grid = question.grid(size, capacity.device)
+        grid = spec.grid(size, capacity.device)
         self.grid = numbered = _joined(grid, earlier.cuts()) if earlier else grid
         corner = earlier and list(earlier.shape)
         self._record = {"grid": numbered, "size": size, "earlier": corner}
@@ -57,7 +57,7 @@ class Progress:
                 finer = [self.grid] if record["size"] > limit else []
                 self.grid = _joined(numbered, *finer, self._edges_of(checkpoints))
         self._numbered, self._along = (
-            tuple(own[axis] for axis in question.reduction.axes) for own in (numbered, self.grid)
+            tuple(own[axis] for axis in spec.reduction.axes) for own in (numbered, self.grid)
         )
 
     @property
@@ -68,18 +68,18 @@ class Progress:
             not self._earlier or self._earlier.begins_rows
         )
 
-    def keeper(self, bands: int) -> Keeper | None:
+    def keeper(self, bands: int) -> JobLeaves | None:
         """What makes the leaves for so many bands, unless they have no use for kept states."""
         threads, shelf = self._capacity.threads, None
         has_parts = any(len(cuts) > 2 for cuts in self._numbered)
         if self._draft and has_parts and bands <= _MOST_BANDS_PER_THREAD * threads:
             shelf = self._shelf or Shelf.new(self._draft, self._record)
         if shelf or self._checkpoints or self._earlier:
-            return Keeper(shelf, self._capacity.device, threads / bands)
+            return JobLeaves(shelf, self._capacity.device, threads / bands)
         return None
 
-    def sources(self, rows: Box) -> list[Source]:
-        question, sources = self._question, list[Source]()
+    def sources(self, rows: Box) -> list[ChunkRef]:
+        spec, sources = self._spec, list[ChunkRef]()
         parts: list[Box] = boxes.cut(whole(self._row_shape), self._numbered)
         if earlier := self._earlier if self._earlier and self._earlier.has_rows(rows) else None:
             parts = [whole(earlier.row_shape), *(p for p in parts if not earlier.has_part(p))]
@@ -94,9 +94,7 @@ class Progress:
             elif earlier and number == 0:
                 most = None
                 if self._state_bytes(rows) > self._capacity.state_bytes:
-                    most = self._capacity.result_shape(question.reduction, extent(rows))[
-                        len(rows) :
-                    ]
+                    most = self._capacity.result_shape(spec.reduction, extent(rows))[len(rows) :]
                 own = [self._kept(load, rows, n) for load, n in earlier.states(rows, most)]
             else:
                 own = [self._read(rows, box) for box in boxes.cut(parts[number], self._along)]
@@ -115,46 +113,46 @@ class Progress:
                 taken.update(checkpoint.parts)
         return chosen
 
-    def _read(self, rows: Box, part: Box) -> Source:
-        question = self._question
-        sides = dict(zip((*question.kept, *question.reduction.axes), (*rows, *part), strict=True))
+    def _read(self, rows: Box, part: Box) -> ChunkRef:
+        spec = self._spec
+        sides = dict(zip((*spec.kept, *spec.reduction.axes), (*rows, *part), strict=True))
         box = tuple(sides[axis] for axis in sorted(sides))
         at = Region(rows, [side.start for side in part], self._row_shape)
         self.read_entries += (entries := math.prod(extent(box)))
-        size = round(question.input_bytes * entries / max(1, math.prod(question.shape)))
-        piece = Piece(question.reader(box, self._capacity.device), at)
-        return Source(at, (), size, math.prod(extent(part)), piece)
+        size = round(spec.input_bytes * entries / max(1, math.prod(spec.shape)))
+        piece = Load(spec.reader(box, self._capacity.device), at)
+        return ChunkRef(at, (), size, math.prod(extent(part)), piece)
 
-    def _kept(self, load: "partial[State]", rows: Box, length: int) -> Source:
+    def _kept(self, load: "partial[State]", rows: Box, length: int) -> ChunkRef:
         at = Region(rows, [0] * len(self._along), self._row_shape)
-        return Source(at, (), self._state_bytes(rows), length, Piece(load, None))
+        return ChunkRef(at, (), self._state_bytes(rows), length, Load(load, None))
 
     def _state_bytes(self, rows: Box) -> int:
-        return self._question.reduction.state_bytes(math.prod(extent(rows)))
+        return self._spec.reduction.state_bytes(math.prod(extent(rows)))
 
     def _edges_of(self, checkpoints: Iterable[Checkpoint]) -> Grid:
         """Cuts that keep each band inside or outside the rows of each checkpoint."""
-        cuts: Grid = tuple([] for _ in self._question.shape)
+        cuts: Grid = tuple([] for _ in self._spec.shape)
         for checkpoint in checkpoints:
-            for axis, side in zip(self._question.kept, checkpoint.rows, strict=True):
+            for axis, side in zip(self._spec.kept, checkpoint.rows, strict=True):
                 cuts[axis].extend((side.start, side.stop))
         return cuts
 
     @property
     def _row_shape(self) -> list[int]:
-        return [self._question.shape[axis] for axis in self._question.reduction.axes]
+        return [self._spec.shape[axis] for axis in self._spec.reduction.axes]
 
 
 def _joined(*grids: Grid) -> Grid:
     return tuple(sorted(set().union(*cuts)) for cuts in zip(*grids, strict=True))
 
 
-def _numbered(sources: Sequence[Source], first: int, stop: int) -> Iterator[Source]:
+def _numbered(sources: Sequence[ChunkRef], first: int, stop: int) -> Iterator[ChunkRef]:
     """`sources`, which together are the parts from `first` up to `stop`."""
     for source in sources:
-        assert isinstance(source.load, Piece)
+        assert isinstance(source.load, Load)
         ends = first if source is sources[0] else None, stop if source is sources[-1] else None
-        yield source._replace(load=Piece(source.load.read, source.load.at, *ends))
+        yield source._replace(load=Load(source.load.read, source.load.at, *ends))
 
 
 def _load(shelf: Shelf | None, checkpoint: Checkpoint, rows: Box) -> State:

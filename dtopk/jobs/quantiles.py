@@ -1,4 +1,4 @@
-"""From the arguments of `dtopk quantile` to its question, and to what its output holds."""
+"""From the arguments of `dtopk quantile` to its spec, and to what its output holds."""
 
 import math
 from collections.abc import Sequence
@@ -9,16 +9,16 @@ import numpy as np
 from dtopk.core.order import order_for
 from dtopk.core.quantiles import Quantiles, Shares
 from dtopk.io.inputs import Input
-from dtopk.jobs import asking
+from dtopk.jobs import commands
 from dtopk.jobs.outputs.contents import Bare, Contents
-from dtopk.jobs.spec import Question
+from dtopk.jobs.spec import Spec
 from dtopk.reductions.statistics import Quantile
 
 
 def along_axis(data: Input, axis: int | None, request: Shares) -> Contents:
-    axes = asking.axes_of(data, axis)
-    question = _question(data, axes, request, axis=axis if axis is None else axes[0])
-    return Bare(question, "quantile", np.array(request.q))
+    axes = commands.axes_of(data, axis)
+    spec = _spec(data, axes, request, axis=axis if axis is None else axes[0])
+    return Bare(spec, "quantile", np.array(request.q))
 
 
 def along_dims(data: Input, dims: Sequence[str], request: Shares) -> Contents:
@@ -27,17 +27,17 @@ def along_dims(data: Input, dims: Sequence[str], request: Shares) -> Contents:
     from dtopk.labelled.selection import Selection
 
     labels = data.labels()
-    sizes = asking.sizes_of(data, labels.dims)
+    sizes = commands.sizes_of(data, labels.dims)
     if quantiles.DIM in {labels.name, *(sizes.keys() - set(dims))}:
         raise ValueError(f"{data.path} uses the name {quantiles.DIM!r} already; use --axis")
     frame = quantiles.frame_of(labels.coords, np.array(request.q), dims)
     unused = frame.drop_vars(quantiles.DIM)
     selection = Selection.of(unused, labels.name, sizes, dims, quantiles.DIM)
-    question = _question(data, selection.axes, request, dim=list(selection.row))
-    return Labelled(question, selection, labels._replace(coords=frame))
+    spec = _spec(data, selection.axes, request, dim=list(selection.row))
+    return Labelled(spec, selection, labels._replace(coords=frame))
 
 
-def _question(data: Input, axes: tuple[int, ...], request: Shares, **row: Any) -> Question:
+def _spec(data: Input, axes: tuple[int, ...], request: Shares, **row: Any) -> Spec:
     if data.is_sparse:
         raise TypeError(f"{data.path} is sparse, and quantiles need a dense array")
     n = math.prod(data.shape[axis] for axis in axes)
@@ -45,6 +45,6 @@ def _question(data: Input, axes: tuple[int, ...], request: Shares, **row: Any) -
     quantiles = Quantiles(*request, order_for(data.dtype, largest=False))
     options = request._asdict() | {"command": "quantile", "q": list(request.q)}
     reduction = Quantile(axes, n, quantiles, may_be_void)
-    question = Question(reduction, (data, None), asking.recorded(data, options, **row))
-    question.axis = 0  # as in NumPy
-    return question
+    spec = Spec(reduction, (data, None), commands.recorded(data, options, **row))
+    spec.axis = 0  # as in NumPy
+    return spec

@@ -19,7 +19,7 @@ Result: TypeAlias = tuple[Array, ...]  # an array for each output, of shape `(*b
 _OPERATIONS_PER_CANDIDATE = 500
 
 
-class Question:
+class Spec:
     """Until it is written out, a result has the shape `(*batch, *answer)`.
 
     Each of the reduction's `arguments` is an input, an array in memory or None. `options` are all

@@ -13,7 +13,7 @@ import zarr
 from distributed import wait
 
 import dtopk
-from dtopk.jobs import lanes
+from dtopk.jobs import leaves
 from dtopk.jobs.stores.checkpoints import Shelf
 from tests import oracle
 from tests.commands import (
@@ -66,8 +66,8 @@ def random_chunk(block_id, shape):
 @pytest.mark.parametrize("job", ["run part-*.npy --axis 0 -k 9", "knn q.npy part-*.npy -k 9"])
 def test_checkpoints_and_appending_on_a_gpu(tmp_path, monkeypatch, job):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(lanes, "WORK_PER_SAVE", 0)
-    monkeypatch.setattr(lanes, "LEAST_SECONDS", 0)
+    monkeypatch.setattr(leaves, "WORK_PER_SAVE", 0)
+    monkeypatch.setattr(leaves, "LEAST_SECONDS", 0)
     x, job = make("ties", (30_000, 64), "f4"), [*job.split(), "--device", "gpu", "-o"]
     np.save("q.npy", x[:5]), np.save("part-0.npy", x[:1000])
     with dask.config.set({"dtopk.chunk-size": "256 KiB"}):

@@ -21,7 +21,7 @@ from hypothesis import strategies as st
 
 from dtopk.graph import capacity
 from dtopk.io.formats.parquet_columns import ParquetColumn
-from dtopk.jobs import lanes
+from dtopk.jobs import leaves
 from tests import oracle, strategies
 from tests.commands import DTOPK, Process, contents, eventually, fail, invoke, read_store, succeed
 from tests.jobs.stores.reads import counted
@@ -280,8 +280,8 @@ def test_a_store_without_a_kept_state_serves_only_if_its_arrays_are_enough(job):
 
 
 def test_an_append_that_stops_anywhere_is_finished_with_yet_another_shard(monkeypatch):
-    monkeypatch.setattr(lanes, "WORK_PER_SAVE", 0)
-    monkeypatch.setattr(lanes, "LEAST_SECONDS", 0)
+    monkeypatch.setattr(leaves, "WORK_PER_SAVE", 0)
+    monkeypatch.setattr(leaves, "LEAST_SECONDS", 0)
     x = np.random.default_rng(0).normal(size=(300, 2)).cumsum(0)
     shards, config = iter(enumerate(np.split(x, 60))), {"dtopk.chunk-size": 48, "dtopk.threads": 1}
 

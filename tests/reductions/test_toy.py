@@ -13,9 +13,9 @@ import zarr
 from dtopk import dispatch
 from dtopk.io.inputs import open_input
 from dtopk.jobs.job import Job
+from dtopk.jobs.machine import machine_for
 from dtopk.jobs.outputs.contents import Bare
-from dtopk.jobs.running import machine_for
-from dtopk.jobs.spec import Question
+from dtopk.jobs.spec import Spec
 from dtopk.reductions.base import Output, Reduction
 
 
@@ -51,8 +51,8 @@ def test_on_arrays(wrap):
 
 def test_as_a_job(tmp_path):
     np.save(tmp_path / "x.npy", X)
-    question = Question(MaximumAndCount((1,)), [open_input([tmp_path / "x.npy"])], {})
-    job = Job(Bare(question), partial(machine_for, question, "cpu", None, print), print)
+    spec = Spec(MaximumAndCount((1,)), [open_input([tmp_path / "x.npy"])], {})
+    job = Job(Bare(spec), partial(machine_for, spec, "cpu", None, print), print)
     with dask.config.set({"dtopk.chunk-size": 1000}):
         for name in "out.zarr", "out.csv":
             job.write(str(tmp_path / name), overwrite=False)

@@ -31,7 +31,7 @@ _BUFFER_BYTES = 1 << 20  # without a buffer, pyarrow reads a row group's column 
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Column(Source):
+class TableColumn(Source):
     """Nulls are NaN or NaT. Integers and bools have flags beside them if any is null."""
 
     groups: tuple[int, ...]  # the rows of each row group
@@ -111,7 +111,7 @@ class Column(Source):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Int96Column(Column):
+class Int96Column(TableColumn):
     """Timestamps as Spark and Hive write them. In nanoseconds, pyarrow wraps far dates around."""
 
     @property
@@ -173,7 +173,7 @@ def open_shard(place: Place, lookup: Lookup) -> Shard:
         shape = sum(group.num_rows for group in groups), *_widths(file, key, widths)
     counts = [column.statistics and column.statistics.null_count for column in columns]
     is_int96 = about.schema.column(leaf).physical_type == "INT96"
-    source = (Int96Column if is_int96 else Column)(
+    source = (Int96Column if is_int96 else TableColumn)(
         place=place,
         key=key,
         stored_shape=shape,

@@ -128,12 +128,12 @@ class Place:
         inner = f"{root.rstrip('/')}/{self.name}" if root and self.name else root or self.name
         return filesystem, inner
 
-    def ask(self, question: str, *arguments: Any, **options: Any) -> Any:
+    def ask(self, spec: str, *arguments: Any, **options: Any) -> Any:
         """Calls a method of the fsspec file system, past its cache of listings."""
         filesystem, path = self.located()
         filesystem.invalidate_cache(path)
         try:
-            return retrying(getattr(filesystem, question), path, *arguments, **options)
+            return retrying(getattr(filesystem, spec), path, *arguments, **options)
         except FileNotFoundError as error:
             # fsspec reports any failure of HTTP as a missing file, but only a 404 says that.
             cause = error.__cause__

@@ -12,7 +12,7 @@ import numpy as np
 from dtopk.arrays import Array
 from dtopk.core.boxes import Box
 from dtopk.core.missing import BLANK_ATTRIBUTE, blank_for, exceeds_float64
-from dtopk.jobs.spec import Question, Result
+from dtopk.jobs.spec import Result, Spec
 from dtopk.reductions.base import Output
 
 if TYPE_CHECKING:
@@ -40,9 +40,9 @@ class Column(NamedTuple):
 class Contents(ABC):
     dims: list[str]
 
-    def __init__(self, question: Question) -> None:
-        self.question = question
-        self.shape = question.spliced(question.batch, question.answer)
+    def __init__(self, spec: Spec) -> None:
+        self.spec = spec
+        self.shape = spec.spliced(spec.batch, spec.answer)
 
     @property
     def names(self) -> list[str]:
@@ -76,7 +76,7 @@ class Contents(ABC):
     @property
     def verbatim(self) -> Mapping[str, str]:
         """The field that holds an output just as the reduction gave it, for those that have one."""
-        return {out.name: out.name for out in self.question.outputs if out.name not in self.blanks}
+        return {out.name: out.name for out in self.spec.outputs if out.name not in self.blanks}
 
     def extras(self, result: Result) -> dict[str, Array]:
         """What a `.npz` holds besides the reduction's outputs."""
@@ -114,9 +114,9 @@ class Contents(ABC):
 
     def _blank_of(self, output: Output) -> Any:
         """A number that the input's own files reserve lets the integers keep their dtype."""
-        first, *others = (set(s.decoding.gaps) for s in self.question.inputs[0].shards)
+        first, *others = (set(s.decoding.gaps) for s in self.spec.inputs[0].shards)
         reserved = sorted(first.intersection(*others))
-        is_own = output.dtype == self.question.inputs[0].dtype and output.dtype.kind in "iu"
+        is_own = output.dtype == self.spec.inputs[0].dtype and output.dtype.kind in "iu"
         if reserved and is_own and output.dtype.itemsize < 8:
             return np.asarray(reserved[0][0]).astype(output.dtype)[()]
         return blank_for(output.dtype)
@@ -130,14 +130,14 @@ class Contents(ABC):
 class Bare(Contents):
     """`answer_axis` names the last axis of a row's answer in tables, and `labels` its entries."""
 
-    def __init__(self, question: Question, answer_axis: str = "rank", labels: Array = None) -> None:
-        super().__init__(question)
+    def __init__(self, spec: Spec, answer_axis: str = "rank", labels: Array = None) -> None:
+        super().__init__(spec)
         self.dims = [f"dim_{axis}" for axis in range(len(self.shape))]
         self._answer_axis, self._labels = answer_axis, labels
 
     @property
     def reserved(self) -> set[str]:
-        names = [output.name for output in self.question.outputs]
+        names = [output.name for output in self.spec.outputs]
         return {
             "row",
             self._answer_axis,
@@ -151,23 +151,23 @@ class Bare(Contents):
         """One that would turn integers into floats is used only if the input needs it."""
         return {
             out.name: blank
-            for out in self.question.outputs
+            for out in self.spec.outputs
             if out.is_masked
             if (blank := self._blank_of(out)).dtype == out.dtype
-            or any(shard.has_masked() for shard in self.question.inputs[0].shards)
+            or any(shard.has_masked() for shard in self.spec.inputs[0].shards)
         }
 
     def fields(self) -> dict[str, Field]:
-        return {out.name: self._field(out.name, out, {}) for out in self.question.outputs}
+        return {out.name: self._field(out.name, out, {}) for out in self.spec.outputs}
 
     def encoder(self, rows: Box) -> Callable[[Result], dict[str, Array]]:
-        return partial(encoded, self.names, self.blanks, self.question.output_axes)
+        return partial(encoded, self.names, self.blanks, self.spec.output_axes)
 
     def columns(self, result: Result, as_text: bool) -> dict[str, Column]:
-        columns = {"row": Column(row_numbers(self.question, result[0].shape))}
-        if self.question.answer:
+        columns = {"row": Column(row_numbers(self.spec, result[0].shape))}
+        if self.spec.answer:
             columns[self._answer_axis] = Column(np.arange(result[0].shape[-1]), self._labels)
-        pairs = zip(self.question.outputs, result, strict=True)
+        pairs = zip(self.spec.outputs, result, strict=True)
         for output, array in sorted(pairs, key=lambda pair: not pair[0].is_position):
             columns[_SINGULARS.get(output.name, output.name)] = Column(array)
         return columns
@@ -181,9 +181,9 @@ class Bare(Contents):
         """There is no frame, and so no need to load xarray."""
 
 
-def row_numbers(question: Question, shape: tuple[int, ...]) -> Array:
+def row_numbers(spec: Spec, shape: tuple[int, ...]) -> Array:
     """Counts through a result of `shape` in C order, except along the last axis of its answer."""
-    if question.answer:
+    if spec.answer:
         shape = (*shape[:-1], min(shape[-1], 1))
     return np.arange(math.prod(shape)).reshape(shape)
 

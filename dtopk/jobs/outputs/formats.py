@@ -24,18 +24,18 @@ class Format(NamedTuple):
 
 def write_npz(path: Path, contents: Contents, result: Result) -> None:
     """It has no labels, and no attribute that could name a blank."""
-    question, arrays, lost = contents.question, {}, np.False_
-    for output, array in zip(question.outputs, result, strict=True):
+    spec, arrays, lost = contents.spec, {}, np.False_
+    for output, array in zip(spec.outputs, result, strict=True):
         if np.ma.is_masked(array) and array.dtype.kind in "iu" and array.itemsize == 8:
             if exceeds_float64(array):  # then NaN is no choice, and the entry becomes padding
                 lost = lost | array.mask
             else:
                 array = array.astype(np.float64)
         arrays[output.name] = filled(output.name, array)
-    for output in question.outputs:
+    for output in spec.outputs:
         if output.is_position and lost.any():
             arrays[output.name] = np.where(lost, -1, arrays[output.name])
-    arrays = {name: array.transpose(question.output_axes) for name, array in arrays.items()}
+    arrays = {name: array.transpose(spec.output_axes) for name, array in arrays.items()}
     # `numpy.savez` would take a column named "file" for its own argument.
     with ZipFile(path, "w") as archive:
         for name, array in (arrays | contents.extras(result)).items():

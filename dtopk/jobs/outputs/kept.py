@@ -15,7 +15,7 @@ from dtopk.io.columns import SideColumn
 from dtopk.jobs.outputs import cells
 from dtopk.jobs.outputs.contents import Bare, Column, Contents, Field, filled, row_numbers
 from dtopk.jobs.outputs.tables import widened
-from dtopk.jobs.spec import Question, Result
+from dtopk.jobs.spec import Result, Spec
 from dtopk.local.positions import unravel
 from dtopk.reductions.groups import GroupRanking
 from dtopk.tables.keys import is_arrow
@@ -37,11 +37,11 @@ class Kept(NamedTuple):
 class Grouped(Bare):
     """The groups' `keys` label an axis of the result, which is called `name`."""
 
-    def __init__(self, question: Question, name: str, keys: Any, about: Mapping[str, Any]) -> None:
-        super().__init__(question)
-        self._others = super().reserved - (set() if question.batch else {"row"})
+    def __init__(self, spec: Spec, name: str, keys: Any, about: Mapping[str, Any]) -> None:
+        super().__init__(spec)
+        self._others = super().reserved - (set() if spec.batch else {"row"})
         _check_free(name, self._others)
-        self.dims[question.axis] = self._name = name
+        self.dims[spec.axis] = self._name = name
         self._keys, self._attributes = keys, dict(about)
 
     @property
@@ -51,7 +51,7 @@ class Grouped(Bare):
     def columns(self, result: Result, as_text: bool) -> dict[str, Column]:
         columns, (*batch, groups, _) = super().columns(result, as_text), result[0].shape
         del columns["row"]
-        rows = {"row": Column(row_numbers(self.question, (*batch, 1, 1)))} if batch else {}
+        rows = {"row": Column(row_numbers(self.spec, (*batch, 1, 1)))} if batch else {}
         return (
             rows | {self._name: _column(np.arange(groups)[:, None], self._keys, as_text)} | columns
         )
@@ -75,12 +75,12 @@ class Keeping(Contents):
     """`contents`, followed by the `kept` columns."""
 
     def __init__(self, contents: Contents, kept: Sequence[tuple[str, Kept]]) -> None:
-        super().__init__(question := contents.question)
+        super().__init__(spec := contents.spec)
         self.dims, self._contents, self._kept = contents.dims, contents, dict[str, Kept]()
         for name, column in kept:
             _check_free(name, self.reserved)
             self._kept[name] = column
-        (self._positions,) = (n for n, out in enumerate(question.outputs) if out.is_position)
+        (self._positions,) = (n for n, out in enumerate(spec.outputs) if out.is_position)
 
     @property
     def reserved(self) -> set[str]:
@@ -105,19 +105,19 @@ class Keeping(Contents):
         self, rows: Box, recall: Callable[..., Array] | None = None
     ) -> Callable[[Result], dict[str, Array]]:
         """`recall` supplies entries that an earlier result holds, which are then not read."""
-        axes, own = self.question.output_axes, self._contents.encoder(rows)
+        axes, own = self.spec.output_axes, self._contents.encoder(rows)
         return partial(_encode, own, self._fetcher(rows), recall, self._fields, axes)
 
     def columns(self, result: Result, as_text: bool) -> dict[str, Column]:
-        fetched = self._fetcher(whole(result[0].shape[: len(self.question.batch)]))(result)
+        fetched = self._fetcher(whole(result[0].shape[: len(self.spec.batch)]))(result)
         kept = {name: _column(*found, as_text) for name, found in fetched.items()}
         return self._contents.columns(result, as_text) | kept
 
     def extras(self, result: Result) -> dict[str, Array]:
-        arrays, question = self._contents.extras(result), self.question
-        for name, found in self._fetcher(whole(question.batch))(result).items():
+        arrays, spec = self._contents.extras(result), self.spec
+        for name, found in self._fetcher(whole(spec.batch))(result).items():
             array = _for_npz(name, _spread(*found, result[0].shape))
-            arrays[name] = array.transpose(question.output_axes)
+            arrays[name] = array.transpose(spec.output_axes)
         return arrays
 
     def frame(self) -> "xr.Dataset":
@@ -128,20 +128,18 @@ class Keeping(Contents):
 
     @cached_property
     def _fields(self) -> dict[str, Field]:
-        fields, question = {}, self.question
-        may_be_padded = _may_be_padded(question)
+        fields, spec = {}, self.spec
+        may_be_padded = _may_be_padded(spec)
         for name, (column, axis) in self._kept.items():
             dtype = cells.as_numpy(column.take(np.empty(0, np.int64))).dtype
-            is_padded = axis not in question.kept and may_be_padded
+            is_padded = axis not in spec.kept and may_be_padded
             fields[name] = _field(name, dtype, column.attributes, is_padded or column.is_nullable)
         return fields
 
     def _fetcher(self, rows: Box) -> "_Fetcher":
-        question = self.question
-        row = {axis: question.shape[axis] for axis in question.reduction.axes}
-        return _Fetcher(
-            self._kept, self._positions, dict(zip(question.kept, rows, strict=True)), row
-        )
+        spec = self.spec
+        row = {axis: spec.shape[axis] for axis in spec.reduction.axes}
+        return _Fetcher(self._kept, self._positions, dict(zip(spec.kept, rows, strict=True)), row)
 
 
 class _Fetcher(NamedTuple):
@@ -173,13 +171,13 @@ class _Fetcher(NamedTuple):
         return _distinct(positions, self.row[axis])
 
 
-def _may_be_padded(question: Question) -> bool:
-    reduction = question.reduction
+def _may_be_padded(spec: Spec) -> bool:
+    reduction = spec.reduction
     if isinstance(reduction, GroupRanking):
-        numbers = question.arguments[1]
+        numbers = spec.arguments[1]
         sizes = np.bincount(numbers + 1, minlength=reduction.num_groups + 1)[1:]
-        return bool((sizes < question.answer[-1]).any())
-    return question.inputs[0].is_sparse or "exclude_shards" in question.options
+        return bool((sizes < spec.answer[-1]).any())
+    return spec.inputs[0].is_sparse or "exclude_shards" in spec.options
 
 
 def _distinct(positions: Array, length: int) -> tuple[Array, Array]:

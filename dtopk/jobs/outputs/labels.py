@@ -18,7 +18,7 @@ from dtopk.core.boxes import Box, whole
 from dtopk.core.missing import BLANK_ATTRIBUTE, blank_for, exceeds_float64
 from dtopk.io.shards.labels import Labels
 from dtopk.jobs.outputs.contents import Column, Contents, Field, encoded
-from dtopk.jobs.spec import Question, Result
+from dtopk.jobs.spec import Result, Spec
 from dtopk.labelled import dates
 from dtopk.labelled.selection import Selection
 from dtopk.local.positions import ravel, unravel
@@ -30,15 +30,15 @@ _VALID_RANGE = {"valid_min", "valid_max", "valid_range"}
 class Labelled(Contents):
     """The output "values" becomes the input's variable, and positions become its labels there."""
 
-    def __init__(self, question: Question, selection: Selection, labels: Labels) -> None:
-        super().__init__(question)
+    def __init__(self, spec: Spec, selection: Selection, labels: Labels) -> None:
+        super().__init__(spec)
         self._selection, self._attributes = selection, labels.attrs
         self._batch_dims = [dim for dim in selection.dims if dim not in selection.row]
-        self._answer_dims = selection.answer_dims[: len(question.answer)]
-        self.dims = list(map(str, question.spliced(self._batch_dims, self._answer_dims)))
+        self._answer_dims = selection.answer_dims[: len(spec.answer)]
+        self.dims = list(map(str, spec.spliced(self._batch_dims, self._answer_dims)))
         self._outputs = {
             str(selection.by) if output.name == "values" else output.name: output
-            for output in question.outputs
+            for output in spec.outputs
             if not output.is_position
         }
         coords = selection.with_positions(labels.coords)
@@ -47,7 +47,7 @@ class Labelled(Contents):
             str(name): label
             for name, label in coords.variables.items()
             if name != selection.by and selection.row.keys() & set(label.dims)
-            if any(output.is_position for output in question.outputs)
+            if any(output.is_position for output in spec.outputs)
         }
 
     @property
@@ -57,10 +57,10 @@ class Labelled(Contents):
     @cached_property
     def blanks(self) -> dict[str, Any]:
         """Without indices, nothing but a blank tells padding from an entry."""
-        groups, question = self._selection.groups, self.question
-        is_short = groups and groups.any_shorter_than(question.answer[-1])
-        has_positions = any(output.is_position for output in question.outputs)
-        is_padded = has_positions and (is_short or question.inputs[0].is_sparse)
+        groups, spec = self._selection.groups, self.spec
+        is_short = groups and groups.any_shorter_than(spec.answer[-1])
+        has_positions = any(output.is_position for output in spec.outputs)
+        is_padded = has_positions and (is_short or spec.inputs[0].is_sparse)
         return {
             name: self._blank_of(output)
             for name, output in self._outputs.items()
@@ -79,7 +79,7 @@ class Labelled(Contents):
         others = (name for name in self._kept.coords if name not in self._kept.dims)
         named = {"coordinates": " ".join(map(str, [*self._along, *others]))}
         own = _plain(self._attributes)
-        if not all(shard.decoding.gaps for shard in self.question.inputs[0].shards):
+        if not all(shard.decoding.gaps for shard in self.spec.inputs[0].shards):
             # The input's format ignored this range, but netCDF would mask a winner outside it.
             own = {name: value for name, value in own.items() if name not in _VALID_RANGE}
         return {
@@ -93,7 +93,7 @@ class Labelled(Contents):
     def encoder(self, rows: Box) -> Callable[[Result], dict[str, Array]]:
         tables = {name: table.data for name, table in self._tables.items()}
         blanks = {name: blank for name, blank in self.blanks.items() if name not in tables}
-        encode = partial(encoded, self.names, blanks, self.question.output_axes)
+        encode = partial(encoded, self.names, blanks, self.spec.output_axes)
         return partial(_fields, self._finder(rows), tables, encode)
 
     def columns(self, result: Result, as_text: bool) -> dict[str, Column]:
@@ -126,7 +126,7 @@ class Labelled(Contents):
     @property
     def _has_gaps(self) -> bool:
         """Whether a winner can be missing, so that its labels need a blank."""
-        data = self.question.inputs[0]
+        data = self.spec.inputs[0]
         return data.dtype.kind not in "biu" or bool(self._selection.groups or data.host_only)
 
     @cached_property
@@ -136,7 +136,7 @@ class Labelled(Contents):
     def _finder(self, rows: Box) -> "_Finder":
         sizes = {name: dict(label.sizes) for name, label in self._along.items()}
         box = dict(zip(self._batch_dims, rows, strict=True))
-        return _Finder(self.question.outputs, box, self._selection.row, sizes)
+        return _Finder(self.spec.outputs, box, self._selection.row, sizes)
 
 
 class _Finder(NamedTuple):

@@ -20,7 +20,7 @@ def write_netcdf(path: Path, contents: Contents, result: Result) -> None:
     from dtopk.labelled.dates import savable
 
     dataset, fields = contents.frame(), contents.fields()
-    for name, array in contents.encoder(whole(contents.question.batch))(result).items():
+    for name, array in contents.encoder(whole(contents.spec.batch))(result).items():
         attributes = fields[name].attributes | contents.declare_blank(name, [array])
         encoding = {"dtype": str} if array.dtype == object else {}
         dataset[name] = savable(xr.Variable(contents.dims, widened(array), attributes, encoding))

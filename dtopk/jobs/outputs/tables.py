@@ -19,8 +19,8 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 def head(contents: Contents, result: Result, rows: int, ranks: int) -> list[Sequence[str]]:
     """The names of the columns, and then the first `ranks` lines of the first `rows` rows."""
     columns, shape = contents.columns(result, as_text=True), result[0].shape
-    shown = _lines(contents, result) & (row_numbers(contents.question, shape) < rows)
-    if contents.question.answer:
+    shown = _lines(contents, result) & (row_numbers(contents.spec, shape) < rows)
+    if contents.spec.answer:
         shown &= np.arange(shape[-1]) < ranks
     return [list(columns), *_text_lines(columns, shown)]
 
@@ -78,7 +78,7 @@ def widened(array: Array) -> Array:
 def _lines(contents: Contents, result: Result) -> Array:
     """Which entries of a result get a line: all but padding."""
     kept = np.ones(result[0].shape, bool)
-    for output, array in zip(contents.question.outputs, result, strict=True):
+    for output, array in zip(contents.spec.outputs, result, strict=True):
         if output.is_position:
             kept &= array >= 0
     return kept

@@ -7,7 +7,7 @@ from pathlib import Path
 from dtopk.io.inputs import Input
 from dtopk.io.storage.paths import is_url
 from dtopk.io.storage.redaction import redacted
-from dtopk.jobs.stores.replacing import check_replaceable
+from dtopk.jobs.stores.replacement import check_replaceable
 
 
 def check_path(path: Path, name: str, inputs: Iterable[Input]) -> None:

@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from dtopk.io.storage.paths import Place, retrying
-from dtopk.jobs.stores.replacing import drafted, files_in
+from dtopk.jobs.stores.replacement import drafted, files_in
 
 
 @dataclass(frozen=True)

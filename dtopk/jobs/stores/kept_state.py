@@ -15,7 +15,7 @@ from dtopk.arrays import Array
 from dtopk.core import boxes
 from dtopk.core.boxes import Box
 from dtopk.jobs.outputs.contents import Contents
-from dtopk.jobs.spec import Question, Result
+from dtopk.jobs.spec import Result, Spec
 from dtopk.jobs.stores import layout
 from dtopk.jobs.stores.folders import Folder, blamed
 from dtopk.reductions.base import Output, Reduction
@@ -36,7 +36,7 @@ def _outputs_of(reduction: Reduction) -> tuple[Output, ...]:
 
 def index_for(contents: Contents) -> Index:
     index, folder = {}, f"{contents.names[0]}/state"
-    for name, dtype, _, _, is_masked in _outputs_of(contents.question.reduction):
+    for name, dtype, _, _, is_masked in _outputs_of(contents.spec.reduction):
         if field := contents.verbatim.get(name):
             index[name] = {"array": field}
             continue
@@ -65,9 +65,9 @@ class KeptState:
     axes: tuple[int, ...]  # transpose a result into an output
 
     @classmethod
-    def of(cls, question: Question, index: Index) -> Self:
-        outputs = _outputs_of(question.reduction)
-        return cls(index, outputs, len(question.outputs), question.output_axes)
+    def of(cls, spec: Spec, index: Index) -> Self:
+        outputs = _outputs_of(spec.reduction)
+        return cls(index, outputs, len(spec.outputs), spec.output_axes)
 
     def hidden_blocks(self, result: Result) -> dict[str, Array]:
         arrays = {output.name: array for output, array in zip(self.outputs, result, strict=False)}

@@ -21,7 +21,7 @@ from zarr.storage import MemoryStore, StorePath
 from dtopk.arrays import Array
 from dtopk.core.boxes import Block, Box, whole
 from dtopk.jobs.outputs.contents import Contents, as_json
-from dtopk.jobs.stores.replacing import files_in
+from dtopk.jobs.stores.replacement import files_in
 
 Metadata: TypeAlias = dict[str, Any]  # what a zarr.json holds
 
@@ -31,7 +31,7 @@ _BFLOAT16_NAN = 0x7FC0
 _COMPRESSOR = ZstdCodec(checksum=True)
 
 
-class Layout(NamedTuple):
+class StoreLayout(NamedTuple):
     """All of a result except the chunks of its fields."""
 
     attributes: dict[str, Any]
@@ -120,7 +120,7 @@ def array_like(model: Metadata, dtype: str) -> Metadata:
     return {name: model[name] for name in shared} | own
 
 
-def lay_out(contents: Contents, chunks: Iterable[int], generation: int) -> Layout:
+def lay_out(contents: Contents, chunks: Iterable[int], generation: int) -> StoreLayout:
     with tempfile.TemporaryDirectory() as temporary:
         with zarr.config.set({"array.write_empty_chunks": True}):
             contents.begin_store(folder := Path(temporary))
@@ -153,10 +153,12 @@ def lay_out(contents: Contents, chunks: Iterable[int], generation: int) -> Layou
         )
         arrays[name] = json.loads(made["zarr.json"].to_bytes())
     stored = {file: buffer.to_bytes() for file, buffer in frame.items()}
-    return Layout(dict(group.attrs), dict(sorted(arrays.items())), stored)
+    return StoreLayout(dict(group.attrs), dict(sorted(arrays.items())), stored)
 
 
-def completed(contents: Contents, layout: Layout, read: Callable[[str], bytes | None]) -> Layout:
+def completed(
+    contents: Contents, layout: StoreLayout, read: Callable[[str], bytes | None]
+) -> StoreLayout:
     """`layout` with the attributes that `contents` adds once it can read all blocks."""
     metadata = {f"{name}/zarr.json": json_file(array) for name, array in layout.arrays.items()}
     files = _Overlay(metadata | {"zarr.json": group_file({})}, read)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
-from dtopk.jobs.stores.replacing import remove_drafts
+from dtopk.jobs.stores.replacement import remove_drafts
 
 
 @contextmanager

@@ -22,7 +22,7 @@ from dtopk.jobs.stores import kept_state, layout
 from dtopk.jobs.stores.draft import Draft
 from dtopk.jobs.stores.folders import Folder, blamed
 from dtopk.jobs.stores.kept_state import KeptState, Published
-from dtopk.jobs.stores.replacing import strays_in
+from dtopk.jobs.stores.replacement import strays_in
 
 FORMAT_VERSION = 3
 # The root until there is a result. Zarr's readers must refuse a field that they do not know.
@@ -182,7 +182,7 @@ class Store:
         # A store from before there were hidden arrays will do wherever none is needed.
         index = record.get("state") or kept_state.index_for(self._contents)
         hidden = kept_state.hidden_arrays(record.get("state", {}), self._arrays)
-        arrays, question = self._arrays | hidden, self._contents.question
+        arrays, spec = self._arrays | hidden, self._contents.spec
         if not index or any(entry["array"] not in arrays for entry in index.values()):
             return (
                 "cannot be appended to, as the release that wrote it did not keep what that needs"
@@ -190,7 +190,7 @@ class Store:
         if lost := _chunks_of(hidden) - self._files:
             return f"has lost {min(lost)}"
         arrays = {n: a for n, a in arrays.items() if n in hidden or n in self._contents.names}
-        published = Published(self._folder, arrays, KeptState.of(question, index))
+        published = Published(self._folder, arrays, KeptState.of(spec, index))
         self.earlier = (published, record["job"]) if all(published.shape) else None
         return None
 
@@ -203,7 +203,7 @@ class Store:
         if self._folder.read("zarr.json") != self._root:  # this generation may be the result by now
             raise FileExistsError(_OVERTAKEN)
         fields = {name: self._layout.arrays[name] for name in self._contents.names}
-        state = KeptState.of(self._contents.question, record.get("state", {}))
+        state = KeptState.of(self._contents.spec, record.get("state", {}))
         fields |= kept_state.hidden_arrays(state.index, fields)
         name, owner = PurePosixPath(record["progress"]).name, uuid.uuid4().hex.encode()
         self.draft = Draft(self._folder, name, owner, fields, state)

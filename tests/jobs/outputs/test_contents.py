@@ -159,12 +159,10 @@ def question_with(outputs, answer, axis):
     return SimpleNamespace(inputs=[data], outputs=outputs, spliced=spliced, **shape)
 
 
-def labelled(question, rank_dim="nth", **coords):
-    labels = question.inputs[0].labels()
+def labelled(spec, rank_dim="nth", **coords):
+    labels = spec.inputs[0].labels()
     selection = Selection.of(labels.coords, "heat", {"city": 2, "day": 4}, "day", rank_dim)
-    return Labelled(
-        question, selection, labels._replace(coords=labels.coords.assign_coords(coords))
-    )
+    return Labelled(spec, selection, labels._replace(coords=labels.coords.assign_coords(coords)))
 
 
 @pytest.mark.parametrize("output", OUTPUTS[1:])
@@ -178,10 +176,10 @@ def test_the_writers_know_no_operation(make, output):
 
 
 def test_an_answer_with_labels_of_its_own():
-    question, result = question_with([Output("values", np.dtype("f8"))], (2,), 0), [np.eye(2)]
-    FORMATS[".csv"].write(Path("o.csv"), Bare(question, "quantile", np.array([0.5, 0.9])), result)
+    spec, result = question_with([Output("values", np.dtype("f8"))], (2,), 0), [np.eye(2)]
+    FORMATS[".csv"].write(Path("o.csv"), Bare(spec, "quantile", np.array([0.5, 0.9])), result)
     assert Path("o.csv").read_text().split()[:3] == ["row,quantile,value", "0,0.5,1.0", "0,0.9,0.0"]
-    FORMATS[".nc"].write(Path("o.nc"), labelled(question, "quantile", quantile=[0.5, 0.9]), result)
+    FORMATS[".nc"].write(Path("o.nc"), labelled(spec, "quantile", quantile=[0.5, 0.9]), result)
     heat = xr.load_dataset("o.nc").heat
     assert (heat.dims, heat.sel(city="Oslo", quantile=0.9)) == (("quantile", "city"), 1)
 

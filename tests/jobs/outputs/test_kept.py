@@ -16,7 +16,7 @@ import pytest
 import xarray as xr
 import zarr
 
-from dtopk.jobs.running import Machine
+from dtopk.jobs.machine import Machine
 from tests.commands import fail, succeed
 
 pytestmark = pytest.mark.usefixtures("small_job")

@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 
 from dtopk import cpu
 from dtopk.graph import capacity
-from dtopk.jobs import lanes, planning
+from dtopk.jobs import leaves, planning
 from dtopk.jobs.stores.checkpoints import Shelf
 from tests import oracle, strategies
 from tests.commands import (
@@ -43,8 +43,8 @@ JOB = "run", "x.zarr", "--axis", "all", "-k", 7, "-o", "o.zarr"
 def eager(small_job, monkeypatch):
     """Has jobs save after every part, of which `x.zarr` has twenty."""
     zarr.create_array("x.zarr", data=X, chunks=X[:2].shape)
-    monkeypatch.setattr(lanes, "WORK_PER_SAVE", 0)
-    monkeypatch.setattr(lanes, "LEAST_SECONDS", 0)
+    monkeypatch.setattr(leaves, "WORK_PER_SAVE", 0)
+    monkeypatch.setattr(leaves, "LEAST_SECONDS", 0)
     with dask.config.set({"dtopk.chunk-size": X[:2].nbytes, "dtopk.threads": 1}):
         yield
 
@@ -170,7 +170,7 @@ def test_checkpoints_take_a_small_share_of_the_time(monkeypatch):
     saves = []
     with counted() as reads, dask.config.set({"dtopk.chunk-size": 4000, "dtopk.threads": 1}):
         clock = SimpleNamespace(perf_counter=lambda: reads.total() / 5000 + len(saves) / 50)
-        monkeypatch.setattr(lanes, "time", clock)
+        monkeypatch.setattr(leaves, "time", clock)
         monkeypatch.setattr(Shelf, "save", lambda *arguments: saves.append(arguments))
         succeed(*JOB)
     assert 0.03 < len(saves) / 50 / 10 <= 0.05

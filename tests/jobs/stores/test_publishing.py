@@ -20,7 +20,7 @@ import xarray as xr
 import zarr
 
 import dtopk
-from dtopk.cli import reporting, selecting
+from dtopk.cli import report, selection
 from dtopk.jobs.outputs.contents import Bare
 from dtopk.jobs.stores.draft import Draft
 from dtopk.jobs.stores.folders import LocalFolder, RemoteFolder
@@ -42,7 +42,7 @@ ANSWERS = {
 @pytest.fixture(autouse=True)
 def three_blocks(small_job, monkeypatch):
     np.save("x.npy", SMALL)
-    monkeypatch.setattr(reporting, "_sigterm_as_ctrl_c", nullcontext)  # for runs in threads
+    monkeypatch.setattr(report, "_sigterm_as_ctrl_c", nullcontext)  # for runs in threads
     with dask.config.set({"dtopk.chunk-size": SMALL[:2].nbytes, "dtopk.threads": 1}):
         yield
 
@@ -65,7 +65,7 @@ def run(output, flag, overwrite=True):
     """Whether the job succeeds. Any thread may call this."""
     words = [*RUN[1:], *flag.split(), "-o", output, "--quiet", *["--overwrite"] * overwrite]
     try:
-        selecting.run.main(list(map(str, words)), standalone_mode=False)
+        selection.run.main(list(map(str, words)), standalone_mode=False)
     except OSError:
         return False
     return True
@@ -222,13 +222,13 @@ def test_blocks_may_cut_the_ranks(monkeypatch, interrupt):
 
 
 def test_a_result_of_one_number_is_written_beside_the_old_one(tmp_path):
-    question = SimpleNamespace(spliced=lambda *_: (), batch=(), answer=())
-    question.reduction, question.output_axes = None, ()
-    question.outputs = [
+    spec = SimpleNamespace(spliced=lambda *_: (), batch=(), answer=())
+    spec.reduction, spec.output_axes = None, ()
+    spec.outputs = [
         SimpleNamespace(name="top", dtype=SMALL.dtype, is_masked=False, is_position=False)
     ]
     for number in range(4):
-        store = Store(LocalFolder(tmp_path / "o.zarr"), {}, Bare(question))
+        store = Store(LocalFolder(tmp_path / "o.zarr"), {}, Bare(spec))
         store.begin(())
         store.draft.write(*store.missing(), {"top": np.float32(number)})
         assert not number or zarr.open_group("o.zarr")["top"][()] == number - 1

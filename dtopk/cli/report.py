@@ -12,10 +12,10 @@ from dask.utils import format_bytes
 
 from dtopk.cli.common import ProgressBar, print_table, say
 from dtopk.io.storage.redaction import redacted
-from dtopk.jobs.job import Job, Work
+from dtopk.jobs.job import Job, Outcome
+from dtopk.jobs.machine import machine_for
 from dtopk.jobs.outputs.contents import Contents
 from dtopk.jobs.outputs.formats import format_of
-from dtopk.jobs.running import machine_for
 
 PRINTED_ROWS, PRINTED_ENTRIES = 5, 100
 
@@ -40,21 +40,21 @@ def carry_out(
     with _sigterm_as_ctrl_c(), ProgressBar() as bar:
         contents = ask()
         where = device, cluster, _ignore if quiet else bar
-        job = Job(contents, partial(machine_for, contents.question, *where), tell)
+        job = Job(contents, partial(machine_for, contents.spec, *where), tell)
         if output is None:
             (names, *lines), work = job.first_rows(PRINTED_ROWS, PRINTED_ENTRIES)
         else:
             work = job.write(output, overwrite, append)
     if output is None:
         print_table(names, lines, right=True)
-    seconds, size = time.perf_counter() - started, round(contents.question.input_bytes * work.share)
+    seconds, size = time.perf_counter() - started, round(contents.spec.input_bytes * work.share)
     tell(_closing_line(work, size, seconds, output))
     if as_json:
         summary = {
             "device": work.choice.device,
             "reason": work.choice.reason,
             "seconds": round(seconds, 6),
-            "input_bytes": contents.question.input_bytes,
+            "input_bytes": contents.spec.input_bytes,
             "read_bytes": size,
             "output": output and redacted(output),
             "shape": contents.shape,
@@ -64,7 +64,7 @@ def carry_out(
         click.echo(json.dumps(summary))
 
 
-def _closing_line(work: Work, size: int, seconds: float, output: str | None) -> str:
+def _closing_line(work: Outcome, size: int, seconds: float, output: str | None) -> str:
     if work.of_blocks and not work.blocks:
         return f"{output} is complete; nothing was left to do"
     device, _, reason = work.choice

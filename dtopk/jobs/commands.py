@@ -1,4 +1,4 @@
-"""From the arguments of a command to its question, and to what its output holds."""
+"""From the arguments of a command to its spec, and to what its output holds."""
 
 from collections.abc import Sequence
 from itertools import count
@@ -9,10 +9,10 @@ from dtopk.core.boxes import as_rows_shape
 from dtopk.core.query import Query
 from dtopk.io.columns import open_column
 from dtopk.io.inputs import Input
-from dtopk.jobs.keeping import count_of, name_of
+from dtopk.jobs.kept_columns import count_of, name_of
 from dtopk.jobs.outputs.contents import Bare, Contents
 from dtopk.jobs.outputs.kept import Grouped
-from dtopk.jobs.spec import Question
+from dtopk.jobs.spec import Spec
 from dtopk.reductions.groups import GroupRanking
 from dtopk.reductions.logprobs import Logprobs
 from dtopk.reductions.topk import RowRanking
@@ -38,8 +38,8 @@ def by_column(data: Input, axis: int | None, groupby: str, options: dict[str, An
     options = recorded(data, options, axis=column.axis, groupby=groupby)
     query = _query(data, axes, options, True)
     reduction = GroupRanking(axes, query, len(keys), fill_value=_fill_value(data))
-    question = Question(reduction, (data, numbers, None), options)
-    return Grouped(question, name_of(data, groupby), keys, column.attributes)
+    spec = Spec(reduction, (data, numbers, None), options)
+    return Grouped(spec, name_of(data, groupby), keys, column.attributes)
 
 
 def along_dims(
@@ -64,10 +64,10 @@ def along_dims(
         options["groupby"] = groupby
         query, size = _query(data, axes, options, True), groups.labels.size
         reduction = GroupRanking(axes, query, size, fill_value=_fill_value(data))
-        question = Question(reduction, (data, groups.numbers, None), options)
+        spec = Spec(reduction, (data, groups.numbers, None), options)
     else:
-        question = _ranking(data, axes, options)
-    return Labelled(question, selection, labels)
+        spec = _ranking(data, axes, options)
+    return Labelled(spec, selection, labels)
 
 
 def axes_of(data: Input, axis: int | None) -> tuple[int, ...]:
@@ -82,10 +82,10 @@ def sizes_of(data: Input, dims: Sequence[Any]) -> dict[Any, int]:
     return dict(zip(dims, data.shape, strict=True))
 
 
-def _ranking(data: Input, axes: tuple[int, ...], options: dict[str, Any]) -> Question:
+def _ranking(data: Input, axes: tuple[int, ...], options: dict[str, Any]) -> Spec:
     query = _query(data, axes, options, data.is_sparse)
     ranking = RowRanking(axes, query, fill_value=_fill_value(data))
-    return Question(Logprobs(ranking) if query.temperature else ranking, [data], options)
+    return Spec(Logprobs(ranking) if query.temperature else ranking, [data], options)
 
 
 def _fill_value(data: Input) -> Any:

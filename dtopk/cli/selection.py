@@ -223,9 +223,9 @@ def run(
     An INPUT is a file, a Zarr store or a URL, or a quoted glob or a folder of those. Several are
     joined into one array.
     """
-    from dtopk.cli.reporting import carry_out
+    from dtopk.cli.report import carry_out
     from dtopk.io.inputs import open_input
-    from dtopk.jobs import asking, keeping
+    from dtopk.jobs import commands, kept_columns
 
     options: dict[str, Any] = {"k": k, "largest": not smallest, "nan": nan}
     if keep:
@@ -250,12 +250,12 @@ def run(
     def ask() -> "Contents":
         data = open_input(inputs, key, format=format, concat_axis=concat_axis, dims=dims)
         if dims:
-            contents = asking.along_dims(data, dims, groupby, options)
+            contents = commands.along_dims(data, dims, groupby, options)
         elif groupby is not None:
-            contents = asking.by_column(data, axis, groupby, options)
+            contents = commands.by_column(data, axis, groupby, options)
         else:
-            contents = asking.along_axis(data, axis, options)
-        return keeping.keeping(contents, data, keep)
+            contents = commands.along_axis(data, axis, options)
+        return kept_columns.keeping(contents, data, keep)
 
     carry_out(ask, **where)
 
@@ -303,11 +303,11 @@ def knn(
 
     Each is a file, a Zarr store or a URL, or a quoted glob or a folder whose files are joined.
     """
-    from dtopk.cli.reporting import carry_out
+    from dtopk.cli.report import carry_out
     from dtopk.io.inputs import open_input
-    from dtopk.jobs.keeping import keeping_ids
+    from dtopk.jobs.kept_columns import keeping_ids
+    from dtopk.jobs.knn import KnnSpec
     from dtopk.jobs.outputs.contents import Bare
-    from dtopk.jobs.searching import Searching
 
     if exclude_key is not None and exclude is None:
         raise click.UsageError("--exclude-key needs --exclude")
@@ -319,7 +319,7 @@ def knn(
         named = (queries, queries_key), (base, base_key)
         first, second = (open_input([path], key, format=format) for path, key in named)
         seen = None if exclude is None else open_input([exclude], exclude_key)
-        return keeping_ids(Bare(Searching(first, second, seen, options)), keep, queries_keep)
+        return keeping_ids(Bare(KnnSpec(first, second, seen, options)), keep, queries_keep)
 
     carry_out(ask, **where)
 

@@ -17,7 +17,7 @@ from dtopk.core import checks, config
 from dtopk.graph.capacity import Capacity
 from dtopk.graph.tasks import Graph, Step
 from dtopk.jobs.device import Choice, choose
-from dtopk.jobs.spec import Question
+from dtopk.jobs.spec import Spec
 
 if TYPE_CHECKING:
     from dtopk.launch.runners import Runner
@@ -44,10 +44,10 @@ class Machine:
         with Callback(posttask=count), ThreadPoolExecutor(self.threads, "dtopk-job") as pool:
             return dask.threaded.get(graph.tasks, end.key, pool=pool)
 
-    def capacity(self, question: Question) -> Capacity:
+    def capacity(self, spec: Spec) -> Capacity:
         if self.cluster:
             return Capacity.of_cluster(self.choice.device, self.cluster.client())
-        size = question.result_bytes(question.batch)
+        size = spec.result_bytes(spec.batch)
         return Capacity.of_process(self.choice.device, self.threads, size)
 
     def memory_limit(self) -> int:
@@ -61,10 +61,10 @@ class Machine:
 
 @contextmanager
 def machine_for(
-    question: Question, device: str, cluster: str | None, report: Report, share: float
+    spec: Spec, device: str, cluster: str | None, report: Report, share: float
 ) -> Iterator[Machine]:
     """Where to compute `share` of the rows."""
-    choice = choose(question, share, device, cores := _cores(), on_cluster=cluster is not None)
+    choice = choose(spec, share, device, cores := _cores(), on_cluster=cluster is not None)
     if cluster is not None or choice.gpus > 1:
         from dtopk.launch.runners import runner_for
 
@@ -73,7 +73,7 @@ def machine_for(
     elif choice.device == "gpu":
         yield Machine(choice, _THREADS_FOR_A_GPU, report)
     else:
-        elements = sum(data.nbytes // data.dtype.itemsize for data in question.inputs)
+        elements = sum(data.nbytes // data.dtype.itemsize for data in spec.inputs)
         with cpu.briefly(math.ceil(share * elements)):
             yield Machine(choice, cores, report)
 

@@ -20,8 +20,8 @@ def chosen(monkeypatch, size, operations, gpus, device="auto", share=1):
     monkeypatch.setattr(devices, "why_no_gpu", why_no_gpu)
     monkeypatch.setattr(devices, "gpus_for_workers", lambda: list(range(gpus)))
     data = SimpleNamespace(dtype=np.dtype("f4"), host_only=None)
-    question = SimpleNamespace(operands=[data], input_bytes=size, operations=operations)
-    return choose(question, share, device, cores=16, on_cluster=False)
+    spec = SimpleNamespace(operands=[data], input_bytes=size, operations=operations)
+    return choose(spec, share, device, cores=16, on_cluster=False)
 
 
 @pytest.mark.parametrize(

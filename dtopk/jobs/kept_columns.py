@@ -17,7 +17,7 @@ def count_of(k: int | str, length: int) -> int:
 
 
 def keeping(contents: Contents, data: Input, names: Sequence[str]) -> Contents:
-    columns = [(name, open_column(data, name, contents.question.reduction.axes)) for name in names]
+    columns = [(name, open_column(data, name, contents.spec.reduction.axes)) for name in names]
     kept = [(name_of(data, name), Kept(column, column.axis)) for name, column in columns]
     return Keeping(contents, kept) if kept else contents
 
@@ -26,7 +26,7 @@ def keeping_ids(contents: Contents, base: Sequence[str], queries: Sequence[str])
     """For a search, whose first axis runs through the queries and whose second through the base."""
     kept = []
     for axis, names in enumerate([queries, base]):
-        data = contents.question.inputs[axis]
+        data = contents.spec.inputs[axis]
         for name in names:
             if (column := open_column(data, name, [0])).axis:
                 raise ValueError(f"{name!r} of {data.path} must have one entry for each vector")

@@ -1,4 +1,4 @@
-"""The question of `dtopk knn`: the rows of a base that are nearest to each query."""
+"""The spec of `dtopk knn`: the rows of a base that are nearest to each query."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -6,15 +6,15 @@ from typing import Any
 from dtopk.core import boxes
 from dtopk.core.boxes import Grid
 from dtopk.io.inputs import Input
-from dtopk.jobs.keeping import count_of
-from dtopk.jobs.spec import Question
+from dtopk.jobs.kept_columns import count_of
+from dtopk.jobs.spec import Spec
 from dtopk.reductions.knn import NeighborRanking, check_exclusions, check_vectors
 
 # About two seconds of a core. Less, and a task would spend much of its time reading the base.
 _OPERATIONS_PER_CPU_TASK = 1 << 37
 
 
-class Searching(Question):
+class KnnSpec(Spec):
     """Each task reads its own queries and part of the base, so that neither stays in memory."""
 
     def __init__(

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from dtopk.core.boxes import Box, extent
 from dtopk.cpu.loading import load
-from dtopk.graph.tasks import Source
+from dtopk.graph.tasks import ChunkRef
 from dtopk.jobs.stores.checkpoints import Checkpoint, Shelf
 from dtopk.reductions.base import Chunk, Reduction, Region, State
 
@@ -23,7 +23,7 @@ _LEAVES_PER_THREAD, _MOST_SOURCES = 16, 32
 
 
 @dataclass(frozen=True)
-class Piece:
+class Load:
     """The `load` of a source: one or more parts of some rows, or only a piece of one."""
 
     read: Callable[[], Sequence[Any]]
@@ -35,20 +35,20 @@ class Piece:
         return self.read()
 
 
-class Keeper(NamedTuple):
+class JobLeaves(NamedTuple):
     """Gives the tree its leaves. Without a `shelf` they save nothing."""
 
     shelf: Shelf | None
     device: str
     threads_per_band: float
 
-    def lane_count(self, sources: Sequence[Source]) -> int:
+    def lane_count(self, sources: Sequence[ChunkRef]) -> int:
         if not self.shelf:
             return len(sources)
         balanced = round(_LEAVES_PER_THREAD * self.threads_per_band)
         return max(balanced, -(-len(sources) // _MOST_SOURCES))
 
-    def folding(self, sources: Sequence[Source], lane: Sequence[Source]) -> "Stretch":
+    def folding(self, sources: Sequence[ChunkRef], lane: Sequence[ChunkRef]) -> "Stretch":
         pieces: list[Any] = [source.load for source in sources]
         head: Any = lane[0].load if lane else None
         if not (self.shelf and head and head.first is not None):
@@ -70,7 +70,7 @@ class Saving(NamedTuple):
 class Stretch:
     """One task of a lane."""
 
-    pieces: Sequence[Piece]
+    pieces: Sequence[Load]
     device: str
     saving: Saving | None = None
 
@@ -92,7 +92,7 @@ class Stretch:
         return held[0]
 
 
-def _chunks(left: deque[Piece], timer: "_Timer | None") -> Iterator[Chunk]:
+def _chunks(left: deque[Load], timer: "_Timer | None") -> Iterator[Chunk]:
     """Takes from `left` until it comes to a state, or a checkpoint is due."""
     while left and (at := left[0].at):
         piece, began = left.popleft(), time.perf_counter()
