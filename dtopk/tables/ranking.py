@@ -10,11 +10,14 @@ from dtopk.arrays import Array
 from dtopk.core.categories import rankable
 from dtopk.core.containers import in_memory, masked
 from dtopk.core.order import is_supported
+from dtopk.cpu.loading import load
 from dtopk.groups import group_topk
 from dtopk.tables.keys import encode, encode_together, is_arrow
 
 # A table of k places for each group may have this many for each row. Past it most would be empty.
 _MOST_PLACES_PER_ROW = 4
+# As pandas infers them. It reads Parquet's decimals and days as objects.
+_ORDERED_OBJECTS = {"decimal", "date", "period", "empty"}
 
 
 class RowQuery(NamedTuple):
@@ -62,7 +65,7 @@ def _scores(column: Any, name: Hashable) -> Array:
     if hasattr(getattr(column, "dtype", None), "pyarrow_dtype"):
         column = column.array.__arrow_array__()
     kind = column.type if is_arrow(column) else column.dtype
-    if getattr(kind, "ordered", False) or hasattr(kind, "precision"):  # the second of decimals
+    if _is_ranked_by_sorting(column, kind):
         numbers = encode(column, name).numbers
         return masked(numbers, numbers < 0)
     if not is_supported(_as_array(column[:0]).dtype):
@@ -73,6 +76,17 @@ def _scores(column: Any, name: Hashable) -> Array:
     scores = _as_array(column)
     # In a table 0 and -0 are equal, whereas `topk` tells them apart.
     return scores + 0 if scores.dtype.kind == "f" else scores
+
+
+def _is_ranked_by_sorting(column: Any, kind: Any) -> bool:
+    """Whether it has an order, but no NumPy array that has it too."""
+    if getattr(kind, "ordered", False) or hasattr(kind, "precision"):  # the second of decimals
+        return True
+    if is_arrow(column):
+        return False
+    if kind == np.dtype(object):  # a partition may have no entry that tells its type
+        column = column.dropna()
+    return load("pandas").api.types.infer_dtype(column) in _ORDERED_OBJECTS
 
 
 def _as_array(column: Any) -> Array:

@@ -1,5 +1,6 @@
 """`top_rows` against pandas' stable sort and `head`."""
 
+from datetime import date
 from decimal import Decimal
 
 import dask
@@ -151,7 +152,7 @@ def test_columns_and_labels_of_several_levels():
     "kind", [pd.DataFrame, pa.table, lambda d: partitioned(pd.DataFrame(d), [0, 1, 2])]
 )
 def test_a_bad_column_is_named_at_once(kind):
-    table = kind({"price": [1, 2], "name": ["a", "b"]})
+    table = kind({"price": [1, 2], "name": pd.array(["a", "b"], "string")})
     with pytest.raises(ValueError, match="has no column 'cost'; it has price, name"):
         top_rows(table, 1, "cost")
     with pytest.raises(ValueError, match="has no column 'shop'"):
@@ -170,3 +171,14 @@ def test_ordered_categories_from_parquet_keep_their_order(tmp_path):
     lazy = dd.read_parquet(tmp_path)
     assert_frame_equal(top_rows(lazy, 3, "size").compute(), table.take([0, 2, 1]))
     assert topk(lazy, 3, axis=0).indices.ravel().tolist() == [0, 2, 1]
+
+
+@pytest.mark.parametrize(
+    "kind", [Decimal, lambda n: date(2000, 1, n), lambda n: pd.Period(2000 + n, "Y")]
+)
+def test_decimals_days_and_periods_as_pandas_holds_them(kind):
+    table = pd.DataFrame({"score": [None, kind(9), kind(10), None, kind(9)]})
+    assert top_rows(table, 4, "score").index.tolist() == [2, 1, 4, 0]
+    with dask.config.set({"dataframe.convert-string": False}):
+        lazy = top_rows(dd.from_pandas(table, chunksize=1), 4, "score", largest=False)
+        assert lazy.compute().index.tolist() == [1, 4, 2, 0]
