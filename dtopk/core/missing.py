@@ -81,6 +81,11 @@ def _is_null(entry: Any) -> bool:
     return entry is None or not (isinstance(same, bool | np.bool) and same)
 
 
+def is_missing(x: Array) -> Array:
+    """Where `x` is masked, NaN or NaT."""
+    return np.ma.getmaskarray(x) | (np.asarray(x) != np.asarray(x))
+
+
 def blank_for(dtype: np.dtype[Any]) -> Any:
     """What stands for a missing entry where there is no mask. Its dtype holds all of `dtype`.
 

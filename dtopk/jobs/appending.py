@@ -12,6 +12,7 @@ import numpy as np
 from dtopk.arrays import Array
 from dtopk.core import boxes
 from dtopk.core.boxes import Box, Grid, whole
+from dtopk.core.missing import is_missing
 from dtopk.io.inputs import Input
 from dtopk.io.sources import fingerprints
 from dtopk.io.storage.redaction import redacted
@@ -124,7 +125,9 @@ class Earlier:
         pieces = boxes.cut(whole(answer), boxes.even_grid(answer, most or answer))
         return [(partial(restore, rows + own), math.prod(boxes.extent(own))) for own in pieces]
 
-    def recall(self, fields: Mapping[str, Mapping[str, Any]], rows: Box) -> "Recall":
+    def recall(
+        self, fields: Mapping[str, Mapping[str, Any]], rows: Box, hides_missing: bool
+    ) -> "Recall":
         """For a block with these `rows` of a result whose `fields` have this metadata."""
         spec, old = self.spec, self.published.arrays
         alike = {name for name in fields.keys() & old.keys() if _agree(fields[name], old[name])}
@@ -134,7 +137,7 @@ class Earlier:
             *whole(self.published.shape[len(rows) :]),
         )
         row = dict(zip(spec.reduction.axes, self.row_shape, strict=True))
-        return Recall(self.published, alike, box, spec.kept, row)
+        return Recall(self.published, alike, box, spec.kept, row, hides_missing)
 
     @property
     def _new_row_shape(self) -> list[int]:
@@ -150,6 +153,7 @@ class Recall:
     box: Box  # of the earlier result
     batch_axes: Sequence[int]
     row: Mapping[int, int]  # the earlier length of each axis of the row
+    hides_missing: bool  # so that it has no entry of a column at a missing winner
 
     def __call__(self, name: str, axis: int, positions: Array, out: Array) -> Array:
         """Puts in `out` what it has of ascending `positions` along `axis`, and says which."""
@@ -172,6 +176,8 @@ class Recall:
                 np.indices(shape, sparse=True)[number] + block[number].start, shape
             )
         indices = self.published.output("indices", block).view(np.int64)
+        if self.hides_missing:
+            indices[is_missing(self.published.result(block)[0])] = -1
         along = unravel(indices.clip(0), list(self.row.values()))[list(self.row).index(axis)]
         return np.where(indices < 0, -1, along)
 

@@ -141,7 +141,8 @@ class Job:
         block = tuple(box[axes.index(axis)] for axis in range(len(axes)))
         contents, rows = self.contents, block[: len(self.spec.batch)]
         if earlier and isinstance(contents, Keeping):
-            encode = contents.encoder(rows, earlier.recall(draft.fields, rows))
+            recall = earlier.recall(draft.fields, rows, contents.hides_missing)
+            encode = contents.encoder(rows, recall)
         else:
             encode = contents.encoder(rows)
         return block, partial(draft.deliver, box, encode)

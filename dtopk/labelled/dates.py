@@ -7,6 +7,9 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from dtopk.arrays import Array
+from dtopk.core.missing import is_missing
+
 _WORDS = {"s": "seconds", "ms": "milliseconds", "us": "microseconds"}
 
 
@@ -25,6 +28,18 @@ def as_numbers(dates: xr.Variable) -> xr.Variable:
     numbers = xr.coders.CFDatetimeCoder().encode(xr.Variable("date", distinct, encoding=encoding))
     data = np.append(numbers.data.astype(np.float64), np.nan)[places].reshape(dates.shape)
     return xr.Variable(dates.dims, data, dates.attrs | numbers.attrs)
+
+
+def as_text(numbers: Array, units: str, calendar: str) -> Array:
+    """ISO dates in an array of objects, or `numbers` themselves if they do not count dates."""
+    absent = is_missing(numbers)
+    try:
+        dates = cftime.num2date(np.asarray(numbers)[~absent], units, calendar)
+    except (ValueError, OverflowError):
+        return numbers
+    words = np.full(numbers.shape, "", object)
+    words[~absent] = [date.isoformat() for date in dates]
+    return np.ma.masked_array(words, absent)
 
 
 def savable(variable: xr.Variable) -> xr.Variable:

@@ -78,6 +78,11 @@ class Contents(ABC):
         """The field that holds an output just as the reduction gave it, for those that have one."""
         return {out.name: out.name for out in self.spec.outputs if out.name not in self.blanks}
 
+    @property
+    def hides_missing(self) -> bool:
+        """Whether a winner may be missing, and the output then does not say where it was."""
+        return False
+
     def extras(self, result: Result) -> dict[str, Array]:
         """What a `.npz` holds besides the reduction's outputs."""
         return {}

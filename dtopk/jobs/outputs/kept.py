@@ -10,7 +10,7 @@ import numpy as np
 
 from dtopk.arrays import Array
 from dtopk.core.boxes import Box, whole
-from dtopk.core.missing import blank_for, exceeds_float64
+from dtopk.core.missing import blank_for, exceeds_float64, is_missing
 from dtopk.io.columns import SideColumn
 from dtopk.jobs.outputs import cells
 from dtopk.jobs.outputs.contents import Bare, Column, Contents, Field, filled, row_numbers
@@ -52,9 +52,8 @@ class Grouped(Bare):
         columns, (*batch, groups, _) = super().columns(result, as_text), result[0].shape
         del columns["row"]
         rows = {"row": Column(row_numbers(self.spec, (*batch, 1, 1)))} if batch else {}
-        return (
-            rows | {self._name: _column(np.arange(groups)[:, None], self._keys, as_text)} | columns
-        )
+        keys = _column(np.arange(groups)[:, None], self._keys, self._attributes, as_text)
+        return rows | {self._name: keys} | columns
 
     def extras(self, result: Result) -> dict[str, Array]:
         return {self._name: _for_npz(self._name, cells.as_numpy(self._keys))}
@@ -64,7 +63,7 @@ class Grouped(Bare):
 
         keys = cells.as_numpy(self._keys)
         field = _field(self._name, keys.dtype, self._attributes, has_gaps=False)
-        stored = _stored(self._name, keys, field)
+        stored = widened(_stored(self._name, keys, field))
         return xr.Dataset(coords={self._name: (self._name, stored, field.attributes)})
 
     def begin_store(self, path: Path) -> None:
@@ -98,6 +97,10 @@ class Keeping(Contents):
     def verbatim(self) -> Mapping[str, str]:
         return self._contents.verbatim
 
+    @property
+    def hides_missing(self) -> bool:
+        return self._contents.hides_missing
+
     def fields(self) -> dict[str, Field]:
         return self._contents.fields() | self._fields
 
@@ -110,7 +113,10 @@ class Keeping(Contents):
 
     def columns(self, result: Result, as_text: bool) -> dict[str, Column]:
         fetched = self._fetcher(whole(result[0].shape[: len(self.spec.batch)]))(result)
-        kept = {name: _column(*found, as_text) for name, found in fetched.items()}
+        kept = {
+            name: _column(*found, self._kept[name].column.attributes, as_text)
+            for name, found in fetched.items()
+        }
         return self._contents.columns(result, as_text) | kept
 
     def extras(self, result: Result) -> dict[str, Array]:
@@ -129,7 +135,7 @@ class Keeping(Contents):
     @cached_property
     def _fields(self) -> dict[str, Field]:
         fields, spec = {}, self.spec
-        may_be_padded = _may_be_padded(spec)
+        may_be_padded = self.hides_missing or _may_be_padded(spec)
         for name, (column, axis) in self._kept.items():
             dtype = cells.as_numpy(column.take(np.empty(0, np.int64))).dtype
             is_padded = axis not in spec.kept and may_be_padded
@@ -139,7 +145,8 @@ class Keeping(Contents):
     def _fetcher(self, rows: Box) -> "_Fetcher":
         spec = self.spec
         row = {axis: spec.shape[axis] for axis in spec.reduction.axes}
-        return _Fetcher(self._kept, self._positions, dict(zip(spec.kept, rows, strict=True)), row)
+        box = dict(zip(spec.kept, rows, strict=True))
+        return _Fetcher(self._kept, self._positions, box, row, self.hides_missing)
 
 
 class _Fetcher(NamedTuple):
@@ -147,6 +154,7 @@ class _Fetcher(NamedTuple):
     positions: int  # which of the outputs holds them
     rows: Mapping[int, slice]  # by axis
     row: Mapping[int, int]  # the length of each axis of the row
+    hides_missing: bool
 
     def __call__(self, result: Result) -> dict[str, tuple[Array, Any]]:
         """For each column, the place of each winner among its entries, and those entries."""
@@ -158,8 +166,10 @@ class _Fetcher(NamedTuple):
 
     def along_axes(self, result: Result) -> dict[int, tuple[Array, Array]]:
         """For each axis of a column, the place of each winner among some positions, and those."""
-        axes = {kept.axis for kept in self.kept.values()}
-        return {axis: self._along(axis, result[self.positions]) for axis in axes}
+        axes, positions = {kept.axis for kept in self.kept.values()}, result[self.positions]
+        if self.hides_missing:
+            positions = np.where(is_missing(result[0]), -1, positions)
+        return {axis: self._along(axis, positions) for axis in axes}
 
     def _along(self, axis: int, positions: Array) -> tuple[Array, Array]:
         if side := self.rows.get(axis):
@@ -204,7 +214,16 @@ def _check_free(name: str, reserved: Collection[str]) -> None:
         raise ValueError(f"the result has a column or an array {name!r} already")
 
 
-def _column(places: Array, entries: Any, as_text: bool) -> Column:
+def _counts_dates(about: Mapping[str, Any]) -> bool:
+    """Dates of a calendar that NumPy lacks are read as numbers."""
+    return "calendar" in about and " since " in str(about.get("units"))
+
+
+def _column(places: Array, entries: Any, about: Mapping[str, Any], as_text: bool) -> Column:
+    if _counts_dates(about) and entries.dtype.kind in "iuf":
+        from dtopk.labelled import dates  # xarray loads slower than most jobs run
+
+        entries = dates.as_text(entries, str(about["units"]), str(about["calendar"]))
     if as_text:
         entries = cells.for_text(entries)
     if is_arrow(entries):
@@ -259,10 +278,21 @@ def _field(name: str, dtype: np.dtype[Any], about: Mapping[str, Any], has_gaps: 
         own = dates if dtype.kind == "M" else {"units": units, "dtype": str(dtype)}
         nat = np.int64(np.iinfo(np.int64).min)
         return Field(np.dtype(np.int64), {**about, **own, "_FillValue": nat}, nat)
+    if _counts_dates(about) and (dtype.kind == "f" or (has_gaps and dtype.kind in "iu")):
+        return _field_of_calendar(about)
     if has_gaps and dtype.kind in "biu":
         blank = blank_for(dtype)
         return Field(blank.dtype, dict(about), blank)
     return Field(dtype, dict(about))
+
+
+def _field_of_calendar(about: Mapping[str, Any]) -> Field:
+    import xarray as xr
+
+    from dtopk.labelled.dates import with_blanks
+
+    blank = with_blanks(xr.Variable((), np.nan, dict(about)))
+    return Field(blank.dtype, blank.attrs, blank.data[()])
 
 
 def _stored(name: str, array: Array, field: Field) -> Array:
@@ -270,6 +300,8 @@ def _stored(name: str, array: Array, field: Field) -> Array:
         return np.ma.filled(array, "")
     if array.dtype.kind in "mM":
         return widened(filled(name, array)).view(np.int64)
+    if array.dtype.kind == "f" and field.fill_value is not None:
+        array = np.ma.masked_array(array, is_missing(array))
     return filled(name, array, field.fill_value)
 
 

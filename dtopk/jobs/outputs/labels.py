@@ -15,7 +15,7 @@ import xarray as xr
 
 from dtopk.arrays import Array
 from dtopk.core.boxes import Box, whole
-from dtopk.core.missing import BLANK_ATTRIBUTE, blank_for, exceeds_float64
+from dtopk.core.missing import BLANK_ATTRIBUTE, blank_for, exceeds_float64, is_missing
 from dtopk.io.shards.labels import Labels
 from dtopk.jobs.outputs.contents import Column, Contents, Field, encoded
 from dtopk.jobs.spec import Result, Spec
@@ -68,7 +68,7 @@ class Labelled(Contents):
         } | {
             name: table.data[-1]
             for name, table in self._tables.items()
-            if self._has_gaps and table.dtype.kind in "iu" and "_FillValue" not in table.attrs
+            if self.hides_missing and table.dtype.kind in "iu" and "_FillValue" not in table.attrs
         }
 
     @property
@@ -86,7 +86,7 @@ class Labelled(Contents):
             name: self._field(name, output, own | named if output.name == "values" else named)
             for name, output in self._outputs.items()
         } | {
-            name: Field(t.dtype, _plain(t.attrs), t.data[-1] if self._has_gaps else None)
+            name: Field(t.dtype, _plain(t.attrs), t.data[-1] if self.hides_missing else None)
             for name, t in self._tables.items()
         }
 
@@ -124,14 +124,13 @@ class Labelled(Contents):
         return frame
 
     @property
-    def _has_gaps(self) -> bool:
-        """Whether a winner can be missing, so that its labels need a blank."""
+    def hides_missing(self) -> bool:
         data = self.spec.inputs[0]
         return data.dtype.kind not in "biu" or bool(self._selection.groups or data.host_only)
 
     @cached_property
     def _tables(self) -> dict[str, xr.Variable]:
-        return {name: _storable(label, self._has_gaps) for name, label in self._along.items()}
+        return {name: _storable(label, self.hides_missing) for name, label in self._along.items()}
 
     def _finder(self, rows: Box) -> "_Finder":
         sizes = {name: dict(label.sizes) for name, label in self._along.items()}
@@ -159,7 +158,7 @@ class _Finder(NamedTuple):
         ]
         absent = positions < 0
         for array in arrays:
-            absent = absent | np.ma.getmaskarray(array) | (np.asarray(array) != np.asarray(array))
+            absent = absent | is_missing(array)
         counts = zip(self.rows.items(), np.indices(positions.shape, sparse=True), strict=False)
         grid = {dim: side.start + count for (dim, side), count in counts}
         grid |= zip(self.row, unravel(positions.clip(0), list(self.row.values())), strict=True)

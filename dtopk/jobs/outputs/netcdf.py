@@ -22,8 +22,10 @@ def write_netcdf(path: Path, contents: Contents, result: Result) -> None:
     dataset, fields = contents.frame(), contents.fields()
     for name, array in contents.encoder(whole(contents.spec.batch))(result).items():
         attributes = fields[name].attributes | contents.declare_blank(name, [array])
-        encoding = {"dtype": str} if array.dtype == object else {}
-        dataset[name] = savable(xr.Variable(contents.dims, widened(array), attributes, encoding))
+        dataset[name] = savable(xr.Variable(contents.dims, widened(array), attributes))
+    for key, variable in list(dataset.variables.items()):
+        if variable.dtype == object and not variable.size:  # xarray would take it for floats
+            dataset[key] = variable.astype(str)
     dataset.attrs = _for_netcdf(dataset.attrs)
     for variable in dataset.variables.values():
         variable.attrs = _for_netcdf(variable.attrs)

@@ -285,3 +285,51 @@ def test_each_block_of_a_store_gets_its_own_ids():
     result = xr.load_dataset("o.zarr")
     np.testing.assert_array_equal(result.id, 3 * np.argsort(-scores)[:, :3])
     np.testing.assert_array_equal(result.row_id, np.arange(40)[:, None].repeat(3, 1) * 2)
+
+
+def save_year(year, heat):
+    days = xr.date_range(f"{year}-02-29", periods=2, calendar="360_day")
+    kept = {"issued": ("time", days), "run": ("time", [year, year + 1]), "alt": ("x", [5, 6])}
+    dataset = xr.Dataset({"heat": (("time", "x"), heat), **kept}, {"time": days})
+    dataset.to_netcdf(f"y{year}.nc", encoding={"issued": {"units": "days since 2000-01-01"}})
+
+
+def test_a_missing_winner_of_a_labelled_result_keeps_nothing():
+    job = "run", "y*.nc", "--key", "heat", "--dim", "time", "-k", 3, "--keep", "issued,run,alt"
+    save_year(2000, [[1, np.nan], [2, np.nan]])
+    save_year(2010, [[np.nan, np.nan], [np.nan, np.nan]])
+    succeed(*job, "-o", "o.zarr")
+    save_year(2020, [[np.nan, np.nan], [np.nan, 4]])
+    succeed(*job, "-o", "o.zarr", "--append")
+    succeed(*job, "-o", "o.nc")
+    for best in map(xr.load_dataset, ["o.zarr", "o.nc"]):
+        np.testing.assert_equal(best.run.values.T, [[2001, 2000, np.nan], [2021, np.nan, np.nan]])
+        assert best.issued.values.tolist() == best.time.values.tolist()
+        assert best.alt.values.tolist() == [[5, 6]] * 3
+    succeed(*job, "-o", "o.parquet")
+    table = pq.read_table("o.parquet").to_pydict()
+    assert table["run"] == [2001, 2000, None, 2021, None, None]
+    assert table["issued"] == table["time"]
+
+
+@pytest.mark.parametrize("option", ["--keep", "--groupby"])
+@pytest.mark.parametrize("output", ["o.csv", "o.parquet"])
+def test_dates_of_other_calendars_are_text_in_tables(option, output):
+    save_year(2000, [[2, 2], [1, 1]])
+    succeed(
+        "run", "y2000.nc", "--key", "heat", "--axis", 0, "-k", 2, option, "issued", "-o", output
+    )
+    assert lines_of(output)["issued"] == ["2000-02-29T00:00:00", "2000-02-30T00:00:00"] * 2
+
+
+def test_netcdf_takes_empty_text_and_groups_of_float16():
+    keys = {"half": np.array([2, 1], "f2"), "none": pa.nulls(2, pa.string())}
+    save(pa.table({"score": [1, 2], "id": ["a", "b"], **keys}))
+    job = "run", "docs", "--key", "score", "--keep", "id", "-o", "o.nc", "--overwrite"
+    for options, ids in [
+        (["-k", 0], []),
+        (["-k", 1, "--groupby", "none"], []),
+        (["-k", 1, "--groupby", "half"], [["b"], ["a"]]),
+    ]:
+        succeed(*job, *options)
+        assert xr.load_dataset("o.nc")["id"].values.tolist() == ids
