@@ -11,21 +11,21 @@ import numpy as np
 from dtopk.arrays import Array, is_cupy
 from dtopk.core.order import Order
 from dtopk.cpu.small import TILE
-from dtopk.local.narrowing import Search
+from dtopk.local.narrowing import Descent
 from dtopk.local.ranks import Piece
 
 MOST_LISTED = 1 << 19  # entries of all rows
 Listed: TypeAlias = tuple[Array, Array, Array]  # for each entry its row, its bits and its position
 
 
-def suits(search: Search) -> bool:
+def suits(search: Descent) -> bool:
     """On a GPU, another pass of the kernel is quicker than these operations on arrays."""
     if is_cupy(search.rank) or search.rank.shape[1] != 1 or search.intervals.tied.any():
         return False
     return bool(0 < search.sizes.sum() <= MOST_LISTED)
 
 
-def inside(piece: Piece, order: Order, search: Search, positions: Array | int) -> Iterator[Listed]:
+def inside(piece: Piece, order: Order, search: Descent, positions: Array | int) -> Iterator[Listed]:
     """The entries of `piece` that lie in their row's interval."""
     outers, inners, n = piece.bits.shape
     first, last = (
@@ -43,7 +43,7 @@ def inside(piece: Piece, order: Order, search: Search, positions: Array | int) -
             yield rows, bits[rows // inners, rows % inners, at], own
 
 
-def finished(search: Search, order: Order, listed: Sequence[Listed]) -> Search:
+def finished(search: Descent, order: Order, listed: Sequence[Listed]) -> Descent:
     """`search`, given all the entries in its intervals."""
     rows, bits, positions = map(np.concatenate, zip(*listed, strict=True))
     live, ranking = np.flatnonzero(search.sizes), np.lexsort((positions, ~order.keys(bits), rows))

@@ -25,7 +25,7 @@ _ONE = np.uint64(1)
 _EMPTY = Intervals(_ONE, *[np.uint64(0)] * 4)
 
 
-class Search(NamedTuple):
+class Descent(NamedTuple):
     """What the passes so far have shown. Most arrays have the shape `(rows, intervals)`.
 
     Where no position is wanted, one interval serves both ranks of a pair.
@@ -86,7 +86,7 @@ class Digits(NamedTuple):
         fields = 0, last, max(self.deepest.bit_length() - self.bits, 0), 0, 0
         return Intervals(*(namespace(like).full((rows, 1), np.uint64(f)) for f in fields))
 
-    def start(self, tally: Tally, masked: Array | int) -> Search:
+    def start(self, tally: Tally, masked: Array | int) -> Descent:
         """The search after its first pass, which also counted the `masked` entries of each row."""
         xp, visible = namespace(tally.counts), tally.counts[:, 0].sum(-1, np.int64)
         counts = visible if self.ranks.skips_nan else visible + masked
@@ -96,7 +96,7 @@ class Digits(NamedTuple):
         is_visible, nothing = rank < visible[:, None], xp.zeros(rank.shape, np.uint64)
         is_masked = ~is_visible & (counts[:, None] > 0)
         intervals = _choose(is_visible, self.everything(rank, len(rank)), _EMPTY)
-        search = Search(intervals, rank, upper != rank, is_masked, nothing, nothing, counts)
+        search = Descent(intervals, rank, upper != rank, is_masked, nothing, nothing, counts)
         search = self.step(search, tally)
         if not self.ranks.indexed:
             return search
@@ -105,7 +105,7 @@ class Digits(NamedTuple):
         rank = xp.where(is_masked, rank - visible[:, None], search.rank)
         return search._replace(intervals=intervals, rank=rank)
 
-    def step(self, search: Search, tally: Tally) -> Search:
+    def step(self, search: Descent, tally: Tally) -> Descent:
         """The search after one more pass."""
         xp, (first, last, shift, tied, depth) = namespace(tally.counts), search.intervals
         is_live, rank = first <= last, search.rank
@@ -138,7 +138,7 @@ class Digits(NamedTuple):
             other=xp.where(is_found, other, search.other),
         )
 
-    def picked(self, search: Search) -> Picked:
+    def picked(self, search: Descent) -> Picked:
         """The answer of a finished search. Positions of masked entries have the flag `MASKED`."""
         xp, order, is_void = namespace(search.found), self.order, search.counts[:, None] == 0
         positions = None
@@ -164,7 +164,7 @@ class Counter:
     nothing but totals."""
 
     def __init__(
-        self, digits: Digits, search: Search | None, like: Piece, idle: bool = False
+        self, digits: Digits, search: Descent | None, like: Piece, idle: bool = False
     ) -> None:
         self.digits, xp = digits, namespace(like.bits)
         intervals = search.intervals if search else digits.everything(like.bits, like.rows)

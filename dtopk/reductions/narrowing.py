@@ -18,7 +18,7 @@ from dtopk.core.order import Order
 from dtopk.core.ranks import Picked, Ranks, Tally
 from dtopk.local import listing
 from dtopk.local.candidates import MASKED
-from dtopk.local.narrowing import LONGEST_TALLY, Counter, Digits, Search, totals_of
+from dtopk.local.narrowing import LONGEST_TALLY, Counter, Descent, Digits, totals_of
 from dtopk.local.positions import ravel, unravel
 from dtopk.local.ranks import mark, piece_of
 from dtopk.reductions.base import UNKNOWN_LENGTH, Chunk, Output, Reduction, Region, State
@@ -71,7 +71,7 @@ class Narrowing(Reduction):
     digits: Digits
     is_sized: bool  # otherwise the origins of the chunks are not their true ones
     # What earlier passes have shown.
-    search: Search | None = None
+    search: Descent | None = None
     unsettled: range = range(MASKED)  # the positions that still matter
     lists: bool = False  # so few entries are left that this pass lists them
     competing: Array | int = 0
@@ -192,7 +192,7 @@ class Narrowing(Reduction):
         return out
 
     @property
-    def _search(self) -> Search:
+    def _search(self) -> Descent:
         assert self.search is not None
         return self.search
 

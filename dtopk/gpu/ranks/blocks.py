@@ -6,7 +6,7 @@ import numpy as np
 
 from dtopk.gpu.neighbors.params import address_of
 from dtopk.gpu.ranks import tuning
-from dtopk.gpu.ranks.launching import Call, Layout
+from dtopk.gpu.ranks.launching import Call, RowAccess
 from dtopk.gpu.recipe import MOST_THREADS, WARP, ceil_div, clamp, power_above, power_below, round_up
 
 MOST_STATIC_BYTES = 48 << 10  # of shared memory, on any card
@@ -17,7 +17,7 @@ SPARE_BINS = 4  # of each row
 class Shape(NamedTuple):
     """That of a block."""
 
-    layout: Layout
+    layout: RowAccess
     side: int  # how many rows it takes
     crew: int  # the threads for each
     bins_per_thread: int
@@ -81,7 +81,7 @@ def in_blocks(call: Call, n: int, filtered: bool) -> None:
     _alone(call, shape, 64 * shape.threads, parts, FILTERED=False, RESUMED=True)
 
 
-def _shape_for(layout: Layout, n: int, places: int) -> Shape:
+def _shape_for(layout: RowAccess, n: int, places: int) -> Shape:
     tuned, device = tuning.TUNING, layout.device
     side, most_threads, items = 1, tuned.threads, tuned.items
     if layout.side_by_side:
@@ -104,7 +104,7 @@ def _shape_for(layout: Layout, n: int, places: int) -> Shape:
     return Shape(layout, side, crew, per_thread, power_above(places))
 
 
-def _row_bytes(layout: Layout, places: int) -> int:
+def _row_bytes(layout: RowAccess, places: int) -> int:
     """A bound on a `RowState` of the kernel, but for what that has for each warp."""
     fields = 2 * layout.entry_bytes + 5 * layout.position_bytes + 2 * max(layout.key_bytes, 4)
     return 2 * places * round_up(fields + 20, layout.entry_bytes) + 8 * layout.entry_bytes + 48

@@ -25,7 +25,7 @@ MOST_PLACES = 128  # that one launch takes
 Macros = tuple[tuple[str, int], ...]
 
 
-class Layout(NamedTuple):
+class RowAccess(NamedTuple):
     """What the kernels know about some rows before they are given any buffer."""
 
     rows: int
@@ -112,7 +112,7 @@ def _layout(
     order: Order,
     ranks: Ranks,
     device: Device,
-) -> Layout:
+) -> RowAccess:
     limits = None if where_strides is None else Limits(where_strides=where_strides)
     common = RecipeBuilder(Problem(shape, strides, order, 1, limits=limits), device, TUNING)
     base, key_bytes, position_bytes = common.params, common.key_bytes, common.position_bytes
@@ -136,6 +136,6 @@ def _layout(
     struct.pack_into(f"{len(terms)}d", packed, 8 * len(_FIELDS), *terms)
     side_by_side = common.strided and base.inner > 1 and abs(base.inner_stride) < abs(base.stride)
     sizes = base.rows, base.inner, base.n, key_bytes, entry_bytes, position_bytes
-    return Layout(
+    return RowAccess(
         *sizes, common.strided, side_by_side, device, tuple(macros.items()), bytes(packed)
     )

@@ -175,7 +175,7 @@ def test_the_labels_of_the_old_result_stay_with_it():
         new = save(number)
         if old is not None:
             with pytest.MonkeyPatch.context() as patch:
-                patch.setattr("dtopk.jobs.stores.layout.Layout.root", lambda *_: 1 / 0)
+                patch.setattr("dtopk.jobs.stores.layout.StoreLayout.root", lambda *_: 1 / 0)
                 fail(*job)
             xr.testing.assert_equal(xr.open_zarr("o.zarr").heat.drop_vars("day"), old)
         succeed(*(job[:-1] if number else job))
