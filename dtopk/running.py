@@ -1,5 +1,6 @@
 """`RunningTopK`: the best entries of rows that arrive in pieces."""
 
+import copy
 import math
 from functools import partial
 from typing import Any, NamedTuple
@@ -82,6 +83,7 @@ class RunningTopK:
         self._stream: _Stream | None = None
         self._length = 0  # of the rows so far
         self._held: list[Candidates] = []  # in the order of the row; JAX has values for bits
+        self._names: list[names.NamedAxis] = []  # of the first piece that had any
         self._is_loaded = False  # from a pickle, and so on the host
 
     @untraced
@@ -93,9 +95,9 @@ class RunningTopK:
 
         Raises:
             TypeError: The dtype, the device or the framework differs from that of earlier pieces.
-            ValueError: The shape does not fit theirs.
+            ValueError: The shape does not fit theirs, or dimensions or labels are in another order.
         """
-        where = names.matched("where", where, names.axes_of(x))
+        where, named = names.matched("where", where, names.axes_of(x)), self._names_with(x)
         if is_jax(x):
             return self._add_jax(x, where)
         x, categories = rankable(x)
@@ -115,6 +117,7 @@ class RunningTopK:
                     indices += self._length
                 if self._is_full(held := [*self._held_on(gpu), (bits, indices)], gpu):
                     held = [self._ranking(stream).combine(held, in_order=True)]
+        self._names = named
         return self._advance(stream, held, array.shape)
 
     @untraced
@@ -144,6 +147,16 @@ class RunningTopK:
         if stream.library == "dask":
             arrays = [load("dask.array").from_array(x, name=False, asarray=False) for x in arrays]
         return as_categories(TopK(*arrays), stream.categories)
+
+    def _names_with(self, x: Any) -> list[names.NamedAxis]:
+        """The names of the stream once it has the piece `x`, whose rows must be the same ones."""
+        if self._axis is None or not (own := names.axes_of(x)):
+            return self._names
+        (axis,) = checks.axes(self._axis, len(own))
+        own[axis] = own[axis]._replace(labels=None)
+        if len(own) == len(self._names):
+            names.check_alike("the piece", own, self._names, "the earlier pieces")
+        return self._names or copy.deepcopy(own)  # labels may be a view of the piece
 
     def _is_full(self, held: list[Candidates], gpu: int | None) -> bool:
         if len(held) > _MOST_HELD:
@@ -237,7 +250,7 @@ class RunningTopK:
         return [load(_JAX).loaded(bits.view(self._stream.dtype), indices, self._length, device)]
 
     def __getstate__(self) -> dict[str, Any]:
-        """Only Python's and NumPy's own types, so that no change of ours can outdate them."""
+        """It has none of our own types, so that no change of ours can outdate it."""
         k, largest, _, nan, by_magnitude, _ = self._request
         options = {"k": k, "axis": self._axis, "largest": largest, "nan": nan}
         state = {
@@ -255,6 +268,7 @@ class RunningTopK:
         return state | {
             "stream": stream._asdict(),
             "length": self._length,
+            "names": list(map(tuple, self._names)),
             "bits": bits,
             "indices": indices,
         }
@@ -267,6 +281,7 @@ class RunningTopK:
         RunningTopK.__init__(self, **state["options"])
         if "stream" in state:
             self._stream, self._length = _Stream(**state["stream"]), state["length"]
+            self._names = [names.NamedAxis(*axis) for axis in state.get("names", ())]
             self._held, self._is_loaded = [(state["bits"], state["indices"])], True
 
 

@@ -48,18 +48,25 @@ def matched(name: str, value: Any, wanted: Sequence[NamedAxis]) -> Any:
     if None not in dims and all(axis.dim in dims for axis in own):
         own = [NamedAxis(dim, dict(own).get(dim)) for dim in dims]
         value = getattr(value, "variable", value).set_dims(dims)
+    check_alike(name, own, wanted, "the array that it goes with")
+    return value
+
+
+def check_alike(
+    name: str, own: Sequence[NamedAxis], wanted: Sequence[NamedAxis], other: str
+) -> None:
+    """Raises where matching the last axes by position would contradict their names."""
+    dims = [axis.dim for axis in wanted]
     for ours, theirs in zip(reversed(own), reversed(wanted), strict=False):
         if ours.dim not in (None, theirs.dim) and ours.dim in dims:
             raise ValueError(
-                f"{name} has the dimension {ours.dim!r} in another place than the array that it "
-                "goes with; transpose it"
+                f"{name} has the dimension {ours.dim!r} in another place than {other}; transpose it"
             )
         if _disagree(ours.labels, theirs.labels):
             raise ValueError(
-                f"{name} has its labels or columns in another order than the array that it goes "
-                "with; reorder it, or pass a plain array to match by position"
+                f"{name} has its labels or columns in another order than {other}; "
+                "reorder it, or pass a plain array to match by position"
             )
-    return value
 
 
 def _disagree(ours: Any, theirs: Any) -> bool:

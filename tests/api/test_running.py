@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
+import xarray as xr
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -199,3 +200,20 @@ def test_add_does_not_wait_for_a_gpu(kind):
         assert not (is_warm and cupy.cuda.Stream.null.done)
         del best
         cupy.cuda.Device().synchronize()
+
+
+TABLE = pd.DataFrame({"a": [1, 2], "b": [8, 9]})
+CUBE = xr.DataArray(TABLE.to_numpy(), {"day": [0, 1], "shop": ["a", "b"]})
+
+
+@pytest.mark.parametrize(
+    ("piece", "moved"), [(TABLE, TABLE[["b", "a"]]), (CUBE, CUBE.T), (CUBE, CUBE[:, ::-1])]
+)
+def test_a_piece_whose_rows_are_in_another_order_is_refused(piece, moved):
+    best = dtopk.RunningTopK(1, axis=0)
+    best.add(piece)
+    best = pickle.loads(pickle.dumps(best))
+    with pytest.raises(ValueError, match="than the earlier pieces"):
+        best.add(moved)
+    best.add(piece[::-1] + 1)  # the labels along the axis are its own
+    assert [x.tolist() for x in best.result()] == [[[3, 10]], [[2, 2]]]
