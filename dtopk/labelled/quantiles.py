@@ -17,7 +17,7 @@ DIM = "quantile"
 
 def quantiles_of(dataset: xr.Dataset, q: Any, dim: Any, method: str, skipna: bool) -> xr.Dataset:
     """Reduces every data variable that has one of the dimensions `dim`."""
-    dims = dims_of(dim, dataset.dims)
+    dims, skipna = dims_of(dim, dataset.dims), skipna is None or skipna  # None is xarray's default
     if np.ndim(q := np.asarray(q, np.float64)) > 1:
         raise ValueError(f"q must be a number or a list of numbers, but has shape {q.shape}")
     quantiles.shares(q.reshape(-1).tolist(), method, skipna)

@@ -122,3 +122,8 @@ def test_real_files(path, tmp_path):
                     written[name],
                 ):
                     xr.testing.assert_allclose(ours, theirs, rtol=2e-7, atol=0)
+
+
+def test_skipna_may_be_none_as_in_xarray():
+    x = xr.DataArray([1, np.nan, 4], dims="time")
+    assert x.dtopk.quantile(0.5, "time", skipna=None) == x.quantile(0.5, "time", skipna=None)
