@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dtopk.arrays import Array, TopK, is_dask
+from dtopk.arrays import Array, TopK, is_dask, is_masked
 from dtopk.core import checks, names, quantiles, requests
 from dtopk.core.categories import as_categories, rankable
 from dtopk.core.containers import lazily, settled
@@ -250,6 +250,8 @@ def _quantile(arrays: _Arrays, request: Shares, shape: tuple[int, ...]) -> Any:
             values = load(_GRAPHS).quantile(reduction, operands, shape)
         else:
             (values,) = reduction.run_joined(operands)
+            if is_masked(values) and any(map(is_jax, arrays.xs)):
+                values = values.data  # an empty row has the dtype's maximum, as under `jax.jit`
             values = values.transpose(-1, *range(values.ndim - 1))
             values = values.reshape((*shape, *values.shape[1:]))
         return _delivered([values], bridge, arrays)[0]

@@ -102,3 +102,11 @@ def test_a_sharded_jax_array():
     mesh = jax.sharding.Mesh(np.array(jax.devices("cpu")[:2]), ("rows",))
     x = jax.device_put(X, jax.NamedSharding(mesh, jax.P("rows")))
     check([np.asarray(result) for result in statistics(x, WHERE)])
+
+
+@pytest.mark.parametrize("kind", [Torch, Jax])
+def test_an_empty_row_of_integers_holds_their_maximum(device, kind):
+    framework = kind(device)
+    x, where = map(framework.put, [np.int16([[1, 2], [3, 4]]), np.array([[False], [True]])])
+    found = dtopk.quantile(x, 0.5, method="lower", where=where)
+    assert framework.get(found).tolist() == [32767, 3]

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from dtopk.arrays import is_masked
 from dtopk.core.quantiles import shares
 from dtopk.core.ranks import Threshold
 from dtopk.frameworks.torch.bridge import TorchBridge
@@ -34,7 +35,8 @@ def quantile(xs: Tensors, wheres: Tensors, axes: Sequence[int], *options: Any) -
     with TorchBridge(xs) as bridge:
         operands = _borrowed(bridge, xs, wheres)
         reduction = Quantile.of(operands, tuple(axes), shares(*options[:-1]), options[-1])
-        return list(map(bridge.wrap, reduction.run_joined(operands)))
+        # A tensor has no mask, so an empty row of integers keeps the maximum that lies under it.
+        return [bridge.wrap(x.data if is_masked(x) else x) for x in reduction.run_joined(operands)]
 
 
 def empty_masks(xs: Tensors) -> list[Tensor]:
