@@ -221,7 +221,7 @@ def test_a_result_too_large_for_memory_is_refused(monkeypatch, output):
         (f"-k {10**30}", "is larger than the row length"),
         ("-k 1 --axis 1 --dim dim_1", "--axis and --dim"),
         ("-k 1 --dim time", "'time'"),
-        ("-k 1 --groupby time.year", "leave out the key 'time.year'"),
+        ("-k 1 --groupby time.year", "no array or column 'time.year'"),
         ("-k 1 --format csv", "'csv' is not one of"),
         ("-k 1 --cluster nowhere", "no cluster is up in nowhere"),
     ],

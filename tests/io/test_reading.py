@@ -284,7 +284,7 @@ class Trap:
         ("two.npz", "several arrays; choose a key from: left, right"),
         ("two.npz --key middle", "no array 'middle'; choose a key from: left, right"),
         ("two.zarr --key a", "no array 'a'; choose a key from: a/left, right"),
-        ("wide.npy --key left", "leave out the key 'left'"),
+        ("wide.npy --key left", "no array or column 'left'"),
         ("wide.npy narrow.npy", "narrow.npy has (2, 3)"),
         ("wide.npy integers.npy", "integers.npy has int8"),
     ],

@@ -89,7 +89,7 @@ def choose(key: str | None, entries: Mapping[str, ArrayInfo]) -> str:
 
 def refuse_key(key: str | None) -> None:
     if key is not None:
-        raise ValueError(f"it is one array without a name, so leave out the key {key!r}")
+        raise ValueError(f"it is one array without a name, so it has no array or column {key!r}")
 
 
 def coordinates_of(
