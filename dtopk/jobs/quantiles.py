@@ -32,8 +32,12 @@ def along_dims(data: Input, dims: Sequence[str], request: Shares) -> Contents:
         raise ValueError(f"{data.path} uses the name {quantiles.DIM!r} already; use --axis")
     frame = quantiles.frame_of(labels.coords, np.array(request.q), dims)
     unused = frame.drop_vars(quantiles.DIM)
-    selection = Selection.of(unused, labels.name, sizes, dims, quantiles.DIM)
-    spec = _spec(data, selection.axes, request, dim=list(selection.row))
+    # The row may run along earlier quantiles, whose name now belongs to the new ones.
+    names = {dim: f"earlier {dim}" if dim == quantiles.DIM else dim for dim in sizes}
+    renamed = {names[dim]: size for dim, size in sizes.items()}
+    row = [names.get(dim, dim) for dim in dims]
+    selection = Selection.of(unused, labels.name, renamed, row, quantiles.DIM)
+    spec = _spec(data, selection.axes, request, dim=[dim for dim in sizes if dim in dims])
     return Labelled(spec, selection, labels._replace(coords=frame))
 
 

@@ -96,6 +96,13 @@ def test_the_command_on_bare_arrays(tmp_path, monkeypatch, chunk_size):
     assert str(np.nanmax(x)) in printed
 
 
+def test_the_command_along_earlier_quantiles(tmp_path):
+    earlier = weather().tas.quantile(Q, "time")
+    earlier.to_netcdf(path := tmp_path / "earlier.nc")
+    succeed("quantile", path, "--dim", "quantile", "-q", "0.25,1", "-o", tmp_path / "q.nc")
+    assert_agrees(xr.load_dataset(tmp_path / "q.nc").tas, earlier.quantile([0.25, 1], "quantile"))
+
+
 def test_the_command_refuses_bad_input(tmp_path):
     np.save(path := tmp_path / "x.npy", X)
     assert "from 0 to 1, got q=99" in fail("quantile", path, "-q", "99")
