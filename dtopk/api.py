@@ -6,7 +6,7 @@ from typing import Any
 from dtopk import dispatch
 from dtopk.arrays import TopK
 from dtopk.core import checks, names, requests
-from dtopk.core.categories import as_categories, rankable, rankable_together
+from dtopk.core.categories import as_categories, rankable, rankable_together, refuse_magnitudes
 from dtopk.core.containers import lazily, settled
 from dtopk.core.query import Within
 from dtopk.core.requests import Approximate, Exact, Request
@@ -203,6 +203,7 @@ def _select_borrowed(
         wanted = names.axes_of(x) if name == "where" else names.batch_axes_of(x, axis)
         limits[name] = names.matched(name, limit, wanted)
     x, categories = rankable(x)
+    refuse_magnitudes(categories, request)
     with bridge_for(x) as bridge:
         array = bridge.borrow(lazily(x, sized=bool(limits) or isinstance(request, Approximate)))
         borrowed = {name: bridge.borrow(lazily(a, sized=True)) for name, a in limits.items()}

@@ -11,7 +11,7 @@ from dtopk import api, dispatch, local
 from dtopk.arrays import Array, Candidates, TopK, is_cupy, is_dask, is_sparse, on_device_of
 from dtopk.core import checks, names, requests
 from dtopk.core.boxes import as_rows_shape
-from dtopk.core.categories import as_categories, rankable
+from dtopk.core.categories import as_categories, rankable, refuse_magnitudes
 from dtopk.core.containers import lazily
 from dtopk.core.operands import check_within
 from dtopk.core.order import check_nan_rule
@@ -101,6 +101,7 @@ class RunningTopK:
         if is_jax(x):
             return self._add_jax(x, where)
         x, categories = rankable(x)
+        refuse_magnitudes(categories, self._request)
         with bridge_for(x) as bridge:
             array = _sized(bridge.borrow(lazily(x, sized=True)))
             within = None if where is None else Within(where=bridge.borrow(lazily(where, True)))

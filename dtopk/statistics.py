@@ -8,7 +8,7 @@ import numpy as np
 
 from dtopk.arrays import Array, TopK, is_dask, is_masked
 from dtopk.core import checks, names, quantiles, requests
-from dtopk.core.categories import as_categories, rankable
+from dtopk.core.categories import as_categories, rankable, refuse_magnitudes
 from dtopk.core.containers import lazily, settled
 from dtopk.core.operands import bools
 from dtopk.core.quantiles import Shares
@@ -222,6 +222,7 @@ def _delivered(results: Sequence[Array], bridge: Bridge, arrays: _Arrays) -> lis
 @untraced
 def _kth(arrays: _Arrays, request: Threshold) -> TopK:
     with _borrowed(arrays) as (bridge, operands, categories):
+        refuse_magnitudes(categories, request)
         reduction = Kth.of(operands, arrays.axis, request)
         lazy = _is_lazy(operands)
         found = load(_GRAPHS).kth(reduction, operands) if lazy else reduction.run_joined(operands)
@@ -230,7 +231,8 @@ def _kth(arrays: _Arrays, request: Threshold) -> TopK:
 
 @untraced
 def _topk_mask(arrays: _Arrays, request: Threshold) -> list[Any]:
-    with _borrowed(arrays) as (bridge, operands, _):
+    with _borrowed(arrays) as (bridge, operands, categories):
+        refuse_magnitudes(categories, request)
         reduction = Cut.of(operands, arrays.axis, request)
         if _is_lazy(operands):
             masks = load(_GRAPHS).masks(reduction, operands)

@@ -39,6 +39,12 @@ def rankable(x: Any) -> tuple[Any, Array | None]:
     return x.map_partitions(_ranks) if lazy else _ranks(x), categories
 
 
+def refuse_magnitudes(categories: Array | None, request: Any) -> None:
+    """Their codes would be ranked, which say nothing about the size of a category."""
+    if categories is not None and getattr(request, "by_magnitude", False):
+        raise TypeError("by_magnitude needs numbers or durations, but got ordered categories")
+
+
 def with_known_categories(x: Any, names: Sequence[Any]) -> Any:
     """A Dask Series, or DataFrame with columns `names`, whose partitions share their categories.
 

@@ -217,3 +217,12 @@ def test_a_piece_whose_rows_are_in_another_order_is_refused(piece, moved):
         best.add(moved)
     best.add(piece[::-1] + 1)  # the labels along the axis are its own
     assert [x.tolist() for x in best.result()] == [[[3, 10]], [[2, 2]]]
+
+
+def test_ordered_categories_have_no_magnitude():
+    x = pd.Categorical([-5, 1], ordered=True)
+    for select in dtopk.topk, dtopk.kth, dtopk.topk_mask:
+        with pytest.raises(TypeError, match="got ordered categories"):
+            select(x, 1, by_magnitude=True)
+    with pytest.raises(TypeError, match="got ordered categories"):
+        dtopk.RunningTopK(1, by_magnitude=True).add(x)
