@@ -78,6 +78,8 @@ def tally(
     positions: Array | int,
     into: Tally,
 ) -> None:
+    if not into.counts.size:  # no rank is wanted, as for an empty q
+        return
     xp, call = namespace(rows), Call(rows, where, order, _ONE_ENTRY)
     layout, (_, count, bins) = call.layout, into.counts.shape
     side = min(power_above(layout.inner), 16) if layout.side_by_side else 1
