@@ -183,7 +183,8 @@ def merge(
 def _select(
     x: Any, axis: checks.Axis, request: Request, split_every: int | None, within: Within | None
 ) -> TopK:
-    split_every = checks.merge_width(split_every)
+    if split_every is not None:
+        checks.merge_width(split_every)
     limits = within or ()
     if framework := torch_for(x, *limits) or jax_for(x, *limits):
         result: TopK = framework.select(x, axis, request, within)

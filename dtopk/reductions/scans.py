@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from dtopk.arrays import namespace
+from dtopk.arrays import is_masked, namespace
+from dtopk.core.boxes import as_rows_shape
 from dtopk.local import pooling
-from dtopk.local.candidates import narrowed
 from dtopk.local.merging import precedes
 from dtopk.reductions.base import Chunk, State
 from dtopk.reductions.ranking import Ranking
@@ -47,14 +47,21 @@ def by_shares(ranking: Ranking, chunks: Sequence[Chunk]) -> Iterator[State]:
 def _best_of_shares(ranking: Ranking, chunks: Sequence[Chunk]) -> State | None:
     pieces = sorted((p for c in chunks for p in _stretches(ranking, c)), key=lambda p: p[1].start)
     lengths = [math.prod(x.shape[axis] for axis in ranking.axes) for (x,), _ in pieces]
-    k, total, states = ranking.query.length, max(1, sum(lengths)), []
-    for (arrays, at), length in zip(pieces, lengths, strict=True):
-        share = k * length / total
-        bits, indices = ranking.with_k(min(k, round(share + 6 * share**0.5) + 8)).chunk(arrays, at)
-        states.append((bits, narrowed(indices, math.prod(at.row_shape))))
-    counts, xp = np.array([bits.shape[-1] for bits, _ in states]), namespace(states[0][0])
-    bits, indices = (xp.concatenate(arrays, -1) for arrays in zip(*states, strict=True))
-    del states
+    k, ((first,), at) = ranking.query.length, pieces[0]
+    shares = k * np.array(lengths) / max(1, sum(lengths))
+    counts = np.minimum(shares + 6 * shares**0.5 + 8, np.minimum(k, lengths)).astype(np.int64)
+    is_narrow = 0 <= math.prod(at.row_shape) <= 1 << 31 and not any(
+        is_masked(x) for (x,), _ in pieces
+    )
+    xp, shape = (
+        namespace(first),
+        (*as_rows_shape(first.shape, ranking.axes)[:-1], int(counts.sum())),
+    )
+    bits = xp.empty(shape, ranking.query.order.unsigned)
+    indices = xp.empty(shape, np.int32 if is_narrow else np.int64)
+    for piece, count, end in zip(pieces, counts.tolist(), counts.cumsum().tolist(), strict=True):
+        own = slice(end - count, end)
+        bits[..., own], indices[..., own] = ranking.with_k(count).chunk(*piece)
     best = ranking.combine([(bits, indices)], all(_is_stretch(ranking, p) for p in pieces))
 
     # A piece that was cut short may hold more winners if its last entry is among the best k.

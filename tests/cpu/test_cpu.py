@@ -21,6 +21,7 @@ from dtopk import cpu
 from dtopk.core.order import NAN_RULES, order_for
 from dtopk.core.windows import Windows
 from dtopk.cpu import columns, compiled, rows, short_rows, threads, tiles
+from dtopk.gpu import nvrtc
 from tests import oracle
 from tests.strategies import CPU_DTYPES, PATTERNS, make
 
@@ -312,6 +313,7 @@ def test_a_tiny_call_does_not_load_numba():
 def test_the_cache_of_a_read_only_install(tmp_path):
     package = tmp_path / "dtopk"
     shutil.copytree(Path(dtopk.__file__).parent, package, ignore=shutil.ignore_patterns("*cache__"))
+    shutil.copytree(nvrtc.DIRECTORY, package / "gpu" / "kernels", dirs_exist_ok=True)  # as a wheel
     # A file in the way stops every user from writing there, even root.
     blocked = package / "cpu" / "__pycache__"
     blocked.touch()

@@ -31,10 +31,10 @@ def select(x: Tensor, request: Request) -> TopK:
     check_dense(x)
     if x.is_neg():
         x = x.resolve_neg()
-    call = _prepare(x.device, x.shape, x.stride(), x.dtype, request)
+    call, dtypes = _prepare(x.device, x.shape, x.stride(), x.dtype, request)
     if call is None:
         return select(x.contiguous(), request)
-    values, indices = _results_of(call, x)
+    values, indices = _results_of(x, call.shape, *dtypes)
     if x.is_cuda:
         launch(call, x, values, indices)
     else:
@@ -47,8 +47,9 @@ def select_within(x: Tensor, request: Exact, within: Within) -> TopK:
     if (ready := _as_a_gpu_reads(x, within)) is not None:
         starts, lengths, where = ready
         limits = _width(starts), _width(lengths), None if where is None else where.stride()
-        if call := _prepare(x.device, x.shape, x.stride(), x.dtype, request, *limits):
-            values, indices = _results_of(call, x)
+        call, dtypes = _prepare(x.device, x.shape, x.stride(), x.dtype, request, *limits)
+        if call:
+            values, indices = _results_of(x, call.shape, *dtypes)
             launch(call, x, values, indices, *[0 if a is None else a.data_ptr() for a in ready])
             return TopK(values, indices)
     with TorchBridge([x]) as bridge:
@@ -125,12 +126,17 @@ def _prepare(
         load_cupy()
     shape, strides = tuple(shape), tuple([step * dtype.itemsize for step in steps])
     query = request.query(shape, numpy_dtype(dtype), bool(limits))
-    return call_cache.prepare(ordinal, Layout(shape, strides, *limits), query)
+    values, indices = map(torch_dtype, (query.value_dtype, query.index_dtype))
+    call = call_cache.prepare(ordinal, Layout(shape, strides, *limits), query)
+    return call, (None if values is dtype else values, indices)
 
 
-def _results_of(call: Any, x: Tensor) -> tuple[Tensor, Tensor]:
-    shape, (values, indices) = call.shape, map(torch_dtype, call.dtypes)
-    return x.new_empty(shape, dtype=values), x.new_empty(shape, dtype=indices)
+def _results_of(x: Tensor, shape: Sizes, values: Any, indices: Any) -> tuple[Tensor, Tensor]:
+    """None stands for the dtype of `x`, which is quicker to leave out."""
+    empty = x.new_empty
+    return empty(shape) if values is None else empty(shape, dtype=values), empty(
+        shape, dtype=indices
+    )
 
 
 def _as_a_gpu_reads(x: Tensor, within: Within) -> Within | None:
