@@ -33,7 +33,7 @@ def choose(spec: Spec, share: float, device: str, cores: int, on_cluster: bool) 
         return Choice("cpu", reason=f"only the CPU supports this input: {reason}")
     if on_cluster or device == "cpu":
         return Choice(
-            device, reason="chosen from the cluster's workers" if device == "auto" else None
+            device, reason="that is where the cluster's workers run" if device == "auto" else None
         )
     if device == "gpu":
         if problem := devices.why_no_gpu():

@@ -68,7 +68,7 @@ class Job:
         ranks = min(k, entries // max(1, rows))
         if rows * ranks < spec.size:
             first = f"the first {rows} of {math.prod(shape)} rows"
-            self.say(f"these are {ranks} of {k} entries for each of {first}; -o writes all")
+            self.say(f"showing {ranks} of {k} entries for {first}; pass -o to write them all")
         return tables.head(self.contents, result, rows, ranks), Outcome(machine.choice, share)
 
     def write(self, name: str, overwrite: bool, append: bool = False) -> Outcome:
