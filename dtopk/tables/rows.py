@@ -24,7 +24,7 @@ def top_rows(
     Args:
         table: A pandas DataFrame, a Dask DataFrame or an Arrow table.
         k: How many rows to keep. A smaller table or group is kept whole.
-        by: The column to rank, of numbers, dates, durations or ordered categories.
+        by: The column to rank: numbers, decimals, dates, periods, durations or ordered categories.
         groupby: A column's name, or a list of names.
         largest: False selects the smallest entries.
 
