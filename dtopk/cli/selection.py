@@ -317,7 +317,7 @@ def knn(
 
     def ask() -> "Contents":
         named = (queries, queries_key), (base, base_key)
-        first, second = (open_input([path], key, format=format) for path, key in named)
+        first, second = (open_input([path], key, format=format, ndim=2) for path, key in named)
         seen = None if exclude is None else open_input([exclude], exclude_key)
         return keeping_ids(Bare(KnnSpec(first, second, seen, options)), keep, queries_keep)
 

@@ -100,6 +100,7 @@ def open_input(
     concat_axis: int | None = None,
     dims: Sequence[str] = (),
     storage_options: Mapping[str, Any] | None = None,
+    ndim: int | None = None,
 ) -> "Input":
     """Opens files, globs and folders as one array. With `dims`, shards are joined by labels."""
     if not paths:
@@ -111,7 +112,9 @@ def open_input(
     listed = each(lambda path: listing.files_of(path, format, storage_options), named, is_remote)
     files = [file for some in listed for file in some]
     labelled = bool(dims) or len(files) > 1
-    opener = partial(open_shard, key=key, format=format, labelled=labelled, options=storage_options)
+    opener = partial(
+        open_shard, key=key, format=format, labelled=labelled, options=storage_options, ndim=ndim
+    )
     shards, axis, is_by_labels = join(each(opener, files, is_remote), concat_axis, dims)
     if not is_by_labels:
         listing.warn_of_disorder(named)

@@ -59,13 +59,14 @@ class Lookup(NamedTuple):
     size: int  # of the file
     format: str | None  # as the user or the file's ending names it
     with_text: bool = False  # whether the array is to be kept, not ranked, and so may be text
+    ndim: int | None = None  # that of the array to prefer where no key is given
 
     def text_of(self, entry: ArrayInfo) -> Array | None:
         is_wanted = self.with_text and entry.dtype.kind in "OSTU" and len(entry.shape) <= 2
         return entry.load() if is_wanted and entry.load else None
 
 
-def choose(key: str | None, entries: Mapping[str, ArrayInfo]) -> str:
+def choose(key: str | None, entries: Mapping[str, ArrayInfo], ndim: int | None = None) -> str:
     """`key`, or else the only data variable. Scalars, coordinates, bounds and text are none."""
     if not entries:
         raise ValueError("it holds no arrays")
@@ -77,6 +78,7 @@ def choose(key: str | None, entries: Mapping[str, ArrayInfo]) -> str:
         lambda name, entry: entry.dims != (name,) and name not in coordinates,
         lambda name, entry: entry.dtype.kind not in "OSTU",
         lambda name, entry: name not in helpers and not name.endswith(("_bnds", "_bounds")),
+        lambda name, entry: key is not None or len(entry.shape) == ndim,
     ]
     likely = list(entries)
     for test in tests:

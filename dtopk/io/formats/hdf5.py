@@ -39,7 +39,7 @@ _NAMESAKE = "_nc4_non_coord_"  # before a variable that has the name of a dimens
 
 def open_shard(place: Place, lookup: Lookup) -> Shard:
     with opened(place) as root:
-        key = _key(place, root, lookup.key or anndata.default_key(_attrs(root), root))
+        key = _key(place, root, lookup.key or anndata.default_key(_attrs(root), root), lookup.ndim)
         node = root[key]
         if layout := anndata.sparse_layout(_attrs(node)):
             parts = (source_of(place, f"{key}/{name}", node[name]) for name in CsrSource.PARTS)
@@ -52,7 +52,7 @@ def open_shard(place: Place, lookup: Lookup) -> Shard:
         return replace(shard, dims=tuple(frames), coords=coords)
 
 
-def _key(place: Place, root: Any, key: str | None) -> str:
+def _key(place: Place, root: Any, key: str | None, ndim: int | None) -> str:
     # Asking by name also follows links to groups, which a listing does not.
     group, _, name = (key or "").strip("/").rpartition("/")
     for path in (f"{group}/{_NAMESAKE}{name}", f"{group}/{name}") if name else ():
@@ -62,9 +62,8 @@ def _key(place: Place, root: Any, key: str | None) -> str:
     root.visit_links(paths.append)
     found = {path: node for path in paths if _is_array(node := root.get(path))}
     parts = {f"{path}/{name}" for path in found for name in CsrSource.PARTS}
-    return choose(
-        key, {path: _entry(place, node) for path, node in found.items() if path not in parts}
-    )
+    entries = {path: _entry(place, node) for path, node in found.items() if path not in parts}
+    return choose(key, entries, ndim)
 
 
 def _is_array(node: Any) -> bool:

@@ -111,7 +111,7 @@ def open_shard(place: Place, lookup: Lookup) -> Shard:
         dims = tuple(name for name, _ in variable.dims)
         load = partial(_load, source)
         entries[variable.name] = ArrayInfo(source.shape, source.stored, dims, variable.attrs, load)
-    key = choose(lookup.key, entries)
+    key = choose(lookup.key, entries, lookup.ndim)
     entry = entries[key]
     source = replace(sources[key], decoding=Decoding.of(entry.attrs, entry.dtype, netcdf=True))
     coords = coordinates_of(key, entries, header.attrs) if lookup.labelled else {}

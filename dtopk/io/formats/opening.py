@@ -34,12 +34,13 @@ def open_shard(
     labelled: bool = False,
     options: Mapping[str, Any] | None = None,
     with_text: bool = False,
+    ndim: int | None = None,
 ) -> Shard:
     """Describes the array at `path`, or raises an error that names the file and the cause."""
     with blaming(path := os.fspath(path)):
         place, named = Place.of(path, options), format or format_by_ending(path)
         size = _size(place, named)
-        lookup = Lookup(key, labelled, size or 0, named, with_text)
+        lookup = Lookup(key, labelled, size or 0, named, with_text, ndim)
         if size is None:
             if format not in (None, "zarr"):
                 raise IsADirectoryError(f"it is a folder, not a {format} file")

@@ -157,10 +157,12 @@ def open_shard(place: Place, lookup: Lookup) -> Shard:
         layouts = {field.name: arrow.layout(field.type) for field in schema}
         index = (schema.pandas_metadata or {}).get("index_columns", [])
         entries = {
-            name: ArrayInfo((1,), arrow.dtype_of(kind), (name,) if name in index else None)
-            for name, (_, kind) in layouts.items()
+            name: ArrayInfo(
+                (1,) * (1 + len(widths)), arrow.dtype_of(kind), (name,) if name in index else None
+            )
+            for name, (widths, kind) in layouts.items()
         }
-        key = choose(lookup.key, entries)
+        key = choose(lookup.key, entries, lookup.ndim)
         (widths, kind), dtype = layouts[key], entries[key].dtype
         if dtype.hasobject:
             raise ValueError(f"its column {key!r} is {schema.field(key).type}, not numbers")

@@ -30,7 +30,8 @@ def open_shard(place: Place, lookup: Lookup) -> Shard:
         spans = {name: tuple(map(int, about["data_offsets"])) for name, about in header.items()}
         kinds = {name: str(about["dtype"]) for name, about in header.items()}
     check_length(lookup.size, start + max((span[-1] for span in spans.values()), default=0))
-    key = choose(lookup.key, {name: ArrayInfo(s, np.dtype(float)) for name, s in shapes.items()})
+    entries = {name: ArrayInfo(shape, np.dtype(float)) for name, shape in shapes.items()}
+    key = choose(lookup.key, entries, lookup.ndim)
     if kinds[key] not in _DTYPES:
         raise ValueError(f"it holds values of dtype {kinds[key]}, which cannot be ranked")
     first, last = spans[key][0], spans[key][-1]

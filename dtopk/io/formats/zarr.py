@@ -46,7 +46,7 @@ def open_shard(place: Place, lookup: Lookup) -> Shard:
         return _dense(place, None, name.removesuffix(".zarr"), root, group, lookup)
 
     is_result = results.is_result(root)
-    key = _key(root, lookup.key or anndata.default_key(root.attrs, root))
+    key = _key(root, lookup.key or anndata.default_key(root.attrs, root), lookup.ndim)
     # A job publishes its result in the root's metadata, and in the arrays' own only afterwards.
     node = root[key] if is_result else _existing(place, key)
     folder = key.strip("/").rpartition("/")[0]
@@ -82,13 +82,14 @@ def _existing(place: Place, key: str) -> Any:
     return node
 
 
-def _key(root: Any, key: str | None) -> str:
+def _key(root: Any, key: str | None, ndim: int | None) -> str:
     # Asking by name spares a listing, which is slow or impossible on remote stores.
     if key and _is_array(retrying(root.get, key)):
         return key
     found = {name: node for name, node in _members(root, None).items() if _is_array(node)}
     parts = {f"{path}/{name}" for path in found for name in CsrSource.PARTS}
-    return choose(key, {path: _entry(node) for path, node in found.items() if path not in parts})
+    entries = {path: _entry(node) for path, node in found.items() if path not in parts}
+    return choose(key, entries, ndim)
 
 
 def _members(group: Any, depth: int | None) -> dict[str, Any]:

@@ -148,6 +148,15 @@ def test_neighbours_come_with_the_ids_of_both_sides(ending):
     assert (found["qid"], found["id"]) == ([70, 70, 71, 71], list("cbab"))
 
 
+def test_the_only_column_of_vectors_needs_no_key():
+    save(pa.table({"vector": [[0.0], [5.0], [9.0]], "id": [1, 2, 3]}), cuts=[1])
+    pq.write_table(pa.table({"qid": [70, 71], "vector": [[8.0], [1.0]]}), "queries.parquet")
+    options = "--keep", "id", "--queries-keep", "qid"
+    succeed("knn", "queries.parquet", "docs", "-k", "1", *options, "-o", "o.csv")
+    found = lines_of("o.csv")
+    assert (found["qid"], found["id"]) == ([70, 71], [3, 1])
+
+
 def write_variables(name, scores, names, ids):
     if name.endswith(".npz"):
         return np.savez(name, score=scores, name=names, id=ids)
