@@ -28,7 +28,7 @@ def shell(command: str) -> None:
 
 
 def make_hosts() -> None:
-    if Path("/proc/1/ns/net").samefile("/proc/self/ns/net"):
+    if subprocess.check_output(["ip", "-oneline", "address"]):  # a new namespace has none
         sys.exit("run this under `unshare -n -m`")
     shell("mount -t tmpfs none /run")
     shell("ip link add hub up type bridge")

@@ -6,8 +6,6 @@ from typing import TYPE_CHECKING
 from dtopk.api import approx_topk, merge, topk, topk_logprobs
 from dtopk.arrays import TopK
 from dtopk.groups import group_topk
-from dtopk.running import RunningTopK
-from dtopk.statistics import kth, quantile, topk_mask
 from dtopk.take import take_along_axis
 
 if TYPE_CHECKING:
@@ -17,6 +15,8 @@ if TYPE_CHECKING:
     from dtopk.neighbors import Index, knn
     from dtopk.patch import patch_dask, patch_torch
     from dtopk.plan import SelectK
+    from dtopk.running import RunningTopK
+    from dtopk.statistics import kth, quantile, topk_mask
     from dtopk.tables.rows import top_rows
 
 __version__ = "0.2.0"
@@ -45,13 +45,17 @@ __all__ = [
 # A program that only selects waits for none of these modules, nor for what they import.
 _ON_FIRST_USE = {
     "Index": "neighbors",
+    "RunningTopK": "running",
     "SelectK": "plan",
     "connect": "launch.clients",
     "knn": "neighbors",
+    "kth": "statistics",
     "patch_dask": "patch",
     "patch_torch": "patch",
+    "quantile": "statistics",
     "read_array": "io.inputs",
     "top_rows": "tables.rows",
+    "topk_mask": "statistics",
 }
 
 if not TYPE_CHECKING:  # a checker that saw this would accept any misspelt name

@@ -44,6 +44,11 @@ def is_masked(x: Any) -> bool:
     return _kind_of(x.__class__) == "numpy.ma"
 
 
+def has_masked_entries(x: Any) -> bool:
+    """Unlike `np.ma.is_masked`, it does not import `numpy.ma` for a plain array."""
+    return is_masked(x) and bool(np.ma.is_masked(x))
+
+
 def is_sparse(x: Any) -> bool:
     return _kind_of(x.__class__) in ("scipy.sparse", "cupyx.scipy.sparse")
 

@@ -17,6 +17,7 @@ RESULT_CHUNK_BYTES = 32 << 20  # of each output, so that several workers receive
 # A task needs this many times its state, for the entries that it gathers and for sorting them.
 STATES_IN_MEMORY = 12
 RESULT_CHUNKS_IN_MEMORY = 64
+_FITS_ANY_MACHINE_BYTES = 64 << 20
 _AMPLE_BYTES = 32 << 30  # stands for memory that nobody has reported
 
 
@@ -43,7 +44,7 @@ class Capacity(NamedTuple):
     @classmethod
     def of_process(cls, device: str, threads: int, size: int) -> Self:
         """For a result of `size` bytes."""
-        if device == "gpu" or size <= RESULT_CHUNK_BYTES:
+        if device == "gpu" or size <= _FITS_ANY_MACHINE_BYTES:
             return cls(device, 1, threads)
         from distributed.system import MEMORY_LIMIT  # which loads slower than a small job runs
 

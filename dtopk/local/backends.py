@@ -1,9 +1,10 @@
 """The interface of the two back ends, and the choice between them."""
 
+from functools import cache
 from importlib import import_module
 from typing import Protocol
 
-from dtopk import cpu, gpu
+from dtopk import cpu
 from dtopk.arrays import Array, Candidates, is_cupy
 from dtopk.core.order import Order
 from dtopk.core.quantiles import Quantiles
@@ -134,4 +135,11 @@ def ragged_backend_for(x: Array) -> RaggedBackend:
 
 
 def backend_for(x: Array) -> Backend:
-    return gpu if is_cupy(x) else cpu
+    return _gpu() if is_cupy(x) else cpu
+
+
+@cache
+def _gpu() -> Backend:
+    from dtopk import gpu  # which a program without a GPU should not wait for
+
+    return gpu

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dtopk.arrays import Array, is_cupy, is_masked, namespace
+from dtopk.arrays import Array, has_masked_entries, is_cupy, is_masked, namespace
 from dtopk.core.order import Order
 from dtopk.core.ranks import Picked, Ranks
 from dtopk.local.backends import rank_backend_for
@@ -40,7 +40,7 @@ def piece_of(x: Array, where: Array | None, axes: Sequence[int], order: Order) -
     bits, masked = order.bits(np.asarray(x.data) if is_masked(x) else x), None
     if where is not None:
         where = namespace(bits).broadcast_to(beside(bits, where), bits.shape)
-    if is_masked(x) and np.ma.is_masked(x):
+    if has_masked_entries(x):
         masked = x.mask if where is None else x.mask & where
         where = ~masked if where is None else where > masked
     arrays = [a for a in (bits, where, masked) if a is not None]

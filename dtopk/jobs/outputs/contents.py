@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from dtopk.arrays import Array
+from dtopk.arrays import Array, has_masked_entries
 from dtopk.core.boxes import Box
 from dtopk.core.missing import BLANK_ATTRIBUTE, blank_for, exceeds_float64
 from dtopk.jobs.spec import Result, Spec
@@ -203,7 +203,7 @@ def encoded(
 
 def filled(name: str, array: Array, blank: Any = None) -> Array:
     """`array` in the dtype of `blank`, which takes the place of its masked entries."""
-    if blank is None and not np.ma.is_masked(array):
+    if blank is None and not has_masked_entries(array):
         return np.asarray(array)
     blank = blank_for(array.dtype) if blank is None else blank
     data, absent = np.asarray(array).astype(blank.dtype), np.ma.getmaskarray(array)

@@ -8,6 +8,7 @@ from zipfile import ZipFile
 
 import numpy as np
 
+from dtopk.arrays import has_masked_entries
 from dtopk.core.missing import exceeds_float64
 from dtopk.io.storage.paths import is_url
 from dtopk.jobs.outputs.contents import Contents, filled
@@ -26,7 +27,7 @@ def write_npz(path: Path, contents: Contents, result: Result) -> None:
     """It has no labels, and no attribute that could name a blank."""
     spec, arrays, lost = contents.spec, {}, np.False_
     for output, array in zip(spec.outputs, result, strict=True):
-        if np.ma.is_masked(array) and array.dtype.kind in "iu" and array.itemsize == 8:
+        if has_masked_entries(array) and array.dtype.kind in "iu" and array.itemsize == 8:
             if exceeds_float64(array):  # then NaN is no choice, and the entry becomes padding
                 lost = lost | array.mask
             else:

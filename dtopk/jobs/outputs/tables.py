@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from dtopk.arrays import Array
+from dtopk.arrays import Array, is_masked
 from dtopk.core.arrow import take, to_arrow
 from dtopk.jobs.outputs.contents import Column, Contents, row_numbers
 from dtopk.jobs.spec import Result
@@ -89,7 +89,10 @@ def _pieces(
 ) -> Iterator[list[tuple[Array, Array]]]:
     """The entries of each column and which of them are missing, some lines at a time."""
     shown = np.atleast_1d(shown)
-    arrays = [(np.asarray(c.entries), np.ma.getmask(c.entries)) for c in columns.values()]
+    arrays = [
+        (np.asarray(c.entries), c.entries.mask if is_masked(c.entries) else False)
+        for c in columns.values()
+    ]
     for start in range(0, shown.size, size):
         at = np.unravel_index(start + np.flatnonzero(shown.flat[start : start + size]), shown.shape)
         yield [
