@@ -55,6 +55,8 @@ def placed(data, device, x, lazy):
     """`x` on the device, with any strides or any chunks."""
     if x is None:
         return None
+    if not x.ndim:  # CuPy uploads a single number by filling, which drops the sign of -0.0
+        device = device._replace(put=lambda a, put=device.put: put(a.reshape(1)).reshape(()))
     if lazy:
         return da.from_array(
             device.put(x), data.draw(strategies.chunkings(x.shape, 3)), asarray=False
