@@ -172,7 +172,12 @@ def check_segments(run, k, width, kernels, shuffled, by_magnitude=False):
 @pytest.mark.parametrize("shuffled", [False, True], ids=["offsets", "groups"])
 @pytest.mark.parametrize(
     ("k", "width", "kernels"),
-    [(10, 4, WARPS), (32, 8, WARPS), (70, 4, BLOCKS), (2500, 2, "radix_select sort_runs")],
+    [
+        (10, 4, WARPS),
+        pytest.param(32, 8, WARPS, marks=pytest.mark.slow),
+        (70, 4, BLOCKS),
+        (2500, 2, "radix_select sort_runs"),
+    ],
 )
 def test_segments(run, k, width, kernels, shuffled):
     check_segments(run, k, width, kernels, shuffled)

@@ -84,7 +84,13 @@ def static_shared_bytes(cubin, name):
 
 @pytest.mark.parametrize(
     ("card", "dtype"),
-    [("sm_75", "f8"), ("sm_80", "f2"), ("sm_86", "i1"), ("sm_90", "f4"), ("sm_120", "f8")],
+    [
+        pytest.param("sm_75", "f8", marks=pytest.mark.slow),
+        pytest.param("sm_80", "f2", marks=pytest.mark.slow),
+        pytest.param("sm_86", "i1", marks=pytest.mark.slow),
+        ("sm_90", "f4"),
+        pytest.param("sm_120", "f8", marks=pytest.mark.slow),
+    ],
 )
 def test_every_kernel_compiles_and_fits_shared_memory(card, dtype):
     launches = launches_of(card, dtype)
@@ -115,7 +121,10 @@ def launches_of_searches(monkeypatch, device, dtype):
     return launches
 
 
-@pytest.mark.parametrize(("card", "dtype"), [("sm_75", "f8"), ("sm_86", "i1"), ("sm_90a", "f4")])
+@pytest.mark.parametrize(
+    ("card", "dtype"),
+    [("sm_75", "f8"), pytest.param("sm_86", "i1", marks=pytest.mark.slow), ("sm_90a", "f4")],
+)
 def test_the_kernels_of_a_search_compile_and_fit_shared_memory(monkeypatch, card, dtype):
     launches = launches_of_searches(monkeypatch, CARDS[card], dtype)
     unused = {path.stem for path in nvrtc.DIRECTORY.glob("neighbors/*.cu")}

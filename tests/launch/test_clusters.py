@@ -194,6 +194,7 @@ def test_a_signal_while_workers_start_leaves_no_process():
     assert not list(Path("cluster").iterdir())
 
 
+@pytest.mark.slow
 def test_a_cluster_that_dies_fails_its_job_and_leaves_a_stale_folder(tmp_path, impatient):
     with cluster_in(tmp_path / "cluster") as (folder, up, join):
         command = "run", "x.zarr", "-k", 9, "-o", "o.zarr", "--cluster", folder
