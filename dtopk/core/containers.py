@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from dtopk.arrays import is_array
+from dtopk.arrays import has_masked_entries, is_array
 
 _ONE_VARIABLE = "pass one of its variables, as in x[name]"
 _A_FILE = "open the file with dtopk.read_array"
@@ -83,14 +83,14 @@ def _any(x: Any) -> Any:
         if isinstance(x, int):
             raise ValueError(f"the integer {x} does not fit 64 bits")
         raise _refusal(x, "make an array of it, such as numpy.array(list(x))")
-    return array if _has_mask(array) else np.asarray(array)
+    return array if has_masked_entries(array) else np.asarray(array)
 
 
 def _sequence(x: Sequence[Any]) -> Any:
     if not x or np.isscalar(x[0]) or isinstance(x[0], list | tuple):
         return _unrounded(x)
     rows = [in_memory(row) if hasattr(row, "__array__") else row for row in x]
-    return np.ma.stack(rows) if any(map(_has_mask, rows)) else np.asarray(rows)
+    return np.ma.stack(rows) if any(map(has_masked_entries, rows)) else np.asarray(rows)
 
 
 def _unrounded(x: Sequence[Any]) -> Any:
@@ -168,7 +168,7 @@ def _side_by_side(table: Any, named: Sequence[tuple[Any, Any]]) -> Any:
                         f"its columns have only {common} in common, which cannot hold the "
                         f"integers of {name!r}; pass columns of one dtype",
                     )
-    return (np.ma if any(map(_has_mask, columns)) else np).stack(columns).T
+    return (np.ma if any(map(has_masked_entries, columns)) else np).stack(columns).T
 
 
 _READERS: dict[str, Callable[[Any], Any]] = {
@@ -220,10 +220,6 @@ def class_names(kind: type) -> list[str]:
 
 def _is_dask_array(x: Any) -> bool:
     return "dask.Array" in class_names(x.__class__)
-
-
-def _has_mask(x: Any) -> bool:
-    return "numpy.MaskedArray" in class_names(x.__class__) and bool(np.ma.is_masked(x))
 
 
 def masked(values: Any, missing: Any) -> Any:
