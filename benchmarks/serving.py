@@ -1,12 +1,14 @@
-"""Times the shapes of serving, full and ragged, beside FlashInfer and CUB. Checks every result.
+"""Times the shapes of serving, full and ragged, beside FlashInfer, CUB and SGLang.
 
     benchmarks/peers/build-serving build/peers
-    python -m benchmarks.serving --peers build/peers
+    python -m benchmarks.serving --peers build/peers [--only-sglang]
 
-Each call is a replayed CUDA graph with int32 indices. Ragged rows are from n / 8 to n long.
+Each call is a replayed CUDA graph with int32 indices, and every result is checked. Ragged rows are
+from n / 8 to n long.
 """
 
 import argparse
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import geometric_mean
 
@@ -16,7 +18,7 @@ import torch
 import dtopk
 from benchmarks.gpu_timing import microseconds, read, replayed
 from benchmarks.gpu_workloads import as_cupy, check, make
-from benchmarks.peers import ServingPeers
+from benchmarks.peers import ServingPeers, SGLang
 
 # (batch, n, k, dtype), and the most reads that it should take: unsorted, sorted.
 SHAPES = {
@@ -43,9 +45,13 @@ def competing(x, lengths):
     return x.masked_fill(torch.arange(x.shape[1], device="cuda") >= lengths[:, None], -torch.inf)
 
 
+def plan_for(batch, n, k, dtype, sorted=False):
+    return dtopk.SelectK(batch, n, k, dtype, sorted=sorted, index_dtype="int32")
+
+
 def time_ours(x, k, sorted, lengths=None):
     array = as_cupy(x)
-    plan = dtopk.SelectK(*x.shape, k, array.dtype, sorted=sorted, index_dtype="int32")
+    plan = plan_for(*x.shape, k, array.dtype, sorted)
     values, indices = x.new_zeros((len(x), k)), x.new_zeros((len(x), k), dtype=torch.int32)
     out, workspace = (as_cupy(values), as_cupy(indices)), cupy.empty(plan.workspace_bytes, "u1")
     limits = {} if lengths is None else {"lengths": as_cupy(lengths)}
@@ -61,7 +67,22 @@ def time_peer(peer, x, k, lengths=None):
     return time
 
 
-def measure(peers, batch, n, k, dtype):
+def time_sglang(sglang, x, k):
+    """SGLang takes any of a tie, so its values are compared, and its indices only must differ."""
+    run, indices = sglang(x, k)
+    time = microseconds(replayed(run), 21)
+    assert (indices.sort().values.diff() > 0).all(), "an index repeats"
+    values = x.gather(1, indices.long()).sort(descending=True).values
+    assert torch.equal(values, x.topk(k).values), "a better element was left out"
+    return time
+
+
+def measure_beside_sglang(sglang, batch, n, k, dtype):
+    x = make("normal", (batch, n), dtype)
+    return {"unsorted": time_ours(x, k, False), "SGLang": time_sglang(sglang, x, k)}
+
+
+def measure(peers, sglang, batch, n, k, dtype):
     x = make("normal", (batch, n), dtype)
     array, tied = as_cupy(x), (x.clamp(min=0) * 16).round().abs() / 16
     lengths = torch.randint(max(n // 8, k), n + 1, (batch,), dtype=torch.int32, device="cuda")
@@ -76,6 +97,7 @@ def measure(peers, batch, n, k, dtype):
     }
     if dtype == "float32":
         times["CUB"] = time_peer(peers.cub, x, k)
+        times["SGLang"] = time_sglang(sglang, x, k)
         ragged = [time_peer(peer, x, k, lengths) for peer in (peers.flashinfer, peers.cub)]
         times["best peer, ragged"] = min(ragged)
     return times
@@ -90,7 +112,7 @@ def targets(table):
     leads = [
         min(t["FlashInfer"], t.get("CUB", t["FlashInfer"])) / t["unsorted"] for t in table.values()
     ]
-    yield "Lead on the better peer, at worst", min(leads), True, 1
+    yield "Lead on the better of FlashInfer and CUB, at worst", min(leads), True, 1
     yield "The same, geometric mean", geometric_mean(leads), True, 2.2
     yield "The same, ragged, at worst", min(ratios("best peer, ragged", "ragged")), True, 1
     yield "Ties against normal data, unsorted", max(ratios("ties", "unsorted")), False, 1.3
@@ -103,20 +125,44 @@ def targets(table):
             yield f"{shape[0]} x {shape[1]}, {name}, in reads", reads, False, limit
 
 
+def sglang_targets(table):
+    leads = [times["SGLang"] / times["unsorted"] for times in table.values() if "SGLang" in times]
+    yield "Our time against SGLang's, at worst", 1 / min(leads), False, 1.05
+    yield "Lead on SGLang, geometric mean", geometric_mean(leads), True, 1.3
+
+
+def report(table, figures):
+    columns = list(next(iter(table.values())))
+    print(f"{torch.cuda.get_device_name()}, µs")
+    print(f"| Shape | k | dtype | {' | '.join(columns)} | lead on SGLang |")
+    for (batch, n, k, dtype), times in table.items():
+        cells = " | ".join(f"{times[name]:.1f}" if name in times else "" for name in columns)
+        lead = f"{times['SGLang'] / times['unsorted']:.2f}" if "SGLang" in times else ""
+        print(f"| {batch} x {n} | {k} | {dtype} | {cells} | {lead} |")
+    for name, figure, at_least, limit in figures:
+        verdict = "met" if (figure >= limit if at_least else figure <= limit) else "missed"
+        print(f"{name}: {figure:.2f}, at {'least' if at_least else 'most'} {limit}: {verdict}")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--peers", type=Path, required=True, help="what peers/build-serving made")
-    peers = ServingPeers(parser.parse_args().peers)
+    parser.add_argument(
+        "--only-sglang", action="store_true", help="only unsorted float32, beside SGLang"
+    )
+    options = parser.parse_args()
     torch.manual_seed(0)
-    table = {shape: measure(peers, *shape) for shape in SHAPES}
-    columns = list(next(iter(table.values())))
-    print(f"{torch.cuda.get_device_name()}, µs\n| Shape | k | dtype | {' | '.join(columns)} |")
-    for (batch, n, k, dtype), times in table.items():
-        cells = " | ".join(f"{times[name]:.1f}" if name in times else "" for name in columns)
-        print(f"| {batch} x {n} | {k} | {dtype} | {cells} |")
-    for name, figure, at_least, limit in targets(table):
-        verdict = "met" if (figure >= limit if at_least else figure <= limit) else "missed"
-        print(f"{name}: {figure:.2f}, at {'least' if at_least else 'most'} {limit}: {verdict}")
+    sglang = SGLang(options.peers)
+    if options.only_sglang:
+        shapes = [shape for shape in SHAPES if shape[3] == "float32"]
+        with ThreadPoolExecutor(len(shapes)) as pool:  # compiles our kernels side by side
+            list(pool.map(lambda shape: plan_for(*shape), shapes))
+        table = {shape: measure_beside_sglang(sglang, *shape) for shape in shapes}
+        report(table, sglang_targets(table))
+    else:
+        peers = ServingPeers(options.peers)
+        table = {shape: measure(peers, sglang, *shape) for shape in SHAPES}
+        report(table, [*targets(table), *sglang_targets(table)])
 
 
 if __name__ == "__main__":

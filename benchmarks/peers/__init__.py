@@ -1,6 +1,7 @@
-"""CUB's and RAFT's top-k, from the libraries that `build` makes, on PyTorch tensors."""
+"""Others' top-k on PyTorch tensors, from the libraries that `build` and `build-serving` make."""
 
 import ctypes
+import warnings
 from ctypes import byref, c_int, c_size_t, c_void_p
 from pathlib import Path
 
@@ -70,6 +71,31 @@ class ServingPeers:
         _call(self._library.cub_batched_float32, None, *arguments)
         workspace = x.new_empty(size.value + 1, dtype=torch.uint8)
         return lambda: _call(self._library.cub_batched_float32, workspace, *arguments), indices
+
+
+class SGLang:
+    """SGLang's top-k v2 of full float32 rows, which writes only indices and takes any of a tie."""
+
+    def __init__(self, directory):
+        self._library = ctypes.CDLL(str(Path(directory, "sglang_peer.so").resolve()))
+        counts = (c_int * 4)()
+        self._library.sglang_clusters(counts)
+        if counts[:2] != counts[2:]:
+            warnings.warn(
+                f"SGLang's kernel was built for a card with other cluster counts, {counts[:2]}. "
+                f"Build it with CLUSTERS_OF_8={counts[2]} CLUSTERS_OF_16={counts[3]}.",
+                stacklevel=2,
+            )
+
+    def __call__(self, x, k):
+        """Returns a function that runs on the current stream, and the indices that it fills."""
+        indices = x.new_zeros((len(x), k), dtype=torch.int32)
+        lengths = torch.full((len(x),), x.shape[1], dtype=torch.int32, device="cuda")
+        plan = lengths.new_zeros((len(x) + 1, 2))
+        # A server plans once for all layers of a model, so the plan is not timed.
+        _call(self._library.sglang_plan, lengths, plan, len(x))
+        arguments = x, indices, lengths, plan, *x.shape, k
+        return lambda: _call(self._library.sglang_float32, *arguments), indices
 
 
 def _call(function, *arguments):
