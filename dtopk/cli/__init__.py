@@ -14,8 +14,9 @@ import dtopk
 from dtopk.cli.cluster import cluster
 from dtopk.cli.common import printable, say
 from dtopk.cli.info import info
+from dtopk.cli.knn import knn
 from dtopk.cli.quantiles import quantile
-from dtopk.cli.selection import knn, run
+from dtopk.cli.run import run
 from dtopk.core import config
 from dtopk.io.storage.errors import InputWarning
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from dtopk.cli.selection import check_row, job_options, row_options
+from dtopk.cli.options import check_row, job_options, row_options
 from dtopk.core.quantiles import METHODS, shares
 
 if TYPE_CHECKING:

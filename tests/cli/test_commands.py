@@ -17,7 +17,8 @@ import zarr
 import dtopk
 import dtopk.jobs.job
 from dtopk.cli.common import ProgressBar
-from dtopk.cli.selection import knn, run
+from dtopk.cli.knn import knn
+from dtopk.cli.run import run
 from tests import oracle
 from tests.commands import ROOT, RUN, X, fail, output_of, read_npz, read_store, succeed
 from tests.strategies import make
