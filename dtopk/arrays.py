@@ -53,9 +53,14 @@ def is_sparse(x: Any) -> bool:
     return _kind_of(x.__class__) in ("scipy.sparse", "cupyx.scipy.sparse")
 
 
+def chunk_of(x: Array) -> Array:
+    """`x` itself, or for a Dask array the empty chunk that declares the type of the others."""
+    return x._meta if is_dask(x) else x
+
+
 def is_on_gpu(x: Array) -> bool:
     """Whether `x` is CuPy's, dense or sparse, or a Dask array that declares such chunks."""
-    return _kind_of((x._meta if is_dask(x) else x).__class__) in ("cupy", "cupyx.scipy.sparse")
+    return _kind_of(chunk_of(x).__class__) in ("cupy", "cupyx.scipy.sparse")
 
 
 def is_on_other_gpu(x: Array) -> bool:

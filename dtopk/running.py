@@ -8,7 +8,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dtopk import api, dispatch, local
-from dtopk.arrays import Array, Candidates, TopK, is_cupy, is_dask, is_sparse, on_device_of
+from dtopk.arrays import (
+    Array,
+    Candidates,
+    TopK,
+    chunk_of,
+    is_cupy,
+    is_dask,
+    is_sparse,
+    on_device_of,
+)
 from dtopk.core import checks, names, requests
 from dtopk.core.boxes import as_rows_shape
 from dtopk.core.categories import as_categories, rankable, refuse_magnitudes
@@ -112,7 +121,7 @@ class RunningTopK:
             stream = self._joined(library, gpu, array, fill_value_of(array), categories)
             with on_device_of(found[0]):
                 bits, indices = found
-                if within or is_sparse(array._meta if is_dask(array) else array):
+                if within or is_sparse(chunk_of(array)):
                     indices = local.shift(indices, self._length)
                 else:  # without padding, one launch does it
                     indices += self._length
@@ -185,7 +194,7 @@ class RunningTopK:
         running, (k, largest, _, nan, by_magnitude, _) = load(_JAX), self._request
         stream = self._joined("jax", running.gpu_of(x), x)
         n = as_rows_shape(x.shape, checks.axes(self._axis, x.ndim))[-1]
-        running.check_length(self._length + n)
+        running.index_dtype_for(self._length + n)  # checks that length
         rank = partial(api.topk, largest=largest, nan=nan, by_magnitude=by_magnitude)
         found = rank(x, min(k, n), self._axis, where=where)
         held = self._held_in_jax(running.device_of(x))

@@ -119,6 +119,12 @@ def test_export(scores, ours, theirs):
     assert_equal(torch.export.load(file).module()(x := scores(9, 20)), theirs(x))
 
 
+def test_one_import_registers_every_operator():
+    """A process that loads an exported program makes no other."""
+    script = "import torch, dtopk.frameworks.torch.operators; torch.ops.dtopk.quantile.default"
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
 def test_opcheck(scores):
     import dtopk.frameworks.torch.operators
 

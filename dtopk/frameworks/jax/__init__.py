@@ -14,6 +14,7 @@ from dtopk.core.containers import as_array
 from dtopk.core.missing import filled
 from dtopk.core.query import Query, Within
 from dtopk.core.requests import Request
+from dtopk.frameworks.jax.dtypes import index_dtype_for, stand_in
 from dtopk.frameworks.kinds import is_jax
 
 
@@ -28,12 +29,11 @@ def takes(x: Array, *limits: Any) -> bool:
 
 
 def select(x: Array, axis: checks.Axis, request: Request, within: Within | None) -> TopK:
-    from dtopk.frameworks.jax import rows, shards  # which need a newer JAX than the bridge does
+    from dtopk.frameworks.jax import shards  # which needs a newer JAX than the bridge does
 
     axes, result_axis = checks.axes(axis, x.ndim), checks.result_axis(axis, x.ndim)
-    (*batch, n), index_dtype = as_rows_shape(x.shape, axes), rows.index_dtype()
-    if n - 1 > np.iinfo(index_dtype).max:
-        raise ValueError(f"a row of n={n} is too long for JAX's int32; enable jax_enable_x64")
+    *batch, n = as_rows_shape(x.shape, axes)
+    index_dtype = index_dtype_for(n)
     query = request.query((*batch, n), x.dtype, within is not None)
     within = Within() if within is None else _checked(within, x, axes, index_dtype)
     result: TopK = _select(x, within, axes, result_axis, query, shards.sharding_of(x))
@@ -59,14 +59,9 @@ def _checked(within: Within, x: Array, axes: tuple[int, ...], index_dtype: Any) 
     """The limits in the dtypes that the kernels read."""
     named = within._asdict().items()
     within = Within(*[a if a is None or is_jax(a) else filled(n, as_array(a)) for n, a in named])
-    operands.check_within(_stand_in(x), axes, *map(_stand_in, within))
+    operands.check_within(stand_in(x), axes, *map(stand_in, within))
     starts, lengths = (a if a is None else _saturated(a, index_dtype) for a in within[:2])
     return Within(starts, lengths, None if within.where is None else within.where.astype(bool))
-
-
-def _stand_in(x: Any) -> Array:
-    """For checks of shape and dtype."""
-    return np.broadcast_to(np.empty((), x.dtype), x.shape) if is_jax(x) else x
 
 
 def _saturated(bounds: Array, dtype: Any) -> Array:

@@ -68,16 +68,16 @@ def _on_a_gpu(model: Array, x: Array, *limits: Array, names: Any, **options: Any
     def run(context: Any, out: Any, x: Any, within: Within) -> None:
         calls[current_gpu()].run(context.stream, *map(_address_of, (x, *out, *within)))
 
-    bits = x.view(_with_typestr(x.dtype))
+    bits = x.view(with_typestr(x.dtype))
     shape, (dtype, index_dtype) = calls[ordinals[0]].shape, calls[ordinals[0]].dtypes
-    results = [jax.ShapeDtypeStruct(shape, d) for d in (_with_typestr(dtype), index_dtype)]
+    results = [jax.ShapeDtypeStruct(shape, d) for d in (with_typestr(dtype), index_dtype)]
     workspace_bytes = max(1, *(call.workspace_bytes for call in calls.values()))
     workspace = jax.ShapeDtypeStruct((workspace_bytes,), np.uint8)
     values, indices, _ = buffer_callback(run, [*results, workspace])(bits, within)
     return values.view(dtype), indices
 
 
-def _with_typestr(dtype: np.dtype[Any]) -> np.dtype[Any]:
+def with_typestr(dtype: np.dtype[Any]) -> np.dtype[Any]:
     """The CUDA array interface has no type for bfloat16."""
     return np.dtype(np.uint16) if dtype.name == "bfloat16" else dtype
 

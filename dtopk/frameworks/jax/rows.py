@@ -10,10 +10,7 @@ import numpy as np
 from dtopk.arrays import Array, Pair, TopK
 from dtopk.core.query import Query, Within
 from dtopk.frameworks.jax import primitive
-
-
-def index_dtype() -> np.dtype[Any]:
-    return np.dtype(np.int64 if jax.config.jax_enable_x64 else np.int32)
+from dtopk.frameworks.jax.dtypes import index_dtype_for
 
 
 def select(x: Array, within: Within, query: Query, start: int = 0) -> TopK:
@@ -22,11 +19,11 @@ def select(x: Array, within: Within, query: Query, start: int = 0) -> TopK:
     @jax.custom_batching.custom_vmap
     def call(x: Array, within: Within) -> TopK:
         if x.size and query.length:
-            return primitive.select(x, within, query, index_dtype(), start)
+            return primitive.select(x, within, query, index_dtype_for(), start)
         shape = (*x.shape[:-1], query.length)
         padding = query.order.values(np.array(query.order.padding, query.order.unsigned))
         values = jnp.full_like(x, padding, query.value_dtype, shape)
-        return TopK(values, jnp.full(shape, -1, index_dtype()))
+        return TopK(values, jnp.full(shape, -1, index_dtype_for()))
 
     @call.def_vmap
     def mapped(size: int, is_mapped: list[Any], *operands: Any) -> tuple[TopK, TopK]:

@@ -5,9 +5,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from dtopk.arrays import Array, Pair, TopK
+from dtopk.frameworks.jax.dtypes import index_dtype_for
 
 
 def device_of(x: Array) -> Any:
@@ -28,16 +28,10 @@ def device_for(gpu: int | None) -> Any:
     return next((device for device in devices if device.local_hardware_id == gpu), devices[0])
 
 
-def check_length(n: int) -> None:
-    if n > 1 << 31 and not jax.config.jax_enable_x64:
-        raise ValueError(f"a row of n={n} is too long for JAX's int32; enable jax_enable_x64")
-
-
 def loaded(values: Array, indices: Array, n: int, device: Any) -> Pair:
-    check_length(n)
     if jax.dtypes.canonicalize_dtype(values.dtype) != values.dtype:
         raise TypeError(f"the earlier pieces had dtype {values.dtype}; enable jax_enable_x64")
-    indices = indices.astype(jax.dtypes.canonicalize_dtype(np.int64))
+    indices = indices.astype(index_dtype_for(n))
     return jax.device_put(values, device), jax.device_put(indices, device)
 
 

@@ -11,6 +11,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from dtopk.arrays import Array, TopK
 from dtopk.core.query import Query, Within
 from dtopk.frameworks.jax import rows
+from dtopk.frameworks.jax.dtypes import index_dtype_for
 from dtopk.local.positions import ravel, unravel
 
 
@@ -79,7 +80,7 @@ def _select_in_shard(
         return rows.select_along(x, axes, within, query)
     box = [x.shape[axis] for axis in axes]
     n, counts = math.prod(box), [jax.lax.axis_size(cut) if cut else 1 for cut in cuts]
-    numbers = [jax.lax.axis_index(cut).astype(rows.index_dtype()) if cut else 0 for cut in cuts]
+    numbers = [jax.lax.axis_index(cut).astype(index_dtype_for()) if cut else 0 for cut in cuts]
 
     if query.windows:
         # Where a stretch starts decides its windows, and is a constant of the prepared call.

@@ -24,7 +24,8 @@ from dtopk.core.ranks import Threshold
 from dtopk.frameworks import buffers, is_jax
 from dtopk.frameworks.borrowing import load_cupy
 from dtopk.frameworks.jax import rows
-from dtopk.frameworks.jax.primitive import _with_typestr
+from dtopk.frameworks.jax.dtypes import index_dtype_for, stand_in
+from dtopk.frameworks.jax.primitive import with_typestr
 from dtopk.reductions.statistics import Cut, Kth, Operand, Quantile, Statistic
 
 Arrays = list[Array]
@@ -101,7 +102,7 @@ def _run(reduction: Statistic, xs: Arrays, wheres: Arrays, outputs: Sequence[Any
     """`outputs` has the shape and the dtype of each result."""
     dtypes = [jax.dtypes.canonicalize_dtype(dtype) for _, dtype in outputs]
     results = [
-        jax.ShapeDtypeStruct(o[0], _with_typestr(t)) for o, t in zip(outputs, dtypes, strict=True)
+        jax.ShapeDtypeStruct(o[0], with_typestr(t)) for o, t in zip(outputs, dtypes, strict=True)
     ]
     dtype, ndim = xs[0].dtype, xs[0].ndim
 
@@ -126,7 +127,7 @@ def _run(reduction: Statistic, xs: Arrays, wheres: Arrays, outputs: Sequence[Any
         buffer_callback(partial(run, view=view), results, vmap_method=method)
         for view in (_as_numpy, _as_cupy)
     )
-    bits = [x.view(_with_typestr(dtype)) for x in xs]
+    bits = [x.view(with_typestr(dtype)) for x in xs]
     wheres = [
         w if w is None else jnp.expand_dims(w, range(x.ndim - w.ndim))
         for x, w in zip(xs, wheres, strict=True)
@@ -154,14 +155,7 @@ def _as_arrays(wheres: list[Any]) -> Arrays:
 
 
 def _stand_ins(xs: Arrays, wheres: Arrays) -> list[Operand]:
-    """For checks of shape and dtype."""
-    pairs = zip(xs, wheres, strict=True)
-    return [
-        Operand(
-            *(a if a is None else np.broadcast_to(np.empty((), a.dtype), a.shape) for a in pair)
-        )
-        for pair in pairs
-    ]
+    return [Operand(stand_in(x), stand_in(w)) for x, w in zip(xs, wheres, strict=True)]
 
 
 def _axes_of(reduction: Statistic, xs: Arrays, x: Array) -> tuple[int, ...]:
@@ -173,10 +167,8 @@ def _batch_of(reduction: Statistic, xs: Arrays) -> tuple[int, ...]:
 
 
 def _index_dtype(reduction: Statistic, xs: Arrays) -> Any:
-    n = sum(math.prod(x.shape[axis] for axis in _axes_of(reduction, xs, x)) for x in xs)
-    if n - 1 > np.iinfo(rows.index_dtype()).max:
-        raise ValueError(f"a row of n={n} is too long for JAX's int32; enable jax_enable_x64")
-    return rows.index_dtype()
+    lengths = (math.prod(x.shape[axis] for axis in _axes_of(reduction, xs, x)) for x in xs)
+    return index_dtype_for(sum(lengths))
 
 
 def _fetched(reduction: Statistic, xs: Arrays, positions: Array) -> Array:

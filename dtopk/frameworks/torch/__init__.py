@@ -32,7 +32,7 @@ def takes(*others: Any) -> bool:
 def select(x: Tensor, axis: checks.Axis, request: Request, within: Within | None) -> TopK:
     if within is not None:
         within = Within(
-            *[_beside(x, a, name) for name, a in zip(Within._fields, within, strict=True)]
+            *[beside(x, a, name) for name, a in zip(Within._fields, within, strict=True)]
         )
     if type(axis) is int and axis == -1 and x.ndim:
         return _select_in_rows(x, request, within)
@@ -47,10 +47,10 @@ def select(x: Tensor, axis: checks.Axis, request: Request, within: Within | None
 def group_topk(
     x: Tensor, groups: Any, offsets: Any, num_groups: int | None, axis: int, request: Exact
 ) -> TopK:
-    members = _beside(x, groups, "groups"), _beside(x, offsets, "offsets")
+    members = beside(x, groups, "groups"), beside(x, offsets, "offsets")
     grouping = *members, num_groups, _from_the_end(axis, x)
-    if not _is_plain(x):
-        return TopK(*_operators().group_topk(x, *grouping, *request[:4]))
+    if not is_plain(x):
+        return TopK(*registered().group_topk(x, *grouping, *request[:4]))
     values, indices = kernels.group_topk(x, *grouping, request)
     if gradients.is_tracked(x):
         values = gradients.grouped(values, indices, x, grouping[-1])
@@ -64,8 +64,8 @@ def merge(
     pool = [_as_tensor(model, values) for values, _ in parts]
     known = [_as_tensor(model, indices, "indices") for _, indices in parts]
     arguments = pool, known, offsets, _from_the_end(axis, pool[0])
-    if not all(_is_plain(a) for a in pool + known):
-        return TopK(*_operators().merge(*arguments, k, largest, nan))
+    if not all(is_plain(a) for a in pool + known):
+        return TopK(*registered().merge(*arguments, k, largest, nan))
     values, indices = kernels.merge(*arguments, k, largest, nan)
     if any(map(gradients.is_tracked, pool)):
         values = gradients.merged(values, indices, *arguments)
@@ -75,10 +75,10 @@ def merge(
 def take_along_axis(x: Tensor, indices: Any, axis: checks.Axis, fill_value: Any) -> Tensor:
     axes, result_axis = checks.axes(axis, x.ndim), checks.result_axis(axis, x.ndim)
     rows, fills = rows_of(x, axes), fill_value is not ...
-    indices = _beside(x, indices, "indices" if fills else None)
+    indices = beside(x, indices, "indices" if fills else None)
     if not torch.compiler.is_compiling():
         _check_take(x, indices, axis, fill_value)
-    positions = (kernels if _is_plain(x) and _is_plain(indices) else _operators()).positions(
+    positions = (kernels if is_plain(x) and is_plain(indices) else registered()).positions(
         indices.movedim(result_axis, -1), rows.shape[-1], fills
     )
     sizes = zip(rows.shape[:-1], positions.shape[:-1], strict=True)
@@ -93,14 +93,14 @@ def take_along_axis(x: Tensor, indices: Any, axis: checks.Axis, fill_value: Any)
 
 
 def _select_in_rows(x: Tensor, request: Any, within: Within | None) -> TopK:
-    if not _is_plain(x) or not (within is None or all(a is None or _is_plain(a) for a in within)):
+    if not is_plain(x) or not (within is None or all(a is None or is_plain(a) for a in within)):
         if isinstance(request, Exact):
-            return TopK(*_operators().topk(x, *(within or Within()), *request))
+            return TopK(*registered().topk(x, *(within or Within()), *request))
         if isinstance(request, Normalised):
-            return TopK(*_operators().topk_logprobs(x, *request))
+            return TopK(*registered().topk_logprobs(x, *request))
         *options, seed, mapped_axes = request
         signed_seed = seed - (1 << 64) if seed >= 1 << 63 else seed
-        return TopK(*_operators().approx_topk(x, *options, signed_seed, mapped_axes))
+        return TopK(*registered().approx_topk(x, *options, signed_seed, mapped_axes))
     if within is None:
         result = kernels.select(x, request)
     else:
@@ -113,7 +113,7 @@ def _select_in_rows(x: Tensor, request: Any, within: Within | None) -> TopK:
     return TopK(gradients.selected(*result, x, -1, padded), result.indices)
 
 
-def _is_plain(x: Tensor) -> bool:
+def is_plain(x: Tensor) -> bool:
     """Whether `x` has memory of its own, and no compiler, transform or mode is watching."""
     return (
         not torch.compiler.is_compiling()
@@ -124,7 +124,7 @@ def _is_plain(x: Tensor) -> bool:
     )
 
 
-def _operators() -> Any:
+def registered() -> Any:
     import dtopk.frameworks.torch.operators  # noqa: F401 (registers them)
 
     return torch.ops.dtopk
@@ -140,7 +140,7 @@ def _from_the_end(axis: int, x: Tensor) -> int:
     return checks.axes(checks.integer("axis", axis), x.ndim)[0] - int(x.ndim)
 
 
-def _beside(x: Tensor, operand: Any, name: str | None) -> Tensor | None:
+def beside(x: Tensor, operand: Any, name: str | None) -> Tensor | None:
     """`operand` as a tensor on the device of `x`."""
     return None if operand is None else _as_tensor(x, operand, name).to(x.device)
 

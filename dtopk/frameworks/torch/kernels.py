@@ -133,10 +133,8 @@ def _prepare(
 
 def _results_of(x: Tensor, shape: Sizes, values: Any, indices: Any) -> tuple[Tensor, Tensor]:
     """None stands for the dtype of `x`, which is quicker to leave out."""
-    empty = x.new_empty
-    return empty(shape) if values is None else empty(shape, dtype=values), empty(
-        shape, dtype=indices
-    )
+    found = x.new_empty(shape) if values is None else x.new_empty(shape, dtype=values)
+    return found, x.new_empty(shape, dtype=indices)
 
 
 def _as_a_gpu_reads(x: Tensor, within: Within) -> Within | None:

@@ -5,11 +5,10 @@ Axes count from the end, so that `vmap` can put its own in front. Arguments are 
 operator runs, not when it is traced: that adds no guards, and errors keep their types.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Sequence
+from typing import Any
 
 import torch
-from torch._C._dynamo import eval_frame
 
 from dtopk.arrays import TopK
 from dtopk.core import checks
@@ -18,10 +17,8 @@ from dtopk.core.requests import Approximate, Exact, Normalised
 from dtopk.frameworks.torch import gradients, kernels
 from dtopk.frameworks.torch.bridge import numpy_dtype
 from dtopk.frameworks.torch.gradients import Tensor
-
-Dim: TypeAlias = int | None  # along which `vmap` maps an argument
-
-_LIBRARY = torch.library.Library("dtopk", "DEF")
+from dtopk.frameworks.torch.registration import Dim, broadcasting, in_front, register
+from dtopk.frameworks.torch.statistic_operators import STATISTICS
 
 
 class _TopK:
@@ -48,9 +45,9 @@ class _TopK:
 
     @staticmethod
     def mapped(size: int, dims: Sequence[Dim], x: Tensor, *rest: Any) -> Any:
-        x = _in_front(x, dims[0], size)
+        x = in_front(x, dims[0], size)
         ranks = x.ndim - 1, x.ndim - 1, x.ndim
-        limits = map(_broadcasting, rest, dims[1:], ranks)
+        limits = map(broadcasting, rest, dims[1:], ranks)
         return torch.ops.dtopk.topk(x, *limits, *rest[3:])
 
 
@@ -74,7 +71,7 @@ class _TopKLogprobs:
 
     @staticmethod
     def mapped(size: int, dims: Sequence[Dim], x: Tensor, *options: Any) -> Any:
-        return torch.ops.dtopk.topk_logprobs(_in_front(x, dims[0], size), *options)
+        return torch.ops.dtopk.topk_logprobs(in_front(x, dims[0], size), *options)
 
 
 class _ApproxTopK:
@@ -105,7 +102,7 @@ class _ApproxTopK:
     @staticmethod
     def mapped(size: int, dims: Sequence[Dim], x: Tensor, *options: Any) -> Any:
         *others, mapped_axes = options
-        return torch.ops.dtopk.approx_topk(_in_front(x, dims[0], size), *others, mapped_axes + 1)
+        return torch.ops.dtopk.approx_topk(in_front(x, dims[0], size), *others, mapped_axes + 1)
 
 
 class _GroupTopK:
@@ -134,13 +131,13 @@ class _GroupTopK:
     def mapped(
         size: int, dims: Sequence[Dim], x: Tensor, groups: Tensor, offsets: Tensor, *rest: Any
     ) -> Any:
-        operator, x = torch.ops.dtopk.group_topk, _in_front(x, dims[0], size)
+        operator, x = torch.ops.dtopk.group_topk, in_front(x, dims[0], size)
         if dims[1] is None and dims[2] is None:
             return operator(x, groups, offsets, *rest)
         if groups is not None and rest[0] is None:
             raise ValueError("num_groups is required where vmap maps over groups")
         groups, offsets = (
-            [None] * size if a is None else _in_front(a, dim, size)
+            [None] * size if a is None else in_front(a, dim, size)
             for a, dim in ((groups, dims[1]), (offsets, dims[2]))
         )
         results = [operator(*arrays, *rest) for arrays in zip(x, groups, offsets, strict=True)]
@@ -165,7 +162,7 @@ class _Merge:
     @staticmethod
     def mapped(size: int, dims: Sequence[Any], values: Any, indices: Any, *rest: Any) -> Any:
         values, indices = (
-            [_in_front(part, dim, size) for part, dim in zip(parts, part_dims, strict=True)]
+            [in_front(part, dim, size) for part, dim in zip(parts, part_dims, strict=True)]
             for parts, part_dims in ((values, dims[0]), (indices, dims[1]))
         )
         return torch.ops.dtopk.merge(values, indices, *rest)
@@ -181,46 +178,7 @@ class _Positions:
 
     @staticmethod
     def mapped(size: int, dims: Sequence[Dim], indices: Tensor, *rest: Any) -> Tensor:
-        return torch.ops.dtopk.positions(_in_front(indices, dims[0], size), *rest)
-
-
-def hide_from_dynamo(function: Any) -> None:
-    """Where `torch.compile` gives up on a frame, it still tries the functions which that calls."""
-    skip = eval_frame._FrameAction.SKIP
-    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
-
-
-def _register(rules: Any) -> None:
-    name = _LIBRARY.define(rules.schema, tags=torch.Tag.pt2_compliant_tag)
-    operator = getattr(torch.ops.dtopk, name).default
-
-    def mapped(info: Any, dims: Any, *arguments: Any) -> Any:
-        result = rules.mapped(info.batch_size, dims, *arguments)
-        return result, (0, 0) if isinstance(result, tuple) else 0
-
-    hide_from_dynamo(rules.run)
-    for device in "CPU", "CUDA":
-        _LIBRARY.impl(name, rules.run, device)
-    torch.library.register_fake(operator, rules.fake, lib=_LIBRARY)
-    torch.library.register_vmap(operator, mapped, lib=_LIBRARY)
-    if hasattr(rules, "tracked"):
-        _LIBRARY.impl(name, _with_derivatives(operator, rules.tracked), "Autograd")
-
-
-def _with_derivatives(operator: Any, tracked: Callable[..., Tensor]) -> Callable[..., Any]:
-    """The kernel for autograd. What `register_autograd` makes would fail under `torch.func`."""
-
-    def kernel(x: Any, *rest: Any) -> Any:
-        with torch._C._AutoDispatchBelowAutograd():
-            values, indices = operator(x, *rest)
-        # A compiled `jvp` enters forward mode without telling Python.
-        transformed = torch._C._are_functorch_transforms_active() and values.is_floating_point()
-        if transformed or any(map(gradients.is_tracked, x if isinstance(x, list) else [x])):
-            values = tracked(values, indices, x, *rest)
-        return values, indices
-
-    hide_from_dynamo(kernel)
-    return kernel
+        return torch.ops.dtopk.positions(in_front(indices, dims[0], size), *rest)
 
 
 def _empty(x: Tensor, shape: Sequence[int], index_dtype: str = "int64") -> TopK:
@@ -232,19 +190,7 @@ def _replaced(shape: Sequence[int], axis: int, *sizes: int) -> Sequence[int]:
     return *shape[:axis], *sizes, *shape[len(shape) + axis + 1 :]
 
 
-def _in_front(x: Tensor, dim: Dim, size: int) -> Tensor:
-    return x.expand(size, *x.shape) if dim is None else x.movedim(dim, 0)
-
-
-def _broadcasting(limit: Tensor | None, dim: Dim, rank: int) -> Tensor | None:
-    """`limit`, so that its mapped axis broadcasts to the first of `rank`."""
-    if limit is None or dim is None:
-        return limit
-    limit = limit.movedim(dim, 0)
-    return limit.reshape(limit.shape[0], *[1] * (rank - limit.ndim), *limit.shape[1:])
-
-
-for _rules in _TopK, _TopKLogprobs, _ApproxTopK, _GroupTopK, _Merge, _Positions:
-    _register(_rules)
+for _rules in _TopK, _TopKLogprobs, _ApproxTopK, _GroupTopK, _Merge, _Positions, *STATISTICS:
+    register(_rules)
 # This lets `torch.export.save` write a program that returns the pair as it comes.
 torch.utils._pytree._register_namedtuple(TopK, serialized_type_name="dtopk.TopK")

@@ -12,7 +12,7 @@ from dtopk.cpu import threads
 from dtopk.frameworks.torch import kernels
 from dtopk.frameworks.torch.bridge import SIGNED
 from dtopk.frameworks.torch.gradients import Tensor
-from dtopk.frameworks.torch.operators import hide_from_dynamo
+from dtopk.frameworks.torch.registration import hide_from_dynamo
 from dtopk.gpu.program import current_device
 
 DTYPES = {torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.uint8}

@@ -1,4 +1,4 @@
-"""Registers the operators for order statistics, under the rules of `operators.py`."""
+"""The operators for order statistics. `operators.py` registers them, and its rules apply."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +10,7 @@ from dtopk.core.quantiles import Quantiles
 from dtopk.frameworks.torch import statistic_kernels as kernels
 from dtopk.frameworks.torch.bridge import numpy_dtype
 from dtopk.frameworks.torch.gradients import Tensor
-from dtopk.frameworks.torch.operators import _broadcasting, _in_front, _register
+from dtopk.frameworks.torch.registration import broadcasting, in_front
 
 _OPERANDS = "Tensor[] xs, Tensor?[] wheres, int[] axes"
 _THRESHOLD = f"({_OPERANDS}, SymInt k, bool largest, str nan, bool by_magnitude) -> Tensor[]"
@@ -23,8 +23,8 @@ class _Statistic:
     def mapped(cls, size: int, dims: Sequence[Any], xs: Any, wheres: Any, *rest: Any) -> Any:
         if len(xs) > 1:
             raise TypeError("vmap cannot map over a mapping of tensors; join them into one")
-        x = _in_front(xs[0], dims[0][0], size)
-        where = _broadcasting(wheres[0], dims[1][0], x.ndim)
+        x = in_front(xs[0], dims[0][0], size)
+        where = broadcasting(wheres[0], dims[1][0], x.ndim)
         return getattr(torch.ops.dtopk, cls.schema.partition("(")[0])([x], [where], *rest)
 
 
@@ -65,5 +65,4 @@ def _batch_of(x: Tensor, axes: Sequence[int]) -> list[int]:
     return [size for axis, size in enumerate(x.shape) if axis - x.ndim not in axes]
 
 
-for _rules in _Kth, _TopKMask, _Quantile:
-    _register(_rules)
+STATISTICS = _Kth, _TopKMask, _Quantile

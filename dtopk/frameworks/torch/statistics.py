@@ -6,12 +6,17 @@ Each takes a list of tensors, which make one row if there are several, and a `wh
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-
 from dtopk.core import checks
 from dtopk.core.quantiles import Shares
 from dtopk.core.ranks import Threshold
-from dtopk.frameworks.torch import _beside, _is_plain, gradients, rows_of, statistic_kernels
+from dtopk.frameworks.torch import (
+    beside,
+    gradients,
+    is_plain,
+    registered,
+    rows_of,
+    statistic_kernels,
+)
 from dtopk.frameworks.torch.gradients import Tensor
 
 
@@ -48,12 +53,9 @@ def _call(
 ) -> list[Tensor]:
     """Axes count from the end, so that `vmap` can put its own in front."""
     axes = [a - xs[0].ndim for a in checks.axes(axis, xs[0].ndim)]
-    wheres = [_beside(x, where, "where") for x, where in zip(xs, wheres, strict=True)]
-    functions: Any = statistic_kernels
-    if not all(a is None or _is_plain(a) for a in (*xs, *wheres)):
-        import dtopk.frameworks.torch.statistic_operators  # noqa: F401 (registers them)
-
-        functions = torch.ops.dtopk
+    wheres = [beside(x, where, "where") for x, where in zip(xs, wheres, strict=True)]
+    are_plain = all(a is None or is_plain(a) for a in (*xs, *wheres))
+    functions = statistic_kernels if are_plain else registered()
     return list(getattr(functions, name)([x.detach() for x in xs], wheres, axes, *options))
 
 
