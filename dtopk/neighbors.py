@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from dtopk import dispatch
-from dtopk.arrays import Array, TopK, is_dask, is_sparse, on_device_of
+from dtopk.arrays import Array, TopK, chunk_of, is_dask, is_sparse, on_device_of
 from dtopk.core import checks, names, operands
 from dtopk.core.containers import lazily, settled
 from dtopk.core.missing import filled
@@ -188,7 +188,7 @@ def _check_vectors(**arrays: Array) -> None:
 def _checked_exclusions(exclude: Array, queries: Array, base: Array) -> Array:
     _check_length_is_known("exclude", "queries", queries)
     _check_length_is_known("exclude", "base", base)
-    sparse = is_sparse(exclude._meta if is_dask(exclude) else exclude)
+    sparse = is_sparse(chunk_of(exclude))
     check_exclusions("exclude", exclude, sparse, (queries.shape[0], base.shape[0]))
     if sparse:
         return exclude

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from dtopk.arrays import Array, is_dask, is_on_gpu, is_sparse
+from dtopk.arrays import Array, chunk_of, is_on_gpu, is_sparse
 from dtopk.core.containers import as_array
 from dtopk.core.missing import filled
 from dtopk.core.query import Within
@@ -18,7 +18,7 @@ def check_one_device(name: str, arrays: Sequence[Array]) -> None:
 
 
 def check_dense(name: str, x: Array) -> None:
-    if is_sparse(x._meta if is_dask(x) else x):
+    if is_sparse(chunk_of(x)):
         raise TypeError(f"{name} must be a dense array, but is sparse; convert it with toarray()")
 
 

@@ -63,8 +63,13 @@ def open_column(data: Input, name: str, axes: Sequence[int]) -> SideColumn:
 def _open(data: Input, numbers: Sequence[int], name: str, axis: int) -> SideColumn:
     sources = [data.shards[number] for number in numbers]
     if all(source.is_table for source in sources):
-        from dtopk.io.formats.parquet_columns import ParquetColumn
+        from dtopk.io.formats.parquet_columns import ParquetColumn, has_column
+        from dtopk.io.formats.partitions import PartitionColumn
 
+        paths, lengths = [s.path for s in sources], [s.shape[0] for s in sources]
+        partition = PartitionColumn.of(paths, lengths, name)
+        if partition and not has_column(sources[0], name):
+            return partition
         column = ParquetColumn.of(sources, name)
         if not column.is_int96:  # whose dates our own reader keeps from wrapping around
             return column

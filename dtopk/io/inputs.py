@@ -86,7 +86,7 @@ def read_array(
     x = found.lazy(device)
     if device == "gpu":
         with suppress(ImportError, RuntimeError):  # even an empty CuPy array needs a driver
-            meta = found.read_to_gpu((slice(0, 0),) * x.ndim)
+            meta = found.reader((slice(0, 0),) * x.ndim, "gpu")()
             x = type(x)(x.dask, x.name, x.chunks, meta=meta)
     array: da.Array = x
     return array
@@ -134,10 +134,10 @@ class Input:
         self.ndim = len(self.shape)
         self.grain = max((source.grain for source in sources), key=math.prod)
         self.nbytes = sum(source.nbytes for source in sources)
-        self.stored_bytes = sum(source.stored_bytes for source in sources)
         self.is_compressed = any(source.compressed_bytes for source in sources)
         self.is_remote = any(source.place.is_remote for source in sources)
         self.is_sparse = isinstance(first, SparseSource)
+        self.may_be_masked = any(source.may_be_masked for source in sources)
         self.has_named_dims = any(shard.dims for shard in shards)
         self._siblings: list[dict[str, Source]] = [{} for _ in shards]
 
@@ -154,7 +154,7 @@ class Input:
         """Why the CPU should rank it, if a GPU may be unable to."""
         if self.dtype.kind in "mM":
             return "it holds dates or durations"
-        if any(source.may_be_masked for source in self.shards):
+        if self.may_be_masked:
             return "it holds integers, some of which may be marked as missing"
         return "it is sparse" if self.is_sparse else None
 
@@ -196,9 +196,6 @@ class Input:
     def read(self, box: Box) -> Array:
         return self._joined.read(box)
 
-    def read_to_gpu(self, box: Box) -> Array:
-        return self.reader(box, "gpu")()
-
     def reader(self, box: Box, device: str) -> Callable[[], Array]:
         """What a task calls to read `box`."""
         if device == "gpu" and self.dtype.kind in "mM":
@@ -206,11 +203,11 @@ class Input:
         near = self._joined.around(box)
         return partial(read_to_gpu, near, box) if device == "gpu" else partial(near.read, box)
 
-    def lazy(self, device: str, axes: Collection[int] = (), chunks: Chunks | None = None) -> Array:
+    def lazy(self, device: str, axes: Collection[int] = ()) -> Array:
         """It declares chunks on the host for either device, so that planning makes no CUDA call."""
-        chunks = chunks or self.chunks(self.chunk_bytes(device), axes)
+        chunks = self.chunks(self.chunk_bytes(device), axes)
         meta = self.read((slice(0, 0),) * self.ndim)
-        if device == "cpu" and any(source.may_be_masked for source in self.shards):
+        if device == "cpu" and self.may_be_masked:
             meta = np.ma.masked_array(meta, fill_value=0)
         boxes = cut(whole(self.shape), grid_of(chunks))
         return read_blocks([self.reader(box, device) for box in boxes], chunks, meta)

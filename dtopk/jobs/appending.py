@@ -16,7 +16,7 @@ from dtopk.core.missing import is_missing
 from dtopk.io.inputs import Input
 from dtopk.io.sources import fingerprints
 from dtopk.io.storage.redaction import redacted
-from dtopk.jobs.spec import Result, Spec
+from dtopk.jobs.spec import Result, Spec, positions_along
 from dtopk.local.positions import ravel, unravel
 from dtopk.reductions.base import State
 from dtopk.reductions.ranking import Ranking
@@ -30,9 +30,9 @@ Shards = Sequence[Mapping[str, Any]]  # as an input describes them
 def objection(spec: Spec, described: Sequence[Shards], job: Mapping[str, Any]) -> str | None:
     """Why `spec` is not `job`, which has its options, with more shards at the end."""
     if "recall_target" in job:
-        return "--recall-target deals a row into windows by its whole length"
+        return "the windows of --recall-target depend on the length of the whole row"
     if isinstance(job.get("k"), str):
-        return f"-k {job['k']} is a share of the whole input"
+        return f"-k {job['k']} is a percentage of the whole input"
     if len(recorded := _by_input(spec, job)) != len(spec.inputs):
         return "only one of the two jobs has --exclude"
     for data, old, new in zip(spec.inputs, recorded, described, strict=True):
@@ -178,8 +178,7 @@ class Recall:
         indices = self.published.output("indices", block).view(np.int64)
         if self.hides_missing:
             indices[is_missing(self.published.result(block)[0])] = -1
-        along = unravel(indices.clip(0), list(self.row.values()))[list(self.row).index(axis)]
-        return np.where(indices < 0, -1, along)
+        return positions_along(axis, indices, self.row)
 
 
 def _agree(new: Mapping[str, Any], old: Mapping[str, Any]) -> bool:

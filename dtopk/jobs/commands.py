@@ -9,10 +9,10 @@ from dtopk.core.boxes import as_rows_shape
 from dtopk.core.query import Query
 from dtopk.io.columns import open_column
 from dtopk.io.inputs import Input
-from dtopk.jobs.kept_columns import count_of, name_of
+from dtopk.jobs.kept_columns import name_of
 from dtopk.jobs.outputs.contents import Bare, Contents
-from dtopk.jobs.outputs.kept import Grouped
-from dtopk.jobs.spec import Spec
+from dtopk.jobs.outputs.grouped import Grouped
+from dtopk.jobs.spec import Spec, count_of
 from dtopk.reductions.groups import GroupRanking
 from dtopk.reductions.logprobs import Logprobs
 from dtopk.reductions.topk import RowRanking
@@ -89,7 +89,7 @@ def _ranking(data: Input, axes: tuple[int, ...], options: dict[str, Any]) -> Spe
 
 
 def _fill_value(data: Input) -> Any:
-    return data.dtype.type(0) if any(shard.may_be_masked for shard in data.shards) else None
+    return data.dtype.type(0) if data.may_be_masked else None
 
 
 def _query(data: Input, axes: tuple[int, ...], options: dict[str, Any], padded: bool) -> Query:

@@ -1,19 +1,12 @@
-"""What `--keep`, `--queries-keep`, `--groupby` of a column and `-k P%` add to a job."""
+"""Opens the columns of `--keep` and `--queries-keep`, and adds them to a job's contents."""
 
-import math
 from collections.abc import Sequence
-from fractions import Fraction
 
 from dtopk.io.columns import open_column
 from dtopk.io.formats.catalog import base_name
 from dtopk.io.inputs import Input
 from dtopk.jobs.outputs.contents import Contents
 from dtopk.jobs.outputs.kept import Keeping, Kept
-
-
-def count_of(k: int | str, length: int) -> int:
-    """`k` is a number, or a share of `length` such as "2.5%"."""
-    return math.ceil(Fraction(k[:-1]) * length / 100) if isinstance(k, str) else k
 
 
 def keeping(contents: Contents, data: Input, names: Sequence[str]) -> Contents:

@@ -6,8 +6,7 @@ from typing import Any
 from dtopk.core import boxes
 from dtopk.core.boxes import Grid
 from dtopk.io.inputs import Input
-from dtopk.jobs.kept_columns import count_of
-from dtopk.jobs.spec import Spec
+from dtopk.jobs.spec import Spec, count_of
 from dtopk.reductions.knn import NeighborRanking, check_exclusions, check_vectors
 
 # About two seconds of a core. Less, and a task would spend much of its time reading the base.

@@ -45,7 +45,7 @@ def _spec(data: Input, axes: tuple[int, ...], request: Shares, **row: Any) -> Sp
     if data.is_sparse:
         raise TypeError(f"{data.path} is sparse, and quantiles need a dense array")
     n = math.prod(data.shape[axis] for axis in axes)
-    may_be_void = n == 0 or any(shard.may_be_masked for shard in data.shards)
+    may_be_void = n == 0 or data.may_be_masked
     quantiles = Quantiles(*request, order_for(data.dtype, largest=False))
     options = request._asdict() | {"command": "quantile", "q": list(request.q)}
     reduction = Quantile(axes, n, quantiles, may_be_void)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from fractions import Fraction
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -11,6 +12,7 @@ from dtopk.arrays import Array
 from dtopk.core import boxes
 from dtopk.core.boxes import Box, Grid
 from dtopk.io.inputs import Input
+from dtopk.local.positions import unravel
 from dtopk.reductions.base import Reduction
 
 Result: TypeAlias = tuple[Array, ...]  # an array for each output, of shape `(*batch, *answer)`
@@ -114,6 +116,19 @@ class Spec:
         """Transposes a result into an output."""
         ndim = len(self.batch)
         return self.spliced(range(ndim), range(ndim, ndim + len(self.answer)))
+
+
+def count_of(k: int | str, length: int) -> int:
+    """`k` is a number, or a percentage of `length` such as "2.5%"."""
+    return math.ceil(Fraction(k[:-1]) * length / 100) if isinstance(k, str) else k
+
+
+def positions_along(axis: int, positions: Array, row: Mapping[int, int]) -> Array:
+    """From `positions` in a flattened row, whose axes have the lengths `row`. Padding stays -1."""
+    if len(row) == 1:
+        return positions
+    along = unravel(positions.clip(0), list(row.values()))[list(row).index(axis)]
+    return np.where(positions < 0, -1, along)
 
 
 def _read(pieces: Sequence[Any]) -> list[Any]:

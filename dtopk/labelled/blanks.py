@@ -39,6 +39,10 @@ def unmasked(x: Array) -> Array:
     return ~(load("dask.array") if is_dask(x) else np).ma.getmaskarray(x)
 
 
+def without_mask(x: Array) -> Array:
+    return x.map_blocks(np.asarray, meta=np.asarray(x._meta)) if is_dask(x) else np.asarray(x)
+
+
 def as_numpy(column: Any) -> Array:
     """One of pandas' own arrays, with NaN for its missing integers."""
     if not is_masked(array := in_memory(column)):

@@ -1,15 +1,16 @@
 """Quantiles along named dimensions, with the variables, coordinates and attributes of xarray's."""
 
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Collection, Hashable
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
-from dtopk.arrays import is_dask, is_masked
+from dtopk.arrays import chunk_of, is_masked
 from dtopk.core import quantiles
 from dtopk.core.order import is_supported
-from dtopk.labelled.blanks import blanked, unmasked
+from dtopk.labelled.blanks import blanked, unmasked, without_mask
+from dtopk.labelled.selection import names_in
 from dtopk.statistics import quantile
 
 DIM = "quantile"
@@ -33,8 +34,7 @@ def quantiles_of(dataset: xr.Dataset, q: Any, dim: Any, method: str, skipna: boo
 def dims_of(dim: Any, known: Collection[Hashable]) -> list[Hashable]:
     if dim is None or dim is ...:
         return list(known)
-    names = [dim] if isinstance(dim, str) or not isinstance(dim, Iterable) else list(dim)
-    if not set(names) <= set(known):
+    if not set(names := names_in(dim)) <= set(known):
         raise ValueError(f"dim={dim!r} must name some of the dimensions {tuple(known)}")
     return names
 
@@ -64,9 +64,7 @@ def _reduced(
     values = quantile(variable.data, q, axes, method=method, skipna=skipna)
     left = [*[DIM] * q.ndim, *(name for name in variable.dims if name not in dims)]
     attributes = None if xr.get_options()["keep_attrs"] is False else variable.attrs
-    if not is_masked(values._meta if is_dask(values) else values):
+    if not is_masked(chunk_of(values)):
         return xr.Variable(left, values, attributes)
-    data = values.map_blocks(np.asarray, meta=values._meta.data) if is_dask(values) else values.data
-    return blanked(
-        xr.Variable(left, data, attributes), xr.Variable(left, unmasked(values)), variable
-    )
+    data = xr.Variable(left, without_mask(values), attributes)
+    return blanked(data, xr.Variable(left, unmasked(values)), variable)

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from dtopk.arrays import Array, TopK, is_dask, is_masked
-from dtopk.labelled.blanks import as_numpy, blanked, may_be_masked, unmasked
+from dtopk.arrays import Array, TopK, chunk_of, is_masked
+from dtopk.labelled.blanks import as_numpy, blanked, may_be_masked, unmasked, without_mask
 from dtopk.labelled.grouping import Groups, groups_along
 from dtopk.take import take_along_axis
 
@@ -35,7 +35,7 @@ class Selection:
         groupby: Any = None,
     ) -> "Selection":
         """Checks the arguments. The variable has `sizes`, and need not be in `dataset` itself."""
-        names = [dim] if isinstance(dim, str) or not isinstance(dim, Iterable) else list(dim)
+        names = names_in(dim)
         row = {name: size for name, size in sizes.items() if name in names}
         if not names or len(row) != len(names):
             raise ValueError(f"dim={dim!r} must name one or more of the dimensions {tuple(sizes)}")
@@ -80,7 +80,7 @@ class Selection:
         """The `result` of ranking `dataset[by]`, with all else of `dataset` at its winners."""
         dims, attributes = self.result_dims, dataset.variables[self.by].attrs
         winners, present = xr.Variable(dims, result.indices), self._present(result)
-        values = _data_of(result.values) if is_masked(result.values) else result.values
+        values = without_mask(result.values) if is_masked(result.values) else result.values
         found = {self.by: xr.Variable(dims, values, attributes)}
         is_padded = self.groups and self.groups.any_shorter_than(winners.sizes[self.rank_dim])
         if is_masked(result.values) or (is_padded and values.dtype.kind in "biu"):
@@ -102,14 +102,14 @@ class Selection:
     def _present(self, result: TopK) -> xr.Variable | None:
         """Which winners are real entries, or None if all must be."""
         values, indices = result
-        has_masks = is_masked(values._meta if is_dask(values) else values)
+        has_masks = is_masked(chunk_of(values))
         if values.dtype.kind in "biu" and not (self.groups or has_masks):
             return None
         present = indices >= 0
         if has_masks or may_be_masked(values):
             present = present & unmasked(values)
         if values.dtype.kind not in "biu":  # xarray's `notnull` does not know bfloat16
-            data = _data_of(values) if has_masks else values
+            data = without_mask(values) if has_masks else values
             present = present & (data == data)
         return xr.Variable(self.result_dims, present)
 
@@ -135,8 +135,8 @@ class Selection:
         return xr.Variable([*batch, self.rank_dim], taken, variable.attrs).transpose(*dims)
 
 
-def _data_of(x: Array) -> Array:
-    return x.map_blocks(np.asarray, meta=np.asarray(x._meta)) if is_dask(x) else np.asarray(x)
+def names_in(dim: Any) -> list[Hashable]:
+    return [dim] if isinstance(dim, str) or not isinstance(dim, Iterable) else list(dim)
 
 
 def _project(indices: Array, row: Mapping[Hashable, int], along: list[Hashable]) -> Array:

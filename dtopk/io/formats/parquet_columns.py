@@ -114,6 +114,11 @@ class ParquetColumn:
             return pa.chunked_array([array for task in tasks for array in task.result()], kind)
 
 
+def has_column(source: Source, name: str) -> bool:
+    with source.reading(), opened(source.place) as file:
+        return name in file.schema_arrow.names
+
+
 def _part(source: Source, name: str) -> _Part:
     with source.reading(), opened(source.place) as file:
         schema, about = file.schema_arrow, file.metadata

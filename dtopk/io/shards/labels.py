@@ -30,7 +30,7 @@ _CALENDARS = {  # that go by another name, or that agree since 1582
     "gregorian": "standard",
     "proleptic_gregorian": "standard",
 }
-_RANGE = {"valid_max", "valid_min", "valid_range"}
+VALID_RANGE = {"valid_max", "valid_min", "valid_range"}
 
 
 class Labels(NamedTuple):
@@ -81,7 +81,7 @@ def decoded_attributes(shard: Shard) -> dict[str, Any]:
     """Those that still hold for the values that its source gives."""
     decoded = _ENCODING | shard.source.decoding.packing.keys() | {"dtype"}
     is_packed = not {"scale_factor", "add_offset", "_Unsigned"}.isdisjoint(shard.attrs)
-    return _without(shard.attrs, decoded | _RANGE if is_packed else decoded)
+    return _without(shard.attrs, decoded | VALID_RANGE if is_packed else decoded)
 
 
 def comparable(name: str, shards: Sequence[Shard]) -> list[Any]:

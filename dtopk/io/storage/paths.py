@@ -23,10 +23,10 @@ PAUSES = (0.1, 0.3, 1.0, 3.0)  # seconds before each further attempt
 PATIENCE = 10  # seconds after which no attempt begins, since most clients also retry by themselves
 REQUESTS_AT_ONCE = 8
 _BLOCK_BYTES, _BLOCKS_KEPT = 256 << 10, 32  # for parsers, which ask for a few bytes at a time
-_PASSING_CODES = {errno.EAGAIN, errno.EBUSY, errno.EIO, errno.ETIMEDOUT}
-_PASSING_STATUSES = {408, 429, 500, 502, 503, 504}
+_TEMPORARY_CODES = {errno.EAGAIN, errno.EBUSY, errno.EIO, errno.ETIMEDOUT}
+_TEMPORARY_STATUSES = {408, 429, 500, 502, 503, 504}
 # The bases of the errors of a broken connection in Python, aiohttp and botocore.
-_PASSING_CLASSES = {
+_TEMPORARY_CLASSES = {
     "ClientConnectionError",
     "ClientPayloadError",
     "ConnectionError",
@@ -43,29 +43,29 @@ def is_url(path: str) -> bool:
 def retrying(
     request: Callable[Arguments, Result], *args: Arguments.args, **options: Arguments.kwargs
 ) -> Result:
-    """Makes `request`, and again after an error that may pass."""
+    """Makes `request`, and again after a temporary error."""
     deadline = time.monotonic() + PATIENCE
     for pause in PAUSES:
         try:
             return request(*args, **options)
         except Exception as error:
-            if not _may_pass(error) or time.monotonic() > deadline:
+            if not _is_temporary(error) or time.monotonic() > deadline:
                 raise
         time.sleep(pause)
     return request(*args, **options)
 
 
-def _may_pass(error: BaseException | None) -> bool:
+def _is_temporary(error: BaseException | None) -> bool:
     if error is None:
         return False
     response = getattr(error, "response", None)
     reply = response.get("ResponseMetadata", {}) if isinstance(response, dict) else {}
     if status := getattr(error, "status", None) or reply.get("HTTPStatusCode"):
-        return status in _PASSING_STATUSES
+        return status in _TEMPORARY_STATUSES
     return (
-        getattr(error, "errno", None) in _PASSING_CODES
-        or any(base.__name__ in _PASSING_CLASSES for base in type(error).__mro__)
-        or _may_pass(error.__cause__)  # fsspec reports any failure of HTTP as a missing file
+        getattr(error, "errno", None) in _TEMPORARY_CODES
+        or any(base.__name__ in _TEMPORARY_CLASSES for base in type(error).__mro__)
+        or _is_temporary(error.__cause__)  # fsspec reports any failure of HTTP as a missing file
     )
 
 
@@ -128,16 +128,16 @@ class Place:
         inner = f"{root.rstrip('/')}/{self.name}" if root and self.name else root or self.name
         return filesystem, inner
 
-    def ask(self, spec: str, *arguments: Any, **options: Any) -> Any:
+    def ask(self, method: str, *arguments: Any, **options: Any) -> Any:
         """Calls a method of the fsspec file system, past its cache of listings."""
         filesystem, path = self.located()
         filesystem.invalidate_cache(path)
         try:
-            return retrying(getattr(filesystem, spec), path, *arguments, **options)
+            return retrying(getattr(filesystem, method), path, *arguments, **options)
         except FileNotFoundError as error:
             # fsspec reports any failure of HTTP as a missing file, but only a 404 says that.
             cause = error.__cause__
-            if _may_pass(cause):
+            if _is_temporary(cause):
                 raise ConnectionError(f"the request failed ({_summary(cause)})") from cause
             if type(cause).__module__.startswith("aiohttp") and getattr(cause, "status", 0) != 404:
                 raise PermissionError(f"the request was refused ({_summary(cause)})") from cause

@@ -5,6 +5,7 @@ become hexadecimal digits, and lists and structs become JSON.
 """
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -41,8 +42,16 @@ def for_text(column: Any) -> Array:
         return array.astype(str)
     if array.dtype.kind not in "mM":
         return array
-    zoned = getattr(kind, "tz", None) is not None
-    return masked(np.datetime_as_string(array, timezone="UTC") if zoned else array, np.isnat(array))
+    if getattr(kind, "tz", None) is None:
+        return masked(coarsest(array), np.isnat(array))
+    with_time = coarsest(array, ("s", "ms", "us"))  # a bare day could not say that it is in UTC
+    return masked(np.datetime_as_string(with_time, timezone="UTC"), np.isnat(array))
+
+
+def coarsest(times: Array, units: Sequence[str] = ("D", "s", "ms", "us")) -> Array:
+    """Dates or durations in the first of `units` that holds them all, to print fewer zeros."""
+    coarse = (times.astype(f"{times.dtype.kind}8[{unit}]") for unit in units)
+    return next((own for own in coarse if np.array_equal(own, times, equal_nan=True)), times)
 
 
 def _decoded(column: Any) -> Any:

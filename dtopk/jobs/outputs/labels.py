@@ -16,15 +16,14 @@ import xarray as xr
 from dtopk.arrays import Array
 from dtopk.core.boxes import Box, whole
 from dtopk.core.missing import BLANK_ATTRIBUTE, blank_for, exceeds_float64, is_missing
-from dtopk.io.shards.labels import Labels
+from dtopk.io.shards.labels import VALID_RANGE, Labels
+from dtopk.jobs.outputs.cells import coarsest
 from dtopk.jobs.outputs.contents import Column, Contents, Field, encoded
 from dtopk.jobs.spec import Result, Spec
 from dtopk.labelled import dates
 from dtopk.labelled.selection import Selection
 from dtopk.local.positions import ravel, unravel
 from dtopk.reductions.base import Output
-
-_VALID_RANGE = {"valid_min", "valid_max", "valid_range"}
 
 
 class Labelled(Contents):
@@ -81,7 +80,7 @@ class Labelled(Contents):
         own = _plain(self._attributes)
         if not all(shard.decoding.gaps for shard in self.spec.inputs[0].shards):
             # The input's format ignored this range, but netCDF would mask a winner outside it.
-            own = {name: value for name, value in own.items() if name not in _VALID_RANGE}
+            own = {name: value for name, value in own.items() if name not in VALID_RANGE}
         return {
             name: self._field(name, output, own | named if output.name == "values" else named)
             for name, output in self._outputs.items()
@@ -226,10 +225,7 @@ def _for_a_table(label: xr.Variable, as_text: bool) -> Array:
         return np.array([date.isoformat() for date in labels], str if as_text else object)
     if labels.dtype.kind in "OSUT":
         return _as_strings(labels)
-    if as_text and labels.dtype.kind in "mM":  # without the zeros that all of them end in
-        coarse = (labels.astype(f"{labels.dtype.kind}8[{unit}]") for unit in ("D", "s", "ms", "us"))
-        return next((c for c in coarse if np.array_equal(c, labels, equal_nan=True)), labels)
-    return labels
+    return coarsest(labels) if as_text and labels.dtype.kind in "mM" else labels
 
 
 def _as_strings(labels: Array) -> Array:

@@ -91,9 +91,22 @@ def test_groups_and_kept_columns_are_in_every_output(ending):
     assert found["file"] == ["w", "x", "z"]
 
 
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_partitions_are_columns(ending):
+    table = {"year": [2020, 9, 2020, 9, None], "code": ["007", "a/b", "12", "007", "12"]}
+    pq.write_to_dataset(pa.table(table | {"price": [1, 2, 3, 4, 5]}), "docs", list(table))
+    succeed("run", "docs", "-k", 2, "--groupby", "year", "--keep", "code", "-o", f"o.{ending}")
+    found = lines_of(f"o.{ending}")
+    assert (found["year"], found["code"]) == ([9, 9, 2020, 2020], ["007", "a/b", "12", "007"])
+    succeed("run", "docs", "-k", 2, "--keep", "year", "-o", f"best.{ending}")
+    np.testing.assert_array_equal(lines_of(f"best.{ending}")["year"], [np.nan, 9])
+
+
 EXOTIC = {
     "day": (pa.array([datetime.date(2020, 1, 2), None]), "2020-01-02"),
     "at": (pa.array([3600, None], pa.timestamp("ms", "Asia/Tokyo")), "1970-01-01T00:00:03.600Z"),
+    "noon": (pa.array([43200 * 10**9, None], pa.timestamp("ns")), "1970-01-01T12:00:00"),
+    "start": (pa.array([0, None], pa.timestamp("ns", "UTC")), "1970-01-01T00:00:00Z"),
     "cost": (pa.array([Decimal("-0.00000010"), None]), "-0.00000010"),
     "tags": (pa.array([["é", "b"], None]), '["é", "b"]'),
     "about": (pa.array([{"a": 1}, None]), '{"a": 1}'),
@@ -228,9 +241,9 @@ def test_a_store_records_the_options_and_notices_new_ids():
     [
         ("docs --keep url", "part-9.parquet: it has no column 'url'"),
         ("docs --groupby url", "it has no column 'url'"),
-        ("docs --keep rank", "has a column or an array 'rank' already"),
-        ("docs --groupby rank", "has a column or an array 'rank' already"),
-        ("docs --groupby id --keep id", "has a column or an array 'id' already"),
+        ("docs --keep rank", "'rank': the result already uses that name"),
+        ("docs --groupby rank", "'rank': the result already uses that name"),
+        ("docs --groupby id --keep id", "'id': the result already uses that name"),
         ("docs --groupby tags", "cannot group by the column 'tags'"),
         ("docs --keep ../a -o o.zarr", "'../a' cannot name a variable"),
         ("docs --groupby ../a -o o.nc", "'../a' cannot name a variable"),

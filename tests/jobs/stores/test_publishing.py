@@ -20,7 +20,8 @@ import xarray as xr
 import zarr
 
 import dtopk
-from dtopk.cli import report, selection
+from dtopk.cli import report
+from dtopk.cli.run import run as command
 from dtopk.jobs.outputs.contents import Bare
 from dtopk.jobs.stores.draft import Draft
 from dtopk.jobs.stores.folders import LocalFolder, RemoteFolder
@@ -65,7 +66,7 @@ def run(output, flag, overwrite=True):
     """Whether the job succeeds. Any thread may call this."""
     words = [*RUN[1:], *flag.split(), "-o", output, "--quiet", *["--overwrite"] * overwrite]
     try:
-        selection.run.main(list(map(str, words)), standalone_mode=False)
+        command.main(list(map(str, words)), standalone_mode=False)
     except OSError:
         return False
     return True
@@ -193,6 +194,18 @@ def test_a_result_that_has_lost_a_chunk(new_output):
             dtopk.read_array(*arguments).compute()
     assert np.isnan(read_store(output)[0][2:4]).all()
     assert "has lost values/c/1/0" in fail(*RUN, "-o", output)
+
+
+@pytest.mark.parametrize(
+    ("job", "name"),
+    [("quantile --dim day -q 0.5", "heat"), ("run -k 1 --keep id", "id")],
+)
+def test_quantiles_and_kept_columns_that_have_lost_a_chunk(job, name):
+    xr.Dataset({"heat": (["site", "day"], SMALL), "id": ("site", np.arange(6))}).to_netcdf("x.nc")
+    succeed(*job.split(), "x.nc", "--key", "heat", "-o", "o.zarr")
+    Path(f"o.zarr/{name}/c/0/0").unlink()
+    with pytest.raises(OSError, match="has lost a chunk"):
+        dtopk.read_array("o.zarr", name).compute()
 
 
 def test_a_copy_by_xarray_may_leave_out_chunks_of_nan():
