@@ -13,7 +13,9 @@ PAGE = Path(__file__).with_name("reference.md")
 MARK = "<!-- make_reference.py writes the rest from the docstrings. -->"
 CALLS = "topk topk_logprobs approx_topk group_topk merge take_along_axis TopK knn Index SelectK"
 OTHERS = "RunningTopK top_rows kth topk_mask quantile read_array connect patch_dask patch_torch"
-USUAL_ERRORS = ("TypeError", "ValueError")  # which the page's rules explain once
+# The top of the page says these once.
+USUAL_ERRORS = ("TypeError", "ValueError")
+AS_IN_TOPK = "The other arguments are as in `topk`."
 
 
 def public():
@@ -57,7 +59,7 @@ def paragraph(text):
         return "\n\n".join(f"**Raises** `{error}`: {cause}" for error, cause in unusual)
     if heading == "Returns":
         return f"**Returns:** {body}"
-    return f"```pycon\n{body}\n```" if heading == "Example" else text
+    return "" if heading == "Example" else text.removeprefix(AS_IN_TOPK).lstrip()
 
 
 def page():

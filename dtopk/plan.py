@@ -144,7 +144,9 @@ class SelectK:
         return result if out else buffers_for(x).finished(result, x)
 
     def to_json(self) -> str:
-        """Returns the plan's arguments, without the device, as JSON of format version 1.
+        """Returns the plan as a JSON object.
+
+        It has `"format": "dtopk.SelectK"`, `"version": 1`, and each argument except `device`.
 
         Example:
             >>> import json
