@@ -71,7 +71,7 @@ def keep_option(name: str, help: str) -> Callable[[Callable[..., None]], Callabl
         multiple=True,
         callback=_parse_names,
         show_default="none",
-        help=help,
+        help=f"{help} NEW=NAME renames one.",
     )
 
 

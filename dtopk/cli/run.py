@@ -28,6 +28,15 @@ Examples:
 """
 
 
+def _only_label(
+    context: click.Context, option: click.Parameter, labels: Sequence[str]
+) -> str | None:
+    """Click would silently drop all but the last."""
+    if len(labels) > 1:
+        raise click.UsageError("--groupby takes one label; dtopk.top_rows in Python takes several")
+    return labels[0] if labels else None
+
+
 @click.command(epilog=_EXAMPLES)
 @click.argument("inputs", metavar="INPUT...", nargs=-1, required=True)
 @k_option("How many entries to keep in each row, or a percentage of it, such as 10%.")
@@ -35,6 +44,8 @@ Examples:
 @click.option(
     "--groupby",
     metavar="LABEL",
+    multiple=True,
+    callback=_only_label,
     show_default="whole rows",
     help="Group by this column. With --dim, group by a coordinate or a date part: time.year.",
 )

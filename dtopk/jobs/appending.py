@@ -68,7 +68,7 @@ def _occupied(shards: Shards, data: Input) -> Shards:
 def _difference(old: Shards, new: Shards) -> str | None:
     paths = {shard["path"] for shard in new}
     if gone := [path for shard in old if (path := redacted(shard["path"])) not in paths]:
-        return f"{gone[0]} is no longer among the inputs"
+        return f"{gone[0]} is no longer among the inputs, which must list old and new shards"
     for before, now in zip(old, new, strict=False):
         if (path := redacted(before["path"])) != now["path"]:
             return f"{now['path']} comes before {path}, but new shards must follow the old ones"

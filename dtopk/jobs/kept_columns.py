@@ -1,30 +1,41 @@
 """Opens the columns of `--keep` and `--queries-keep`, and adds them to a job's contents."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 
-from dtopk.io.columns import open_column
+from dtopk.io.columns import SideColumn, open_column
 from dtopk.io.formats.catalog import base_name
 from dtopk.io.inputs import Input
 from dtopk.jobs.outputs.contents import Contents
 from dtopk.jobs.outputs.kept import Keeping, Kept
 
 
-def keeping(contents: Contents, data: Input, names: Sequence[str]) -> Contents:
-    columns = [(name, open_column(data, name, contents.spec.reduction.axes)) for name in names]
-    kept = [(name_of(data, name), Kept(column, column.axis)) for name, column in columns]
+def keeping(contents: Contents, data: Input, words: Sequence[str]) -> Contents:
+    columns = _opened(data, words, contents.spec.reduction.axes)
+    kept = [(name, Kept(column, column.axis)) for name, column in columns]
     return Keeping(contents, kept) if kept else contents
 
 
 def keeping_ids(contents: Contents, base: Sequence[str], queries: Sequence[str]) -> Contents:
     """For a search, whose first axis runs through the queries and whose second through the base."""
     kept = []
-    for axis, names in enumerate([queries, base]):
+    for axis, words in enumerate([queries, base]):
         data = contents.spec.inputs[axis]
-        for name in names:
-            if (column := open_column(data, name, [0])).axis:
+        for name, column in _opened(data, words, [0]):
+            if column.axis:
                 raise ValueError(f"{name!r} of {data.path} must have one entry for each vector")
-            kept.append((name_of(data, name), Kept(column, axis)))
+            kept.append((name, Kept(column, axis)))
     return Keeping(contents, kept) if kept else contents
+
+
+def _opened(
+    data: Input, words: Sequence[str], axes: Sequence[int]
+) -> Iterator[tuple[str, SideColumn]]:
+    """Each column, after its name in the output. A word is `NAME`, or `NEW=NAME` to rename it."""
+    for word in words:
+        renaming = re.fullmatch(r"(\w+)=(.+)", word)
+        name, key = renaming.groups() if renaming else (name_of(data, word), word)
+        yield name, open_column(data, key, axes)
 
 
 def name_of(data: Input, key: str) -> str:

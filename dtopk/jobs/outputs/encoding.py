@@ -1,7 +1,7 @@
 """How a kept column, or the keys of groups, is written to each kind of output."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -15,11 +15,6 @@ from dtopk.tables.keys import is_arrow
 
 _UNITS = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
 _VARIABLE_NAME = re.compile(r"(?!zarr\.json$|__|(draft|finished)-)\w([^/\\\x00-\x1f]*[^/\\\s])?")
-
-
-def check_free(name: str, reserved: Collection[str]) -> None:
-    if name in reserved:
-        raise ValueError(f"cannot write the column {name!r}: the result already uses that name")
 
 
 def _counts_dates(about: Mapping[str, Any]) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 from dtopk.arrays import Array
 from dtopk.jobs.outputs import cells
 from dtopk.jobs.outputs.contents import Bare, Column, Contents, row_numbers
-from dtopk.jobs.outputs.encoding import check_free, field_for, for_npz, for_store, for_table
+from dtopk.jobs.outputs.encoding import field_for, for_npz, for_store, for_table
 from dtopk.jobs.outputs.tables import widened
 from dtopk.jobs.spec import Result, Spec
 
@@ -23,7 +23,8 @@ class Grouped(Bare):
     def __init__(self, spec: Spec, name: str, keys: Any, about: Mapping[str, Any]) -> None:
         super().__init__(spec)
         self._others = super().reserved - (set() if spec.batch else {"row"})
-        check_free(name, self._others)
+        if name in self._others:
+            raise ValueError(f"cannot group by {name!r}: the result already uses that name")
         self.dims[spec.axis] = self._name = name
         self._keys, self._attributes = keys, dict(about)
 

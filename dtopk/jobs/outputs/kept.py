@@ -13,7 +13,7 @@ from dtopk.core.missing import is_missing
 from dtopk.io.columns import SideColumn
 from dtopk.jobs.outputs import cells
 from dtopk.jobs.outputs.contents import Column, Contents, Field
-from dtopk.jobs.outputs.encoding import check_free, field_for, for_npz, for_store, for_table
+from dtopk.jobs.outputs.encoding import field_for, for_npz, for_store, for_table
 from dtopk.jobs.spec import Result, Spec, positions_along
 from dtopk.reductions.groups import GroupRanking
 
@@ -35,7 +35,11 @@ class Keeping(Contents):
         super().__init__(spec := contents.spec)
         self.dims, self._contents, self._kept = contents.dims, contents, dict[str, Kept]()
         for name, column in kept:
-            check_free(name, self.reserved)
+            if name in self.reserved:
+                raise ValueError(
+                    f"cannot keep {name!r}: the result already uses that name; "
+                    f"rename the column, as in my_{name}={name}"
+                )
             self._kept[name] = column
         (self._positions,) = (n for n, out in enumerate(spec.outputs) if out.is_position)
 

@@ -151,6 +151,15 @@ def test_columns_of_any_type_are_kept():
         assert np.asarray(arrays["cost"]).tolist() == ["-0.00000010", ""]
 
 
+def test_a_column_whose_name_is_taken_can_be_renamed():
+    save(pa.table({"vector": [[0.0], [5.0], [9.0]], "id": list("abc")}))
+    job = "knn", "docs", "docs", "-k", 1, "--exclude-self", "--keep", "id", "-o", "o.parquet"
+    assert "as in my_id=id" in fail(*job, "--queries-keep", "id")
+    succeed(*job, "--queries-keep", "query=id")
+    found = lines_of("o.parquet")
+    assert (found["query"], found["id"]) == (list("abc"), list("bcb"))
+
+
 @pytest.mark.parametrize("ending", ENDINGS)
 def test_neighbours_come_with_the_ids_of_both_sides(ending):
     save(pa.table({"vector": [[0.0], [5.0], [9.0]], "id": list("abc")}), cuts=[1])
@@ -244,6 +253,7 @@ def test_a_store_records_the_options_and_notices_new_ids():
         ("docs --keep rank", "'rank': the result already uses that name"),
         ("docs --groupby rank", "'rank': the result already uses that name"),
         ("docs --groupby id --keep id", "'id': the result already uses that name"),
+        ("docs --groupby id --groupby rank", "--groupby takes one label"),
         ("docs --groupby tags", "cannot group by the column 'tags'"),
         ("docs --keep ../a -o o.zarr", "'../a' cannot name a variable"),
         ("docs --groupby ../a -o o.nc", "'../a' cannot name a variable"),
