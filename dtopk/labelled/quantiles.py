@@ -23,7 +23,7 @@ def quantiles_of(dataset: xr.Dataset, q: Any, dim: Any, method: str, skipna: boo
         raise ValueError(f"q must be a number or a list of numbers, but has shape {q.shape}")
     quantiles.shares(q.reshape(-1).tolist(), method, skipna)
     reduced = {
-        name: _reduced(variable, q, dims, method, skipna)
+        name: _reduced(name, variable, q, dims, method, skipna)
         for name, variable in dataset.variables.items()
         if name not in dataset.coords and is_reduced(variable, dims)
     }
@@ -54,15 +54,23 @@ def is_reduced(variable: xr.Variable, dims: Collection[Hashable]) -> bool:
 
 
 def _reduced(
-    variable: xr.Variable, q: Any, dims: Collection[Hashable], method: Any, skipna: bool
+    name: Hashable,
+    variable: xr.Variable,
+    q: Any,
+    dims: Collection[Hashable],
+    method: Any,
+    skipna: bool,
 ) -> xr.Variable:
-    along = [name for name in variable.dims if name in dims]
+    if variable.dtype.kind in "STU":
+        which = f"the variable {name!r}" if isinstance(name, str) else "the array"
+        raise TypeError(f"{which} holds text, which has no quantiles")
+    along = [dim for dim in variable.dims if dim in dims]
     if not isinstance(variable.dtype, np.dtype) or not is_supported(variable.dtype):
         # Such as the bounds of a calendar that NumPy lacks, which are objects.
         return variable.quantile(q, along, method=method, skipna=skipna)
     axes = tuple(map(variable.dims.index, along))
     values = quantile(variable.data, q, axes, method=method, skipna=skipna)
-    left = [*[DIM] * q.ndim, *(name for name in variable.dims if name not in dims)]
+    left = [*[DIM] * q.ndim, *(dim for dim in variable.dims if dim not in dims)]
     attributes = None if xr.get_options()["keep_attrs"] is False else variable.attrs
     if not is_masked(chunk_of(values)):
         return xr.Variable(left, values, attributes)

@@ -134,3 +134,9 @@ def test_real_files(path, tmp_path):
 def test_skipna_may_be_none_as_in_xarray():
     x = xr.DataArray([1, np.nan, 4], dims="time")
     assert x.dtopk.quantile(0.5, "time", skipna=None) == x.quantile(0.5, "time", skipna=None)
+
+
+def test_a_variable_of_text_is_named():
+    dataset = xr.Dataset({"heat": ("day", [1.0, 2.0]), "note": ("day", ["a", "b"])})
+    with pytest.raises(TypeError, match="the variable 'note' holds text"):
+        dataset.dtopk.quantile(0.5, "day")
