@@ -15,8 +15,8 @@ COLOURS = "#0b6e4f", "#b9b9b9", "#8aa1c1", "#e0a458"
 # For each file, the title of each panel, by the heading of its table's first column.
 CHARTS = {
     "dask.png": {
-        "Lazy input": "A large k on two threads, CPU time",
-        "256 MiB, persisted": "k = 100 on two CPU workers",
+        "Four GPU workers": "16 GiB on four dask-cuda workers",
+        "Lazy input": "A large k on two CPU threads",
     },
     "calls.png": {"CUDA tensor": "A call on an H100", "Shape and k": "A call on one core"},
 }
