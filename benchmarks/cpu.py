@@ -1,18 +1,22 @@
 """The CPU back end beside NumPy, PyTorch, JAX and one read of the input.
 
     python -m benchmarks.cpu
+    python -m benchmarks.cpu --earlier DIR    # only a large k, beside a release unpacked in DIR
 
 Prints Markdown tables. Every contestant has one core, times are the least of several turns, and
 every result is checked. Needs Linux, PyTorch and JAX.
 """
 
+import argparse
 import os
 import subprocess
 import sys
 import tempfile
 import time
 import tracemalloc
+import zlib
 from functools import partial
+from pathlib import Path
 
 import dask
 import ml_dtypes
@@ -30,6 +34,21 @@ MAIN = {
     (1, 1 << 24, 1 << 17): 3,
 }
 LONG_ROWS = list(MAIN)[:2]
+# (batch, n, k, dtype), and the most that each may take of the time of release two.
+LARGE_K = {
+    (1, 1 << 24, 1 << 23, "float32"): 0.65,
+    (1, 1 << 22, 1 << 21, "float64"): 1,
+    (64, 65536, 32768, "float32"): 1,
+    (1024, 4096, 2048, "float16"): 1,
+}
+# Runs in the folder whose package it times. Prints the least CPU time, and the result's checksum.
+IN_A_RELEASE = """
+import sys, time, timeit, zlib, dask, dtopk, numpy
+dask.config.set({"dtopk.threads": 1})
+x, k = numpy.load(sys.argv[1]), int(sys.argv[2])
+checksum = zlib.crc32(b"".join(dtopk.topk(x, k)))
+print(min(timeit.repeat(lambda: dtopk.topk(x, k), timer=time.process_time, number=1)), checksum)
+"""
 CORES = os.sched_getaffinity(0)
 rng = np.random.default_rng(0)
 
@@ -203,8 +222,36 @@ def start_up():
         yield "2^24 numbers, afterwards", at_most(seconds(1 << 24, cache), 2)
 
 
+def against_an_earlier_release(earlier):
+    with tempfile.TemporaryDirectory() as scratch:
+        path, environment = Path(scratch, "x.npy"), os.environ | {"NUMBA_CACHE_DIR": scratch}
+
+        def turn(folder, k, expected):
+            command = sys.executable, "-B", "-c", IN_A_RELEASE, path, str(k)
+            seconds, found = subprocess.check_output(command, cwd=folder, env=environment).split()
+            assert int(found) == expected, f"the package in {folder} gives another result"
+            return 1000 * float(seconds)
+
+        folders = Path(dtopk.__file__).parents[1], earlier
+        for (batch, n, k, dtype), limit in LARGE_K.items():
+            np.save(path, x := normal((batch, n), dtype))
+            expected = zlib.crc32(b"".join(checked(x, k)()))
+            turns = [[turn(folder, k, expected) for folder in folders] for _ in range(3)]
+            ours, theirs = np.min(turns, 0)
+            yield x.shape, k, dtype, ours, theirs, at_most(ours / theirs, limit)
+
+
 def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--earlier", type=Path, help="a folder with another release's package")
     case = ["shape", "k"]
+    if earlier := parser.parse_args().earlier:
+        if not (earlier / "dtopk").is_dir():
+            parser.error(f"{earlier} holds no package dtopk")
+        os.sched_setaffinity(0, {min(CORES)})
+        headings = [*case, "dtype", "now, ms", "earlier, ms", "ratio"]
+        table("A large k, sorted, in CPU time", headings, against_an_earlier_release(earlier))
+        return
     table("Two threads", [*case, "one, ms", "two, ms", "speed-up"], two_threads())
     os.sched_setaffinity(0, {min(CORES)})
     dask.config.set({"dtopk.threads": 1})

@@ -8,7 +8,7 @@ import numpy as np
 
 from dtopk.core.order import Order
 from dtopk.cpu.compiling import Key, Pointer, Variant, inlined
-from dtopk.cpu.vectors import is_invertible, maximum, minimum, to_bits
+from dtopk.cpu.vectors import LANES, is_invertible, lanes_below, maximum, minimum, to_bits
 
 
 class Constants(NamedTuple):
@@ -48,3 +48,10 @@ def bits_behind(key: Key, row: Pointer, offset: int, order: Constants) -> Key:
     if is_invertible(order) and order.floor < key < order.ceiling:
         return to_bits(key, order)
     return row[offset]
+
+
+@inlined
+def tell_their_bits(keys: Key, order: Constants) -> bool:
+    """Whether `to_bits` gives the bits behind every key of a vector."""
+    inside: int = lanes_below(keys, order.ceiling) & ~lanes_below(keys, order.floor + 1)
+    return is_invertible(order) and inside == (1 << LANES) - 1

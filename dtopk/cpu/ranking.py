@@ -9,7 +9,18 @@ import numpy as np
 
 from dtopk.arrays import Array
 from dtopk.cpu.compiling import Key, Pointer, inlined, routine, scratch
-from dtopk.cpu.vectors import LANES, advance, aligned, load, repeat, store, tally_below
+from dtopk.cpu.vectors import (
+    LANES,
+    advance,
+    aligned,
+    bit_length,
+    distance,
+    load,
+    move,
+    repeat,
+    store,
+    tally_below,
+)
 
 FEW = 96  # counting takes quadratic time, and is still the quicker up to here
 RUN = 2 * LANES  # neighbouring buckets are counted together, up to this many entries
@@ -17,6 +28,11 @@ DIGIT_BITS = 11
 _BUCKETS = 1 << DIGIT_BITS
 # A split leaves at most one range for each value of its digit, and uses up those bits of the key.
 _MOST_PENDING = -(-64 // DIGIT_BITS) * _BUCKETS
+
+
+class Entries(NamedTuple):
+    keys: Pointer
+    positions: Pointer
 
 
 class Space(NamedTuple):
@@ -54,68 +70,57 @@ def space_in(arrays: tuple[Array, ...]) -> Space:
 
 
 @inlined
-def count_greater(keys: Pointer, start: int, stop: int, first: int) -> Any:
-    """For the vector of keys at `first`, how many keys of `[start, stop)` are greater."""
+def count_greater(keys: Pointer, count: int, first: int) -> Any:
+    """For the vector of keys at `first`, how many of all `count` keys are greater."""
     mine, greater = load(keys, first), repeat(np.int32(0))
-    for other in range(start, stop):
+    for other in range(count):
         greater = tally_below(greater, mine, keys[other])
     return greater
 
 
 @inlined
-def rank_few(space: Space, start: int, stop: int) -> None:
-    """Sorts at most `FEW` candidates, without a branch that depends on them."""
-    greater = space.greater
-    for first in range(0, stop - start, LANES):
-        store(greater, first, count_greater(space.keys, start, stop, start + first))
+def _rank_few(source: Entries, target: Entries, count: int, greater: Pointer) -> None:
+    """Sorts at most `FEW` entries, without a branch that depends on them."""
+    for first in range(0, count, LANES):
+        store(greater, first, count_greater(source.keys, count, first))
         store(greater, FEW + first, 0)
-    for entry in range(start, stop):
+    for entry in range(count):
         # Equal keys have equal counts, and the second half of `greater` lines them up.
-        ahead = greater[entry - start]
+        ahead = greater[entry]
         equal = greater[FEW + ahead]
         greater[FEW + ahead] = equal + 1
-        space.ranked_keys[start + ahead + equal] = space.keys[entry]
-        space.ranked_positions[start + ahead + equal] = space.positions[entry]
+        target.keys[ahead + equal] = source.keys[entry]
+        target.positions[ahead + equal] = source.positions[entry]
 
 
 @routine
-def _split(space: Space, start: int, stop: int) -> int:
-    """Deals a range into buckets by the leading bits in which its keys differ.
+def _deal(
+    source: Entries, target: Entries, count: int, top: Key, shift: int, width: int, ends: Pointer
+) -> None:
+    """Deals entries into buckets by a digit of their distance from the `top` key.
 
-    Returns the number of buckets, or 0 if that has left them sorted.
+    The digit is the `width` bits above the lowest `shift`. `ends` learns where each bucket ends.
     """
-    keys, ends = space.keys, space.ends
-    low = high = keys[start]
-    for entry in range(start, stop):
-        low, high = min(low, keys[entry]), max(high, keys[entry])
-    top, spread = np.uint64(high), np.uint64(high) - np.uint64(low)
-    shift = np.uint64(0)
-    while spread >> shift >= np.uint64(min((stop - start) // 2, _BUCKETS)):
-        shift += np.uint64(1)
-    buckets = np.int64(spread >> shift) + 1
-
-    for bucket in range(buckets):
+    mask = (1 << width) - 1
+    for bucket in range(mask + 1):
         ends[bucket] = 0
-    for entry in range(start, stop):
-        ends[(top - np.uint64(keys[entry])) >> shift] += 1
-    filled = start
-    for bucket in range(buckets):
+    for entry in range(count):
+        ends[distance(top, source.keys[entry]) >> shift & mask] += 1
+    filled = 0
+    for bucket in range(mask + 1):
         ends[bucket], filled = filled, filled + ends[bucket]
-    for entry in range(start, stop):
-        key = keys[entry]
-        digit = (top - np.uint64(key)) >> shift
+    for entry in range(count):
+        key = source.keys[entry]
+        digit = distance(top, key) >> shift & mask
         place = ends[digit]
         ends[digit] = place + 1
-        space.ranked_keys[place], space.ranked_positions[place] = key, space.positions[entry]
-    return buckets if shift else 0  # type: ignore[return-value]
+        target.keys[place], target.positions[place] = key, source.positions[entry]
 
 
-@inlined
-def take_back(space: Space, start: int, stop: int) -> None:
-    """Makes candidates again of a range that has been ranked."""
-    for entry in range(start, stop):
-        space.keys[entry] = space.ranked_keys[entry]
-        space.positions[entry] = space.ranked_positions[entry]
+@routine
+def _copy(source: Entries, target: Entries, count: int) -> None:
+    move(target.keys, source.keys, count)
+    move(target.positions, source.positions, count)
 
 
 @routine
@@ -124,30 +129,62 @@ def rank(space: Space, count: int, k: int, settled: int) -> None:
 
     So `settled` is 0 to sort, `k` only to select, and `k - 1` to also learn the k-th key.
     """
-    pending = space.pending
+    # After the first split, every range lies at home, in the ranked pair. All share the start of
+    # the other pair as their spare room, which therefore stays in cache.
+    spare, pending, ends = Entries(space.keys, space.positions), space.pending, space.ends
     pending[0], pending[1] = 0, count
     depth = 2
     while depth:
         depth -= 2
-        start, stop = pending[depth], pending[depth + 1]
-        if stop - start <= FEW:
-            rank_few(space, start, stop)
+        start, size = pending[depth], pending[depth + 1]
+        home = Entries(advance(space.ranked_keys, start), advance(space.ranked_positions, start))
+        is_home = size < count
+        if size <= FEW:
+            if is_home:
+                _copy(home, spare, size)
+            _rank_few(spare, home, size, space.greater)
             continue
-        buckets = _split(space, start, stop)
+        keys = home.keys if is_home else spare.keys
+        low = top = keys[0]
+        for entry in range(size):
+            low, top = min(low, keys[entry]), max(top, keys[entry])
+        bits, width = bit_length(distance(top, low)), min(bit_length(size) - 1, DIGIT_BITS)
+        first, last = max(settled - start, 0), min(k - start, size)
+
+        if bits == 0 or (width < bits <= 2 * width and 2 * (last - first) >= size):
+            # To take the lower of two digits first sorts the range, with no bucket left to visit.
+            if not is_home:
+                _copy(spare, home, size)
+            if bits:
+                _deal(home, spare, size, top, 0, bits // 2, ends)
+                _deal(spare, home, size, top, bits // 2, bits - bits // 2, ends)
+            continue
+        if is_home:
+            _copy(home, spare, size)
+        shift = max(bits - width, 0)
+        _deal(spare, home, size, top, shift, bits - shift, ends)
+        begin, buckets = 0, 1 << width if shift else 0
         for bucket in range(buckets):
-            end = space.ends[bucket]
-            if bucket + 1 < buckets and space.ends[bucket + 1] - start <= RUN:
-                continue
-            if end > settled and end - start > 1:
-                take_back(space, start, end)
-                pending[depth], pending[depth + 1] = start, end
-                depth += 2
-            start = end
-            if start >= k:
-                break
+            end = ends[bucket]
+            if end > first:
+                if begin >= last:
+                    break
+                if bucket + 1 < buckets and ends[bucket + 1] - begin <= RUN:
+                    continue
+                if end - begin > 1:
+                    pending[depth], pending[depth + 1] = start + begin, end - begin
+                    depth += 2
+            begin = end
 
 
 @inlined
 def kth_key(space: Space, count: int, k: int) -> Key:
     rank(space, count, k, k - 1)
     return space.ranked_keys[k - 1]
+
+
+@inlined
+def take_back(space: Space, count: int) -> None:
+    """Makes candidates again of the best `count` that have been ranked."""
+    move(space.keys, space.ranked_keys, count)
+    move(space.positions, space.ranked_positions, count)

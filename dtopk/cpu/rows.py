@@ -14,7 +14,7 @@ from dtopk.arrays import Array, Candidates
 from dtopk.core.order import Order
 from dtopk.cpu import ranking
 from dtopk.cpu.compiling import Key, Pointer, inlined, kernel, routine, unchecked
-from dtopk.cpu.keys import Constants, bits_behind, clamp, constants_of
+from dtopk.cpu.keys import Constants, bits_behind, clamp, constants_of, tell_their_bits
 from dtopk.cpu.ranking import FEW, Space, count_greater, kth_key, rank, take_back
 from dtopk.cpu.vectors import (
     LANES,
@@ -30,11 +30,13 @@ from dtopk.cpu.vectors import (
     lowest_bit,
     maximum,
     minimum,
+    move,
     pointer_to,
     prefetch,
     repeat,
     row_at,
     store,
+    to_bits,
     to_keys,
 )
 
@@ -65,11 +67,14 @@ class RowPlan(NamedTuple):
 def _choose_plan(n: int, k: int) -> RowPlan:
     groups = LANES * -(-3 * k // (2 * LANES))
     capacity = min(n, 3 * k + 4 * WORD)
+    if (k >= 512 and 3 * k <= n < WORD * k) or (k >= 8192 and k + k // 4 < n < LONGEST_SAMPLED * k):
+        # A denser sample costs more, and needs a smaller margin. This stratum balances the two.
+        stratum = min(k // 32, int((n / k * n / 16) ** (1 / 3)))
+        winners = k // stratum  # how many the sample is expected to hold
+        margin = int(4 * math.sqrt(winners * (1 - k / n))) + 4
+        return RowPlan(capacity, 0, 0, n // stratum, winners + margin)
     if n < 2 * groups:
         return RowPlan(n, 0, 0, 0, 0)
-    if (k >= 512 and n < WORD * k) or (k >= 8192 and n < LONGEST_SAMPLED * k):
-        winners = min(max(32, k // 256), 1024)  # how many the sample is expected to hold
-        return RowPlan(capacity, 0, 0, winners * n // k, winners + 4 * int(math.sqrt(winners)) + 4)
     if n < LONG_ROW or n < WORD * k:
         return RowPlan(capacity, groups, 0, 0, 0)
     # Longer spans mean fewer peaks to keep, and more to read again.
@@ -205,30 +210,21 @@ def kth_of_few(keys: Pointer, count: int, k: int, order: Constants) -> Key:
     """The k-th of whole vectors of keys."""
     cut = repeat(order.ceiling)
     for first in range(0, count, LANES):
-        greater = count_greater(keys, 0, count, first)
+        greater = count_greater(keys, count, first)
         cut = if_greater(greater, k - 1, cut, minimum(cut, load(keys, first)))
     return least(cut)
 
 
-@inlined
-def _kth_maximum(space: Space, groups: int, k: int, order: Constants) -> Key:
-    """The k-th of the groups' maxima in `space.keys`: a cut that `k` keys are sure to reach."""
-    if groups > FEW:
-        return minimum(kth_key(space, groups, k), order.ceiling)
-    return kth_of_few(space.keys, groups, k, order)
-
-
 @routine
-def _guess(
-    row: Pointer, where: Flags, n: int, plan: RowPlan, order: Constants, space: Space
-) -> Key:
-    """A cut that `k` keys very probably reach, from one scattered sample in each stratum."""
-    stratum = n // plan.samples
-    for sample in range(plan.samples):
-        scatter = (sample * sample * 0x9E3779B1 & 0xFFFFFFFF) * stratum >> 32
+def _sample(
+    row: Pointer, where: Flags, n: int, count: int, order: Constants, keys: Pointer
+) -> None:
+    """One scattered key from each of `count` strata."""
+    stratum = n // count
+    for sample in range(count):
+        scatter = ((sample * sample & 0x7FFFFFFF) * 0x9E3779B1 & 0xFFFFFFFF) * stratum >> 32
         at = sample * stratum + scatter
-        space.keys[sample] = to_keys(row[at], order) if _competes(where, at) else order.lowest
-    return clamp(kth_key(space, plan.samples, plan.sample_rank), order)
+        keys[sample] = to_keys(row[at], order) if _competes(where, at) else order.lowest
 
 
 @inlined
@@ -299,7 +295,7 @@ def _collect(
                     hits &= hits - 1
                 if count > plan.capacity:
                     cut, count, full = kth_key(space, count, k), k, True
-                    take_back(space, 0, k)
+                    take_back(space, k)
                 if full:
                     if cut == order.ceiling:
                         return count
@@ -326,14 +322,17 @@ def select_in_row(
     """
     count = 0
     if plan.groups or plan.samples:
+        # A cut from the groups' maxima is sure to be reached by k keys, and a sample's is likely.
         if plan.samples:
-            cut = _guess(row, where, n, plan, order, space)
+            _sample(row, where, n, plan.samples, order, space.keys)
+        elif plan.span:
+            _fold_long(row, where, n, plan, order, space.keys, peaks)
         else:
-            if plan.span:
-                _fold_long(row, where, n, plan, order, space.keys, peaks)
-            else:
-                fold(row, n, plan.groups, order, space.keys, where)
-            cut = _kth_maximum(space, plan.groups, k, order)
+            fold(row, n, plan.groups, order, space.keys, where)
+        if 0 < plan.groups <= FEW:
+            cut = kth_of_few(space.keys, plan.groups, k, order)
+        else:
+            cut = clamp(kth_key(space, plan.samples or plan.groups, plan.sample_rank or k), order)
         while True:
             count = _collect(row, where, n, k, cut, plan, order, space, peaks)
             if count >= k or cut == order.floor:
@@ -367,7 +366,13 @@ def _select(
         for inner in range(inners):
             row = row_at(rows, outer, inner)
             select_in_row(row, None, n, k, settled, plan, order, space, peaks)
-            for place in range(k):
-                positions[place] = position = space.ranked_positions[place]
-                bits[place] = bits_behind(space.ranked_keys[place], row, position, order)
+            move(positions, space.ranked_positions, k)
+            for first in range(0, k, LANES):
+                keys = load(space.ranked_keys, first)
+                if first + LANES <= k and tell_their_bits(keys, order):
+                    store(bits, first, to_bits(keys, order))
+                    continue
+                for place in range(first, min(first + LANES, k)):
+                    key = space.ranked_keys[place]
+                    bits[place] = bits_behind(key, row, positions[place], order)
             bits, positions = advance(bits, k), advance(positions, k)

@@ -157,6 +157,13 @@ def store(builder: Any, pointer: Any, index: Any, vector: Any) -> None:
 
 
 @operation(lambda *_: types.none)
+def move(builder: Any, target: Any, source: Any, count: Any) -> None:
+    """Copies `count` elements between places that do not overlap."""
+    size = source.type.pointee.get_abi_size(cpu_target.target_context.target_data)
+    cgutils.raw_memcpy(builder, target, source, count, size)
+
+
+@operation(lambda *_: types.none)
 def prefetch(builder: Any, pointer: Any, index: Any) -> None:
     """Asks for a vector ahead of its use. Any address is safe."""
     address = builder.bitcast(builder.gep(pointer, [index]), cgutils.voidptr_t)
@@ -248,6 +255,17 @@ def lanes_clear(builder: Any, flags: Any) -> Any:
 @operation(_first)
 def lowest_bit(builder: Any, mask: Any) -> Any:
     return builder.cttz(mask, cgutils.true_bit)
+
+
+@operation(lambda *_: types.int64)
+def distance(builder: Any, high: Any, low: Any) -> Any:
+    """`high - low` as 64 unsigned bits. Numba's own subtraction must not overflow."""
+    return builder.zext(builder.sub(high, low), ir.IntType(64))
+
+
+@operation(_first)
+def bit_length(builder: Any, mask: Any) -> Any:
+    return builder.sub(mask.type(mask.type.width), builder.ctlz(mask, cgutils.false_bit))
 
 
 @operation(_first)

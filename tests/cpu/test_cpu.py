@@ -84,6 +84,7 @@ def strategy(plan):
         (20011, 3, "span"),
         (9001, 140, "span"),
         (9001, 600, "samples"),
+        (12007, 8192, "samples"),
     ],
 )
 def test_contiguous_rows(width, n, k, expected):
@@ -142,6 +143,27 @@ def test_winners_crowded_into_one_group():
     x = make("normal", (50_000,), np.float32)
     x[:: rows.plan_for(len(x), 20).groups] += 100
     check(x, 20)
+
+
+@pytest.mark.parametrize("k", [1, 97, 511, 512, 543, 700, 8191, 8192, 20_000])
+def test_the_space_for_a_row_serves_every_shorter_one(k):
+    lengths = np.unique(np.geomspace(1, 2000 * k, 300).astype(int)).tolist()
+    needed = np.maximum.accumulate([rows.plan_for(n, k).room for n in lengths])
+    for n, room in zip(lengths, needed, strict=True):
+        plan, (arrays, _) = rows.plan_for(n, k), rows.allocate_up_to(n, k, np.int8)
+        assert len(arrays[0]) >= room
+        assert plan.sample_rank <= plan.samples <= n
+
+
+@pytest.mark.parametrize("n", [97, 1500, 5000])
+@pytest.mark.parametrize("dtype", [np.uint32, np.int64])
+def test_keys_that_differ_in_any_number_of_bits(n, dtype):
+    """They take no digit, one digit, two digits from the lower on, or splits before those."""
+    rng, limits = np.random.default_rng(n), np.iinfo(dtype)
+    spreads = [(1 << bits) - 1 for bits in range(limits.bits + 1)]
+    x = np.stack([rng.integers(limits.min, limits.min + s, n, dtype, True) for s in spreads])
+    for k in n, n // 2:
+        check(x, k)
 
 
 def test_keys_that_take_many_splits():
