@@ -16,6 +16,8 @@ from dtopk.gpu.params import POINTERS, pack, pack_pointers
 CUDA, TENSOR_CORES = (
     Path(__file__).with_name(name).read_text() for name in ("cuda.hpp", "tensor_cores.hpp")
 )
+# Parsing these takes a third of each compilation, so they are precompiled.
+SYSTEM_HEADERS = "".join(re.findall("#include <.*\n", CUDA + TENSOR_CORES))
 ENTRY_POINT = """
 template <class Params> void call(void (*kernel)(Params), const void* params) {
   kernel(*static_cast<const Params*>(params));
@@ -76,12 +78,16 @@ class Emulator:
         is_search, threads = '"neighbors/' in source, re.search("#define THREADS .*", source)[0]
         text = f"{threads}\n{CUDA}{TENSOR_CORES * is_search}{source}"
         text += ENTRY_POINT % function
-        path = self.build_directory / f"{hashlib.sha256(text.encode()).hexdigest()}.so"
+        header = self._built(SYSTEM_HEADERS, "gch", "-c", "-xc++-header").with_suffix("")
+        return ctypes.CDLL(str(self._built(text, "so", "-include", header)))
+
+    def _built(self, text, ending, *options):
+        path = self.build_directory / f"{hashlib.sha256(text.encode()).hexdigest()}.{ending}"
         if not path.exists():
             unfinished = path.with_suffix(f".{os.getpid()}-{threading.get_ident()}")
             command = ["g++", *FLAGS.split(), UNFUSED, *TRAPS.split(), f"-I{nvrtc.DIRECTORY}", "-w"]
-            subprocess.run(
-                [*command, "-xc++", "-", "-o", unfinished], input=text.encode(), check=True
-            )
+            source = Path(f"{unfinished}.cpp")
+            source.write_text(text)
+            subprocess.run([*command, *options, source, "-o", unfinished], check=True)
             unfinished.replace(path)
-        return ctypes.CDLL(str(path))
+        return path
