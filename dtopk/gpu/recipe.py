@@ -80,12 +80,15 @@ class RecipeBuilder:
             outer, inner, strides[1], where_strides[1] = 1, outer, strides[0], where_strides[0]
         shuffled = bool(segments and segments.shuffled)
         self.strided = (strides[2] != 1 and n > 1) or shuffled
+        # Neighbouring rows are then closer in memory than neighbouring elements of one.
+        self.side_by_side = self.strided and inner > 1 and abs(strides[1]) < abs(strides[2])
         self.switches = {
             "STRIDED": self.strided,  # a row cannot be read in vectors
             "RAGGED": problem.limits is not None,
             "MASKED": limits.where_strides is not None,
             "SEGMENTED": segments is not None,
             "SHUFFLED": shuffled,
+            "WINDOWED": problem.windows is not None,
             "BY_MAGNITUDE": order.magnitude_mask != 0,
         }
 
@@ -113,12 +116,17 @@ class RecipeBuilder:
             rate = struct.pack("d", 1 / (problem.temperature * math.log(2)))
             self.set(rate=struct.unpack("Q", rate)[0])
         self._launches: list[Launch] = []
-        self._region_ends: dict[str, int] = {}
         self._next_region = 0
 
     @property
     def params(self) -> Params:
         return KernelParams._make(self._fields.values())
+
+    @property
+    def has_large_input(self) -> bool:
+        """Whether a sample saves more time than its launches take."""
+        tuning = self.tuning
+        return self.n > tuning.unsampled_n and self.rows * self.n > tuning.unsampled_elements
 
     def set(self, **fields: int) -> None:
         """Sets fields of the params for all later launches."""
@@ -131,17 +139,16 @@ class RecipeBuilder:
         for region, size in sizes.items():
             self.set(**{region: self._next_region})
             self._next_region += round_up(size, 256)
-            self._region_ends[region] = self._next_region
 
     def has_room_for(self, bytes_per_row: int) -> bool:
-        """Whether the workspace stays within a twentieth of a large input, and four results."""
+        """Whether the workspace stays within a twentieth of a large input, and 7 k entries."""
         input_bytes = max(self.rows * self.n * self.key_bytes, LARGE_INPUT_BYTES)
-        allowed = input_bytes // 20 + 4 * self.rows * self.k * (self.key_bytes + 8)
+        allowed = input_bytes // 20 + 7 * self.rows * self.k * max(self.entry_bytes, 8)
         return self._next_region + self.rows * bytes_per_row + 1024 <= allowed  # with alignment
 
-    def release_after(self, region: str) -> None:
-        """Lets new regions take the place of those that were reserved after this one."""
-        self._next_region = self._region_ends[region]
+    def columns_across(self, most: int) -> int:
+        """How many neighbouring rows a block should read together, up to `most`."""
+        return min(power_above(self._fields["inner"]), most) if self.side_by_side else 1
 
     def blocks_for(self, resident_threads: int, threads: int) -> int:
         """The blocks that make `resident_threads` on a multiprocessor, within any card's limit."""
@@ -172,8 +179,18 @@ class RecipeBuilder:
             Launch(kernel, blocks, threads, shared_bytes, cooperative, starts_early, self.params)
         )
 
+    def launch_columns(
+        self, name: str, across: int, slabs: int, threads: int, shared_bytes: int = 0, **macros: int
+    ) -> None:
+        """Launches a kernel whose blocks take the tiles of `kernels/common/columns.cuh`."""
+        self.set(blocks_per_row=slabs)
+        band = max(self.tuning.band_rows // across, 1) if across > 1 else 1
+        blocks = ceil_div(self.rows, across) * slabs
+        macros |= {"ACROSS": across, "BAND": band}
+        self.launch(name, blocks, threads, shared_bytes, False, False, **macros)
+
     def recipe(self) -> Recipe:
-        return Recipe(tuple(self._launches), max(self._region_ends.values(), default=0))
+        return Recipe(tuple(self._launches), self._next_region)
 
 
 def _order_fields(order: Order) -> dict[str, int]:

@@ -14,7 +14,9 @@ class Bracket(NamedTuple):
     capacity: int  # very likely, no more entries of the row than this lie between the two
 
 
-def bracket(n: int, k: int, groups: int, group_size: int, sigmas: float) -> Bracket:
+def bracket(
+    n: int, k: int, groups: int, group_size: int, sigmas: float, open_above: bool = False
+) -> Bracket:
     """For a sample that keeps the best of `group_size` draws in each of `groups` groups.
 
     Entries are distinct and the draws are spread by a hash, so none of this depends on the data.
@@ -32,7 +34,7 @@ def bracket(n: int, k: int, groups: int, group_size: int, sigmas: float) -> Brac
     # Winners may each have a group to themselves, as in a sorted row, or share groups by chance.
     winning_groups = groups * (1 - math.pow(1 - share, group_size))
     low_rank = math.ceil(margin(groups * group_size * share, +1, share)) + 1
-    high_rank = max(math.floor(margin(winning_groups, -1, share)) - 1, 0)
+    high_rank = 0 if open_above else max(math.floor(margin(winning_groups, -1, share)) - 1, 0)
 
     between = min(low_rank, groups) - high_rank
     expected = n * (share_above(high_rank + between) - share_above(high_rank))

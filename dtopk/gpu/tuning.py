@@ -22,15 +22,33 @@ class Tuning(NamedTuple):
     short_k: int = 32
     short_threads: int = 64
 
+    # Tournament trees take rows up to this n and k, given so many rows a multiprocessor.
+    tree_n: int = 256
+    tree_k: int = 96
+    column_tree_n: int = 1024
+    column_tree_k: int = 130
+    tree_rows: int = 32
+    lanes_n: int = 64  # but from this n on, they leave a k up to this to the lanes
+    lanes_k: int = 12
+    tree_elements: int = 36  # that a thread loads, at most
+    tree_threads: int = 64  # at least
+    tree_batch: int = 24  # winners of a row that are written together, unless twice that is all
+    tree_block_bytes: int = 112 * 1024
+    tree_residents: int = 1024
+    least_tree_rows: int = 8  # in a block
+
     # The sieve takes contiguous rows from this k on, up to so long that a few blocks read one.
     sieve_k: int = 384
     softmax_sieve_k: int = 1025  # where it needs a second read for the exponentials
-    sieve_threads: int = 128  # at least
+    least_sieve_k: int = 64  # in many rows it starts at k = n / sieve_n_per_k, but not below this
+    sieve_n_per_k: int = 150
+    sieve_threads: int = 32  # at least
     sieve_residents: int = 1024
     sieve_loads: int = 4  # in flight in each thread, at most
     sieve_draws: int = 8  # of each thread, at most
     few_rows_threads: int = 512  # at least, where rows are too few to fill the device
     sieve_sigmas: tuple[int, ...] = (5, 4, 3)  # margins: the first that the list has room for
+    prefetched_bytes: int = 20 << 20  # into the second-level cache, by all blocks together
     second_launch_bytes: int = 65536  # a block reads this much while a second launch takes over
 
     # A warp takes a segment up to this long, and a few in turn. A block takes a piece of others.
@@ -46,6 +64,8 @@ class Tuning(NamedTuple):
     worthwhile_team: int = 4
     block_entries: int = 28672
     span_scale: float = 1  # a span is about this times sqrt(n / k) elements long
+    column_span_scale: float = 0.4  # in a column, where reading it again costs more
+    least_column_span: int = 16
 
     # The block finds the maxima itself, given this many rows a multiprocessor or so short a row.
     fused_rows: float = 0.4
@@ -60,6 +80,8 @@ class Tuning(NamedTuple):
 
     maxima_threads: int = 256
     maxima_loads: int = 4
+    maxima_across: int = 128  # columns in a block
+    maxima_elements: int = 64  # of a column in each thread, where the spans are shorter
 
     # The radix select reads short rows and small inputs itself. Others are sampled and filtered.
     unsampled_n: int = 32768
@@ -75,7 +97,46 @@ class Tuning(NamedTuple):
     team_threads: int = 512
     radix_threads: int = 1024  # at most
     few_entries: int = 4096  # one block selects among this many without its team
-    sort_run_bytes: int = 16384
+
+    # A sorted share of a row is listed from this much on, and from this much on sorted in place.
+    listed_share: float = 0.005
+    unlisted_share: float = 0.4
+    # Columns are listed from k = sqrt(n / column_n) on, within these limits.
+    column_n: int = 120
+    column_ks: tuple[int, int] = (16, 128)
+    most_listed_share: float = 0.85  # beyond which the whole row is listed, without a sample
+    row_draws: float = 1.5  # the draws are about this times cbrt(k * n), or in columns this
+    column_draws: float = 10
+    group_cost: float = 8  # in draws
+    groups_per_winner: float = 2.5  # among the draws
+    least_groups: int = 128
+    short_sigmas: float = 3.5  # the margin of the bound in rows up to this long
+    short_list_n: int = 4096
+    list_threads: int = 256
+    list_residents: int = 1024
+    list_across: int = 64  # columns in a block
+    band_rows: int = 2048  # columns that blocks go through together
+
+    # One block sorts a whole row up to this long, or if it is to keep this share of it.
+    whole_n: int = 1024
+    whole_share: float = 0.25
+    sort_threads: int = 1024  # at most
+    sort_held: int = 10  # entries of eight bytes in each thread, at most
+    sort_residents: int = 1024
+    equalised_share: float = 0.5  # of a row, from which on its keys are taken to be uneven
+
+    # A sample sort takes over from there. A list longer than this times k is cut to k first.
+    most_surplus: int = 4
+    bucket_threads: int = 256  # or twice that, where there are more buckets than this
+    few_buckets: int = 128
+    bucket_held: int = 10
+    bucket_filling: float = 0.75  # the mean size of a bucket, as a share of what its block holds
+    draws_per_bucket: int = 64
+    sort_sigmas: float = 6.6  # the margin of a bucket's room, which one in 10^10 exceeds
+    most_fanout: int = 512
+    partition_threads: tuple[int, int] = (256, 512)
+    partition_held: int = 12
+    partition_residents: int = 1024
 
     # An aggregated approximation thins out the sieve's list in rows of up to so many laps.
     thinned_laps: int = 32

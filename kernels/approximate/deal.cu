@@ -76,7 +76,7 @@ struct Dealer {
 };
 
 KERNEL(deal, BLOCKS) {
-  clear_tallies(params);
+  clear_counters(params);
   const u32 slabs = ceil_div<Position>(params.windows, kOwned * kSpread), parts = params.parts;
   const u32 warp = blockIdx.x * kWarps + warp_id();
   const Position slab = warp % slabs, part = warp / slabs % parts;

@@ -82,12 +82,26 @@ struct KernelParams {
 
   // The sample, and the ranks in it that bracket the k-th entry; 0 leaves an end open.
   u64 groups, group_size, low_rank, high_rank;
+  u64 filtered;       // whether a filter has listed the entries in the bracket
+  u64 passed_on;      // whether that list goes to the sort as it is
   u64 sigmas;         // the margin, where the kernel finds the rank itself
+  u64 prefetched;     // tiles of each warp, while the sieve's bound is sought
   u64 least_listed;   // of the row's best entries, that the sieve must find
   u64 tally_words;    // the counters that a row's blocks share
-  u64 cleared_words;  // all the counters that must start from zero
+  u64 cleared_words;  // the counters from `cleared` on, which must start from zero
 
-  u64 run;  // the length of the sorted runs of winners, or a warp's share of the segments
+  u64 run;  // a warp's share of the segments
+
+  // A sort: see `sorting/lists.cuh`. The room of a list is the distance from one row's to the next.
+  u64 wanted;         // of the source's best entries
+  u64 source_room;    // or 0 if the source is the row itself
+  u64 source_length;  // or 0 if the row's tally has counted it
+  u64 stratum_share;  // of the source, from which one draw comes, in units of 2^-64
+  u64 splitter_room;  // the sorted draws
+  u64 bucket_times_draws;  // the mean size of the finest buckets, times the number of draws
+  u64 finest_buckets, fanout, counter_words;
+  u64 bucket_count, bucket_room, parent_room;  // of the level at hand, and of the one above
+  u64 finest_per_bucket, finer_buckets;        // in one bucket of this level; in all levels below
 
   // Approximate top-k.
   u64 windows, seed;
@@ -101,9 +115,10 @@ struct KernelParams {
 
   Region<Bits> maxima;
   Region<Entry> samples;
-  Region<Position> tallies;
+  Region<Position> tallies, bucket_counters, cleared;
   Region<Range> brackets;
-  Region<Entry> partials, candidates, doubtful, winners, merged;
+  Region<Entry> partials, candidates, doubtful, winners;
+  Region<Entry> source, splitters, parents, buckets, ranked;
   Region<Extent> groups_found;
   Region<Position> members;
   Region<Piece> pieces;

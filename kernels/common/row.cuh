@@ -4,7 +4,7 @@
 #include "common/keys.cuh"
 
 // Left alone, the compiler keeps a base and an offset, and adds them up again for every load.
-__device__ inline const Bits* as_one_address(const Bits* address) {
+template <class T> __device__ T* as_one_address(T* address) {
 #ifdef __CUDA_ARCH__
   asm("" : "+l"(address));
   __builtin_assume(__isGlobal(address));
@@ -22,6 +22,39 @@ __device__ inline Vector load_once(const Vector* from) {
   return *from;
 #endif
 }
+
+// Most values follow from their keys. Magnitudes and NaNs that tie do not, and are read again.
+__device__ inline bool tells_its_value(const KernelParams& params, Key key) {
+  const bool clamped = (key == Key(params.floor)) | (key == Key(params.ceiling));
+  return !BY_MAGNITUDE && (sizeof(Bits) == 1 || !clamped);
+}
+
+// The result, from some place on.
+struct Output {
+  Bits* values;
+  char* indices;
+  u32 index_bytes;
+
+  __device__ Output(const KernelParams& params)
+      : values(params.values),
+        indices(static_cast<char*>(params.indices)),
+        index_bytes(params.index_bytes) {}
+
+  // For a loop of stores. It costs four registers, and spares each store its 64-bit arithmetic.
+  __device__ Output(const KernelParams& params, u64 first) : Output(params) {
+    values = as_one_address(values + first);
+    indices = as_one_address(indices + first * index_bytes);
+  }
+
+  __device__ void store(u64 place, Bits bits, i64 index) const {
+    values[place] = bits;
+    if (index_bytes == 8) {
+      reinterpret_cast<i64*>(indices)[place] = index;
+    } else {
+      reinterpret_cast<int*>(indices)[place] = index;
+    }
+  }
+};
 
 // The mask's bytes for one vector.
 struct alignas(kVector) Flags { unsigned char of[kVector]; };
@@ -125,29 +158,27 @@ struct Row {
     if (is_whole(first, count)) prefetch(aligned() + first, count * sizeof(Vector));
   }
 
-  // Writes the result of rank `rank`. An index past the row's end is padding.
-  __device__ void write(Position rank, Key key, Position index) const {
-    const u64 place = number * params.k + rank;
-    const bool real = index < end - begin;
-    // Most values follow from their keys. Magnitudes and NaNs that tie do not, and are read again.
-    const bool clamped =
-        sizeof(Bits) > 1 && (key == Key(params.floor) || key == Key(params.ceiling));
+  __device__ Output output(Position first_rank = 0) const {
+    return Output(params, number * params.k + first_rank);
+  }
+
+  // Writes one place of the result. An index past the row's end is padding.
+  __device__ void write(const Output& output, u64 place, Key key, Position index) const {
+    const bool real = !(kMayFallShort || WINDOWED) || index < end - begin;
     Bits bits = real ? bits_of(params, key) : Bits(params.padding);
-    if (real & (BY_MAGNITUDE || clamped)) bits = at(index);
-    params.values[place] = bits;
+    if (real & !tells_its_value(params, key)) bits = at(index);
     i64 found = real ? i64(origin + index) : -1;
     if (SEGMENTED && real && params.label_bytes) {
       found = integer_at(params.labels, params.label_bytes, found);
     }
-    if (params.index_bytes == 8) {
-      static_cast<i64*>(params.indices)[place] = found;
-    } else {
-      static_cast<int*>(params.indices)[place] = found;
-    }
+    output.store(place, bits, found);
   }
 
+  __device__ void write(const Output& output, u64 place, Entry entry) const {
+    write(output, place, key_in(params, entry), slot_in(params, entry) - begin);
+  }
   __device__ void write(Position rank, Entry entry) const {
-    write(rank, key_in(params, entry), slot_in(params, entry) - begin);
+    write(Output(params), number * params.k + rank, entry);
   }
 
   // The whole block fills the result with padding from rank `first` on.
@@ -162,7 +193,7 @@ struct Row {
   // Takes a winner whose rank is not known yet: to the sort, or straight to an unsorted result.
   __device__ void keep(Position place, Entry entry) const {
     if (params.sorted) {
-      params[params.winners][number * params.k + place] = entry;
+      params[params.winners][number * params.source_room + place] = entry;
     } else {
       write(place, entry);
     }

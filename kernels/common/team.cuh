@@ -16,10 +16,10 @@ __device__ inline Tally* tally_of(const KernelParams& params, u64 row) {
   return reinterpret_cast<Tally*>(params[params.tallies] + row * params.tally_words);
 }
 
-// The first kernel of a call does this on the side, since the workspace may hold anything.
-__device__ inline void clear_tallies(const KernelParams& params) {
+// An earlier kernel does this on the side, since the workspace may hold anything.
+__device__ inline void clear_counters(const KernelParams& params) {
   const u64 words = params.cleared_words, step = u64(gridDim.x) * THREADS;
-  for (u64 word = thread_in_grid(); word < words; word += step) params[params.tallies][word] = 0;
+  for (u64 word = thread_in_grid(); word < words; word += step) params[params.cleared][word] = 0;
 }
 
 // True in the last of `blocks` blocks to call it, which then sees all that the others wrote before.

@@ -78,13 +78,15 @@ KERNEL(radix_select, BLOCKS) {
   const Row row(params, blockIdx.x / u32(params.blocks_per_row));
   Rest rest{params[params.candidates] + row.number * params.capacity, Position(params.capacity), 0,
             all_entries(params)};
-  if (params.groups) {
+  if (params.filtered) {
     const Tally* tally = tally_of(params, row.number);
     rest = {rest.list, tally->candidates, tally->certain, params[params.brackets][row.number]};
   }
-  if (rest.kept == params.k) return;
+  const bool misled =
+      rest.count > params.capacity || rest.kept > params.k || rest.kept + rest.count < params.k;
+  if (rest.kept == params.k || (params.passed_on && !misled)) return;
 
-  if (rest.count > params.capacity || rest.kept > params.k || rest.kept + rest.count < params.k) {
+  if (misled) {
     // With padding after it, even a short row has a k-th entry.
     const auto whole_row = entries(row.n + (kMayFallShort ? params.k : 0), [&](Position i) {
       return kMayFallShort && i >= row.n ? row.padding(i - row.n) : row.entry_at(i);
@@ -95,5 +97,8 @@ KERNEL(radix_select, BLOCKS) {
   } else if (blockIdx.x % u32(params.blocks_per_row) > 0) {
     return;
   }
-  if (rest.count) finish_alone(row, rest);
+  if (!rest.count) return;
+  finish_alone(row, rest);
+  // The winners have taken the list's place. A block that reads this late has no part to play.
+  if (params.passed_on && threadIdx.x == 0) tally_of(params, row.number)->candidates = params.k;
 }

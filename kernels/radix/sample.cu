@@ -7,7 +7,7 @@
 #include "common/team.cuh"
 
 KERNEL(sample, 1) {
-  clear_tallies(params);
+  clear_counters(params);
   const u32 groups = params.groups, group_size = params.group_size, draws = groups * group_size;
   const u32 blocks_per_row = draws / THREADS;
   const Row row(params, blockIdx.x / blocks_per_row);

@@ -17,7 +17,7 @@ __device__ u32 list_segment(const Row& whole, Piece piece) {
   Entry* const partials = params[params.partials] + u64(piece.partial) * k;
   Entry* const mine = partials + u64(piece.number) * k;
   const Position later = (row.origin - row.begin) - (whole.origin - whole.begin);
-  const u32 found = take_best(row, listed, {u32(k), false}, [&](u32 rank, Entry entry) {
+  const u32 found = take_listed(row, listed, {u32(k), false}, [&](u32 rank, Entry entry) {
     mine[rank] = entry - later;
   });
   for (u32 rank = found + threadIdx.x; rank < k; rank += THREADS) mine[rank] = 0;

@@ -4,7 +4,7 @@
 // sampling.py` has the same arithmetic, by which the host chooses a list that is large enough.
 #pragma once
 #include "common/gather.cuh"
-#include "sieving/distribute.cuh"
+#include "sorting/distribute.cuh"
 
 constexpr u32 kRun = 8;  // neighbouring elements that are drawn together, as they cost one read
 constexpr u32 kSlack = 32;  // the bound may be a rank too low for every so many
@@ -122,7 +122,7 @@ struct Turns {
 
   // Memory would be idle while the bound is sought.
   __device__ void prefetch(const Row& row) const {
-    if (lane_id() == 0) row.prefetch_tile(first, kTile);
+    if (lane_id() < row.params.prefetched) row.prefetch_tile(first + lane_id() * step, kTile);
   }
 };
 
@@ -237,7 +237,17 @@ __device__ inline u32 list_candidates(const Row& row) {
   return gather_best(params, entries_of(row), params.least_listed, list, kCapacity);
 }
 
+// The first `count` of the list must be visible to the thread whose `Held::place` they are in.
+template <class Take>
+__device__ u32 take_listed(const Row& row, u32 count, Wanted wanted, Take take) {
+  Held held;
+  held.load(count);
+  return take_best(row.params, held, wanted, take);
+}
+
 __device__ inline void write_best(const Row& row, u32 count) {
   const Wanted wanted{u32(row.params.k), bool(row.params.sorted)};
-  row.pad(take_best(row, count, wanted, [&](u32 rank, Entry entry) { row.write(rank, entry); }));
+  const Output output = row.output();
+  const auto write = [&](u32 rank, Entry entry) { row.write(output, rank, entry); };
+  row.pad(take_listed(row, count, wanted, write));
 }

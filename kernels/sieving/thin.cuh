@@ -11,7 +11,7 @@ constexpr u32 kChainEnd = 0xffff;
 __device__ inline u32 thin_out(const Row& row, u32 count) {
   __shared__ u32 left;
   Distribution& shared = distribution();
-  u32* const heads = shared.counts[0].of;
+  u32* const heads = &shared.bins[0];
   __syncthreads();
   if (threadIdx.x == 0) left = 0;
 #pragma unroll

@@ -18,23 +18,33 @@ from tests import oracle
 from tests.strategies import GPU_DTYPES, PATTERNS, make
 
 SMALL_DEVICE = Device(4, threads_per_multiprocessor=1024, shared_bytes=65536, capability=75)
-SIEVE = {"sieve_k": 0, "sieve_threads": 64}
+SIEVE = {"sieve_k": 0, "sieve_threads": 64, "whole_n": 0, "whole_share": 2}
 IN_PARTS = SIEVE | {"second_launch_bytes": 0}
-UNSAMPLED = {"sieve_k": 10**9, "block_k": 0, "radix_threads": 128}
+PRUNED = {"whole_n": 0, "whole_share": 2, "least_sieve_k": 10**9}
+NO_BLOCK = PRUNED | {"sieve_k": 10**9, "block_k": 0, "radix_threads": 128}
+SMALL_SORTS = {"sort_threads": 64, "bucket_threads": 64, "few_buckets": 10**9}
+SMALL_SORTS |= {"partition_threads": (64, 64), "most_fanout": 64, "draws_per_bucket": 16}
+SORTED_IN_PLACE = NO_BLOCK | SMALL_SORTS
+LISTED = SORTED_IN_PLACE | {"unsampled_n": 0, "unsampled_elements": 0, "list_threads": 64}
+UNSAMPLED = NO_BLOCK | {"listed_share": 2}
 SAMPLED = UNSAMPLED | {"unsampled_n": 0, "unsampled_elements": 0, "filter_threads": 64}
 TEAM = SAMPLED | {"few_entries": 16}
 DEALT = {"few_entries": 150, "thinned_laps": 0}
-SORT = "radix_select sort_runs"
+TREES = {"tree_rows": 0}
+SORT = "radix_select sort_buckets"
+SAMPLE_SORT = "draw sort_buckets partition"
 
 # name: (rows, n, k, changes to the tuning, the kernels that this must launch)
 CASES = {
-    "one lane": (70, 3, 3, {}, "short_rows"),
-    "short rows": (19, 64, 7, {}, "short_rows"),
-    "short unaligned rows": (5, 999, 32, {}, "short_rows"),
-    "whole row sorted": (3, 100, 100, {}, "prune"),
-    "no spans": (13, 700, 300, {}, "prune"),
-    "fused": (13, 4099, 40, {}, "prune"),
-    "fused, large k": (12, 12001, 300, {}, "prune"),
+    "one lane": (70, 3, 3, {}, "lanes"),
+    "short rows": (19, 64, 7, {}, "lanes"),
+    "short unaligned rows": (5, 999, 32, {}, "lanes"),
+    "trees": (70, 35, 35, TREES | {"tree_batch": 16}, "trees"),
+    "shared trees": (35, 140, 20, TREES, "trees"),
+    "whole row sorted": (3, 100, 100, {}, "sort_buckets"),
+    "no spans": (13, 700, 300, PRUNED, "prune"),
+    "fused": (13, 4099, 40, PRUNED, "prune"),
+    "fused, large k": (12, 12001, 300, PRUNED, "prune"),
     "split": (2, 9001, 9, {"fused_row_bytes": 0, "fused_rows": 1}, "row_maxima prune"),
     "split, long spans": (1, 150001, 1, {}, "row_maxima prune"),
     "sieve, whole row held": (5, 500, 400, SIEVE, "sieve"),
@@ -44,15 +54,13 @@ CASES = {
     "unsampled team": (1, 6001, 700, UNSAMPLED, f"clear {SORT}"),
     "sampled": (2, 6001, 30, SAMPLED, f"sample filter {SORT}"),
     "large groups": (1, 300_001, 5, SAMPLED, f"sample filter {SORT}"),
-    "bracketed": (2, 6001, 900, TEAM, f"sample filter {SORT}"),
-    "everything": (
-        1,
-        6001,
-        6001,
-        TEAM | {"sort_run_bytes": 8192},
-        f"sample filter {SORT} merge_runs",
-    ),
-    "merged runs": (2, 700, 333, UNSAMPLED | {"sort_run_bytes": 256}, f"clear {SORT} merge_runs"),
+    "bracketed": (2, 2001, 400, TEAM, f"sample filter {SORT}"),
+    "cut to k": (1, 40_001, 3, SAMPLED | SMALL_SORTS, f"sample filter {SORT}"),
+    "everything": (1, 6001, 6001, TEAM | SMALL_SORTS, f"sample filter radix_select {SAMPLE_SORT}"),
+    "listed": (3, 2001, 60, LISTED | {"sort_threads": 256}, "draw sort_buckets list_runs"),
+    "listed buckets": (2, 6001, 900, LISTED, "draw sort_buckets list_runs radix_select partition"),
+    "sample sort": (2, 3001, 2000, SORTED_IN_PLACE, SAMPLE_SORT),
+    "levels": (1, 6001, 6001, SORTED_IN_PLACE | {"most_fanout": 4}, SAMPLE_SORT),
 }
 
 
@@ -98,8 +106,17 @@ def check_strategy(run, case, width, by_magnitude=False):
             oracle.assert_same(oracle.by_index(result), oracle.by_index(expected))
 
 
-@widths
-@pytest.mark.parametrize("case", CASES)
+# These launch the same kernels as other cases do, so one width of theirs is enough for a quick run.
+ALIKE = "cut to k", "everything", "large groups", "levels", "listed", "unsampled", "shared trees"
+
+
+@pytest.mark.parametrize(
+    ("case", "width"),
+    [
+        pytest.param(case, width, marks=pytest.mark.slow if case in ALIKE and width != 4 else ())
+        for case, width in product(CASES, [1, 2, 4, 8])
+    ],
+)
 def test_strategy(run, case, width):
     check_strategy(run, case, width)
 
@@ -119,20 +136,24 @@ def test_strategy_by_magnitude(run, case, width):
 @pytest.mark.parametrize(
     ("rows", "n", "k", "changes", "kernels"),
     [
-        (35, 50, 5, {}, "short_rows"),
+        (35, 50, 5, {}, "lanes"),
+        (35, 300, 70, TREES, "trees"),
         (35, 1100, 4, {}, "column_maxima prune"),
         (3, 5000, 4, {}, "column_maxima prune"),
-        (3, 3000, 400, SAMPLED, f"sample filter {SORT}"),
+        (70, 700, 40, LISTED | {"band_rows": 64, "list_across": 16}, "draw sort_buckets list_runs"),
+        (3, 900, 850, LISTED, f"clear list_runs radix_select {SAMPLE_SORT}"),
     ],
 )
 def test_strided_rows(run, rows, n, k, changes, kernels, width):
     for x, order in variety(width, (rows, n)):
         *result, recipe, _ = solve(run, x, k, order, changes, transposed=True)
         assert kernels_of(recipe) == kernels
-        oracle.assert_same(result, oracle.topk(x, k, **order))
+        oracle.assert_same(result, expected := oracle.topk(x, k, **order))
+    result = solve(run, x, k, order, changes, transposed=True, sorted=False)[:2]
+    oracle.assert_same(oracle.by_index(result), oracle.by_index(expected))
 
 
-@pytest.mark.parametrize("case", ["fused", "sieve in parts", "bracketed", "merged runs"])
+@pytest.mark.parametrize("case", ["fused", "sieve in parts", "bracketed", "listed buckets"])
 def test_positions_of_64_bits(run, case):
     rows, n, k, changes, kernels = CASES[case]
     for x, order in islice(variety(4, (rows, n)), 4):
@@ -155,12 +176,15 @@ def test_the_sieve_survives_data_that_misleads_it(run, case):
         oracle.assert_same(result, oracle.topk(x, k))
 
 
+def tallies(recipe, workspace):
+    """The radix select's params, and the winners and candidates that were listed for each row."""
+    params = next(s.params for s in recipe.launches if s.kernel.function == "radix_select")
+    words = workspace[params.tallies :].view(np.uint32)[: params.rows * params.tally_words]
+    return params, *words.reshape(params.rows, -1).T[:2]
+
+
 def bracket_held(recipe, workspace):
-    params = next(
-        launch.params for launch in recipe.launches if launch.kernel.function == "radix_select"
-    )
-    tallies = workspace[params.tallies :].view(np.uint32)[: params.rows * params.tally_words]
-    certain, candidates = tallies.reshape(params.rows, -1).T[:2]
+    params, certain, candidates = tallies(recipe, workspace)
     return (
         (candidates <= params.capacity) & (certain <= params.k) & (certain + candidates >= params.k)
     )
@@ -169,18 +193,45 @@ def bracket_held(recipe, workspace):
 @pytest.mark.parametrize("k", [10, 900, 5900])
 def test_the_bracket_holds_on_any_data(run, k):
     periodic = np.tile(np.arange(375, dtype=np.float32), (2, 16))
-    for x, order in [*variety(4, (2, 6000)), (periodic, {})]:
-        assert bracket_held(*solve(run, x, k, order, SAMPLED)[2:]).all()
+    for turn, (x, order) in enumerate([*variety(4, (2, 6000)), (periodic, {})]):
+        assert bracket_held(*solve(run, x, k, order, SAMPLED, sorted=bool(turn % 2))[2:]).all()
 
 
-@pytest.mark.parametrize("changes", [SAMPLED, TEAM], ids=["alone", "team"])
-def test_a_misleading_sample_falls_back_to_the_whole_row(run, changes):
-    misses = 0
+@pytest.mark.parametrize("is_sorted", [False, True])
+@pytest.mark.parametrize("changes", [SAMPLED, TEAM, LISTED], ids=["alone", "team", "listed"])
+def test_a_misleading_sample_falls_back_to_the_whole_row(run, changes, is_sorted):
+    changes, misses = changes | {"sigmas": 0}, 0
     for x, order in variety(4, (2, 6001)):
-        *result, recipe, workspace = solve(run, x, 900, order, changes | {"sigmas": 0})
-        misses += (~bracket_held(recipe, workspace)).sum()
-        oracle.assert_same(result, oracle.topk(x, 900, **order))
+        *result, recipe, workspace = solve(run, x, 900, order, changes, sorted=is_sorted)
+        # Ahead of a sort, the fallback leaves a list of exactly k.
+        misses += (
+            tallies(recipe, workspace)[2] == 900 if is_sorted else ~bracket_held(recipe, workspace)
+        ).sum()
+        expected = oracle.topk(x, 900, **order)
+        oracle.assert_same(*(r if is_sorted else oracle.by_index(r) for r in (result, expected)))
     assert misses > 3
+
+
+@pytest.mark.parametrize(
+    ("case", "changes"),
+    [
+        ("listed", {"sigmas": -1}),
+        ("sample sort", {"bucket_filling": 1.5}),  # more than a block holds
+        ("sample sort", {"sort_sigmas": -1}),  # more than a bucket holds, and too few buckets
+        ("levels", {"sort_sigmas": 0}),  # more than a bucket of buckets holds
+    ],
+)
+def test_a_sort_survives_samples_that_mislead_it(run, case, changes):
+    rows, n, k, usual, _ = CASES[case]
+    for x, order in islice(variety(4, (rows, n)), 5):
+        oracle.assert_same(solve(run, x, k, order, usual | changes)[:2], oracle.topk(x, k, **order))
+
+
+def test_a_sample_too_long_for_a_block_is_sorted_by_a_sample_of_its_own(run):
+    x = make("ties", (1, 30_000), np.dtype("f4"))
+    *result, recipe, _ = solve(run, x, 29_000, {}, SORTED_IN_PLACE)
+    assert [launch.kernel.function for launch in recipe.launches].count("draw") == 2
+    oracle.assert_same(result, oracle.topk(x, 29_000))
 
 
 @widths

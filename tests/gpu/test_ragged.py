@@ -176,7 +176,7 @@ def check_segments(run, k, width, kernels, shuffled, by_magnitude=False):
         (10, 4, WARPS),
         pytest.param(32, 8, WARPS, marks=pytest.mark.slow),
         (70, 4, BLOCKS),
-        (2500, 2, "radix_select sort_runs"),
+        (2500, 2, "radix_select sort_buckets"),
     ],
 )
 def test_segments(run, k, width, kernels, shuffled):

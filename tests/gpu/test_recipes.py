@@ -14,7 +14,17 @@ from dtopk.gpu import neighbors, nvrtc, recipe, sampling, strategy
 from dtopk.gpu.neighbors.params import FIELDS as SEARCH_FIELDS
 from dtopk.gpu.params import FIELDS, POINTERS
 from dtopk.gpu.recipe import Limits, Problem, Segments
-from dtopk.gpu.strategy import approximate, pruning, radix, segments, sieving, softmax
+from dtopk.gpu.strategy import (
+    approximate,
+    listing,
+    radix,
+    segments,
+    sieving,
+    sizes,
+    softmax,
+    sorting,
+    tournaments,
+)
 from dtopk.gpu.tuning import Device
 
 CARDS = {
@@ -26,7 +36,7 @@ CARDS = {
     "sm_100": Device(148, 2048, 227 * 1024, 100),
     "sm_120": Device(170, 1536, 99 * 1024, 120),
 }
-STRATEGIES = "approximate", "pruning", "radix", "segments", "sieving", "softmax"
+FOLDERS = "approximate listing pruning radix segments sieving softmax sorting tournaments"
 # Between them these launch every kernel: (batch, n, k, strided), and the problem's other fields.
 PROBLEMS = [
     ((10**6, 200, 8, False), {}),
@@ -34,6 +44,8 @@ PROBLEMS = [
     ((2, 10**5, 50, False), {}),
     ((5000, 3000, 10, True), {}),
     ((1, 10**5, 10**4, False), {}),
+    ((10**6, 35, 8, False), {}),
+    ((500, 10**5, 500, True), {}),
     ((1, 10**4, 400, False), {}),
     ((1, 10**5, 400, False), {}),
     ((1, 2**33, 10**7, False), {}),
@@ -54,7 +66,7 @@ def recipe_for(card, dtype, batch, n, k, strided, **fields):
 
 
 def launches_of(card, dtype):
-    recipes = [recipe_for(card, dtype, *sizes, **fields) for sizes, fields in PROBLEMS]
+    recipes = [recipe_for(card, dtype, *shape, **fields) for shape, fields in PROBLEMS]
     return {launch.kernel: launch for each in recipes for launch in each.launches}
 
 
@@ -94,7 +106,7 @@ def static_shared_bytes(cubin, name):
 )
 def test_every_kernel_compiles_and_fits_shared_memory(card, dtype):
     launches = launches_of(card, dtype)
-    sources = [path for name in STRATEGIES for path in nvrtc.DIRECTORY.glob(f"{name}/*.cu")]
+    sources = [path for name in FOLDERS.split() for path in nvrtc.DIRECTORY.glob(f"{name}/*.cu")]
     assert {kernel.function for kernel in launches} == {path.stem for path in sources}
     for kernel, launch in launches.items():
         cubin = compiled(nvrtc.source_of(kernel), card)
@@ -136,7 +148,7 @@ def test_the_kernels_of_a_search_compile_and_fit_shared_memory(monkeypatch, card
     assert unused == ({"scan_raw", "scan_tiles"} if card == "sm_75" else set())
 
 
-def sizes(bits):
+def lengths(bits):
     return st.floats(0, bits).map(lambda exponent: int(2**exponent))
 
 
@@ -144,18 +156,19 @@ def further_fields(n, k):
     windows = [Windows(count, 0) for count in (max(k, 128), 20 * k) if count < n]
     return st.one_of(
         st.just({}),
+        st.just({"sorted": False}),
         st.just({"temperature": 1.0}),
         st.fixed_dictionaries({"windows": st.sampled_from([None, *windows])}),
         st.fixed_dictionaries({"limits": st.builds(Limits, st.just(8), st.just(4))}),
-        st.fixed_dictionaries({"segments": st.builds(Segments, sizes(20), st.just(8))}),
+        st.fixed_dictionaries({"segments": st.builds(Segments, lengths(20), st.just(8))}),
     )
 
 
 @pytest.mark.parametrize("card", CARDS)
 @given(st.data(), st.sampled_from(["u1", "f2", "f4", "f8"]), st.booleans())
 def test_any_problem_gets_launches_that_its_card_can_run(card, data, dtype, strided):
-    n = data.draw(sizes(34))
-    batch, k = data.draw(sizes(35 - n.bit_length())), min(data.draw(sizes(n.bit_length())), n)
+    n = data.draw(lengths(34))
+    batch, k = data.draw(lengths(35 - n.bit_length())), min(data.draw(lengths(n.bit_length())), n)
     fields = data.draw(further_fields(n, k))
     rows = batch * (fields["segments"].per_row if "segments" in fields else 1)
     assume(rows * k < 2**34 and rows < 2**31)  # a larger result fits on no card
@@ -167,12 +180,12 @@ def test_any_problem_gets_launches_that_its_card_can_run(card, data, dtype, stri
         assert launch.shared_bytes <= CARDS[card].shared_bytes
 
     if batch * n * np.dtype(dtype).itemsize >= 2**29 and not fields:
-        assert chosen.workspace_bytes <= workspace_budget(dtype, batch, n, k)
+        assert_within_budget(chosen, dtype, batch, n, k)
 
 
-def workspace_budget(dtype, batch, n, k):
-    size = np.dtype(dtype).itemsize
-    return 0.05 * batch * n * size + 4 * batch * k * (size + 8)
+def assert_within_budget(chosen, dtype, batch, n, k):
+    entry = max(dict(chosen.launches[-1].kernel.macros)["ENTRY_BYTES"], 8)
+    assert chosen.workspace_bytes <= batch * (0.05 * n * np.dtype(dtype).itemsize + 8 * k * entry)
 
 
 @pytest.mark.parametrize("card", CARDS)
@@ -180,7 +193,7 @@ def workspace_budget(dtype, batch, n, k):
 @pytest.mark.parametrize(
     "problem",
     [
-        ("f8", 1024, 65536, 2896),  # a sort in several runs
+        ("f8", 1024, 65536, 2896),  # a sample sort of few buckets
         ("f4", 1, 2**33, 638450708),
         ("f2", 2430, 333667, 2163),  # a small sample
         ("f8", 3377, 61037, 716),
@@ -188,7 +201,7 @@ def workspace_budget(dtype, batch, n, k):
     ],
 )
 def test_the_workspace_stays_within_its_budget_where_that_is_tight(card, strided, problem):
-    assert recipe_for(card, *problem, strided).workspace_bytes <= workspace_budget(*problem)
+    assert_within_budget(recipe_for(card, *problem, strided), *problem)
 
 
 @pytest.mark.parametrize(
@@ -204,21 +217,24 @@ def test_the_host_reads_the_params_as_the_compiler_does(monkeypatch, struct, ker
 @pytest.mark.parametrize(
     ("kernel", "copies"),
     [
-        ("short_rows", {"kWarp": recipe.WARP, "kQuad": pruning.QUAD}),
+        ("lanes", {"kWarp": recipe.WARP, "kQuad": tournaments.QUAD}),
+        ("draw", {"kOwned": sorting.OWNED_GROUPS}),
+        ("list_runs", {"kRun": listing.RUN, "sizeof(Hits)": listing.HITS_BYTES}),
         ("normalise", {"sizeof(Exponentials)": softmax.PART_BYTES}),
         ("deal", {"kOwned": approximate.OWNED_WINDOWS}),
         ("filter", {"kOutbox * sizeof(Entry)": radix.OUTBOX_BYTES}),
         (
             "radix_select",
             {
-                "kBinsPerThread": radix.BINS_PER_THREAD,
+                "kBinsPerThread": sizes.BINS_PER_THREAD,
                 "sizeof(Tally) / sizeof(Position)": radix.TALLY_WORDS,
             },
         ),
         (
             "long_segments",
             {
-                "kCrowd": sieving.CROWD,
+                "kCrowd": sizes.CROWD,
+                "kRivals": sizes.RIVALS,
                 "kFew": sieving.FEW_DRAWS,
                 "kRun": sampling.RUN,
                 "kSlack": sampling.SLACK,

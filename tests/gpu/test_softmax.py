@@ -24,11 +24,11 @@ def slow(*case):
     ("shape", "k", "dtype", "layout", "changes", "kernels"),
     [
         ((5, 9001), 40, BRAIN, "C", {}, "prune"),
-        ((19, 77), 7, HALF, "C", {}, "short_rows sum_exponentials"),
+        ((19, 77), 7, HALF, "C", {}, "lanes sum_exponentials"),
         slow((5, 9001), 40, SINGLE, "C", {}, "prune"),
         slow((2, 9001), 9, DOUBLE, "C", SPLIT, "row_maxima prune"),
         slow((1, 150001), 1, SINGLE, "C", {}, "row_maxima prune"),
-        slow((70, 3), 3, SINGLE, "C", {}, "short_rows sum_exponentials"),
+        slow((70, 3), 3, SINGLE, "C", {}, "lanes sum_exponentials"),
         slow((35, 1100), 4, SINGLE, "F", {}, "column_maxima prune sum_exponentials"),
         slow((5, 3001), 400, BRAIN, "C", SIEVE, "sieve sum_exponentials"),
     ],

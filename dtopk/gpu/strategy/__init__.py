@@ -1,7 +1,19 @@
 """Chooses the kernels and their launch shapes, from the problem and the device alone."""
 
-from dtopk.gpu.recipe import Problem, Recipe, RecipeBuilder
-from dtopk.gpu.strategy import approximate, pruning, radix, segments, sieving, softmax
+import math
+
+from dtopk.gpu.recipe import Problem, Recipe, RecipeBuilder, clamp
+from dtopk.gpu.strategy import (
+    approximate,
+    listing,
+    pruning,
+    radix,
+    segments,
+    sieving,
+    softmax,
+    sorting,
+    tournaments,
+)
 from dtopk.gpu.tuning import TUNING, Device, Tuning
 
 
@@ -11,23 +23,60 @@ def choose(problem: Problem, device: Device, tuning: Tuning = TUNING) -> Recipe:
         approximate.select(builder, problem.windows, problem.start, problem.k is not None)
     elif problem.segments:
         segments.select(builder, problem.segments)
-    else:
-        _exact(builder)
+    elif not any(attempt(builder) for attempt in _EXACT):
+        radix.select(builder)
     if problem.temperature:
         softmax.normalise(builder)
     return builder.recipe()
 
 
-def _exact(builder: RecipeBuilder) -> None:
+def _try_columns(builder: RecipeBuilder) -> bool:
+    # Pruning reads k spans again, and in a column each of their elements costs a whole sector.
+    least = clamp(math.isqrt(builder.n // builder.tuning.column_n), *builder.tuning.column_ks)
+    return builder.side_by_side and builder.k >= least and listing.try_list(builder)
+
+
+def _try_whole_rows_in_a_block(builder: RecipeBuilder) -> bool:
+    tuning, n = builder.tuning, builder.n
+    if builder.strided or builder.may_fall_short or n > sorting.block_capacity(builder):
+        return False
+    # Unsorted, the sieve has less to do for each winner, and so stays ahead for longer.
+    share = tuning.whole_share * (1 if builder.params.sorted else 2)
+    if is_worthwhile := n <= tuning.whole_n or builder.k >= n * share:
+        sorting.write_best(builder, sorting.Source.row(builder))
+    return is_worthwhile
+
+
+def _try_sieve(builder: RecipeBuilder) -> bool:
     tuning, k = builder.tuning, builder.k
-    if builder.n <= tuning.short_n and k <= tuning.short_k:
-        pruning.tournament(builder)
-    elif not _try_in_a_block(builder):
-        radix.select(builder)
+    least = tuning.sieve_k
+    if builder.mantissa_bits:  # pruning sums the exponentials in its own read, and stays ahead
+        least = tuning.softmax_sieve_k
+    elif builder.rows > builder.device.multiprocessors:
+        least = min(least, max(builder.n // tuning.sieve_n_per_k, tuning.least_sieve_k))
+    return k >= least and sieving.try_sieve(builder, k)
 
 
-def _try_in_a_block(builder: RecipeBuilder) -> bool:
-    # Pruning sums a softmax's exponentials in its own read, and so stays ahead for longer.
-    least = builder.tuning.softmax_sieve_k if builder.mantissa_bits else builder.tuning.sieve_k
-    sieved = builder.k >= least and sieving.try_sieve(builder, builder.k)
-    return sieved or pruning.try_block_per_row(builder)
+def _try_large_share(builder: RecipeBuilder) -> bool:
+    """Sorts the rows as they are, or lists their best first."""
+    tuning, share = builder.tuning, builder.k / builder.n
+    if builder.side_by_side:
+        return listing.try_list(builder)
+    if builder.may_fall_short or not builder.params.sorted or share < tuning.listed_share:
+        return False
+    if share < tuning.unlisted_share:
+        return builder.has_large_input and listing.try_list(builder)
+    sorting.write_best(builder, sorting.Source.row(builder))
+    return True
+
+
+# Each adds its launches if it suits the problem. The radix select takes whatever they leave.
+_EXACT = (
+    tournaments.try_trees,
+    tournaments.try_lanes,
+    _try_columns,
+    _try_whole_rows_in_a_block,
+    _try_sieve,
+    pruning.try_block_per_row,
+    _try_large_share,
+)

@@ -13,20 +13,9 @@ from dtopk.gpu.recipe import (
     round_up,
 )
 from dtopk.gpu.strategy import softmax
-from dtopk.gpu.strategy.radix import radix_shared_bytes
+from dtopk.gpu.strategy.sizes import radix_shared_bytes
 
 SECTOR_BYTES = 32
-QUAD = 4  # as in `kernels/pruning/short_rows.cu`
-
-
-def tournament(builder: RecipeBuilder) -> None:
-    quads = ceil_div(builder.n, QUAD)
-    lanes = power_above(math.isqrt(quads - 1) + 1)
-    spans = power_above(ceil_div(quads, lanes))
-    threads = builder.tuning.short_threads
-    blocks = ceil_div(builder.rows * lanes, threads)
-    shared_bytes = threads * spans * QUAD * max(builder.key_bytes, 4)
-    builder.launch("pruning/short_rows", blocks, threads, shared_bytes, LANES=lanes, SPANS=spans)
 
 
 def try_block_per_row(builder: RecipeBuilder) -> bool:
@@ -82,15 +71,22 @@ def try_block_per_row(builder: RecipeBuilder) -> bool:
 def _span_vectors(builder: RecipeBuilder, fused: bool) -> int:
     """The length of a span, in vectors, or 0 if no length would leave out much of the row."""
     tuning, n, k = builder.tuning, builder.n, builder.k
-    length = power_below(math.sqrt(2 * n / k) * tuning.span_scale)
+    scale = tuning.column_span_scale if builder.strided else tuning.span_scale
+    length = power_below(math.sqrt(2 * n / k) * scale)
+    if builder.strided:
+        length = max(length, tuning.least_column_span)
     if fused:
         least = ceil_div(n * builder.key_bytes, tuning.fused_maxima_bytes)
         length = max(length, power_above(least))
-    elif not builder.has_room_for(n // length * builder.key_bytes + 2 * SECTOR_BYTES):
+    while not (fused or length > n or _has_room_for_maxima(builder, length)):
         length *= 2
     length = min(max(length, builder.vector), power_below(n / (3 * k)))
     # A contiguous span must fit in the loads that one warp has in flight.
     return min(length // builder.vector, n if builder.strided else 8 * WARP)
+
+
+def _has_room_for_maxima(builder: RecipeBuilder, length: int) -> bool:
+    return builder.has_room_for(builder.n // length * builder.key_bytes + 2 * SECTOR_BYTES)
 
 
 def _span_maxima(builder: RecipeBuilder, span: int) -> None:
@@ -98,9 +94,12 @@ def _span_maxima(builder: RecipeBuilder, span: int) -> None:
     builder.set(spans=round_up(spans, SECTOR_BYTES // builder.key_bytes))
     builder.reserve(maxima=builder.params.spans * builder.key_bytes)
     if builder.strided:
-        across = min(power_above(builder.rows), WARP)
-        blocks = ceil_div(builder.rows, across) * ceil_div(spans * across, threads)
-        builder.launch("pruning/column_maxima", blocks, threads, SPAN=span, ACROSS=across)
+        across = builder.columns_across(min(builder.tuning.maxima_across, threads))
+        owned = clamp(builder.tuning.maxima_elements // (span * builder.vector), 1, 8)
+        slabs = ceil_div(spans * across, threads * owned)
+        builder.launch_columns(
+            "pruning/column_maxima", across, slabs, threads, SPAN=span, OWNED=owned
+        )
     else:
         loads = max(builder.tuning.maxima_loads, span // WARP)
         per_row = ceil_div(spans * span, threads * loads)

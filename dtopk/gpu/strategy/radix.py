@@ -1,4 +1,4 @@
-"""Any k in any row: a sampled filter where that pays, the radix select, and a merge sort."""
+"""Any k in any row: a sampled filter where that pays, the radix select, and a sort."""
 
 import math
 
@@ -13,21 +13,20 @@ from dtopk.gpu.recipe import (
     power_above,
     power_below,
 )
+from dtopk.gpu.strategy import sorting
+from dtopk.gpu.strategy.sizes import BINS_PER_THREAD, radix_shared_bytes
 
 SAMPLE_THREADS = 256
 # These repeat constants of the kernels, and size the memory that goes with them.
-BINS_PER_THREAD = 4
 OUTBOX_BYTES = 1024
 TALLY_WORDS = 6
 MOST_HITS = 64  # the bits of the widest `Hits` in `kernels/radix/filter.cu`
 
 
 def select(builder: RecipeBuilder, may_sample: bool = True) -> None:
-    tuning, n = builder.tuning, builder.n
     if builder.may_fall_short:
         builder.set(sorted=True)  # or padding would stand among the winners
-    is_large = n > tuning.unsampled_n and builder.rows * n > tuning.unsampled_elements
-    if may_sample and is_large and builder.k <= n:
+    if may_sample and builder.has_large_input and builder.k <= builder.n:
         _sample(builder)
         _filter(builder)
     else:
@@ -52,11 +51,16 @@ def _sample(builder: RecipeBuilder) -> None:
         # The filter sorts the groups, so they are as few as leaves most winners one to themselves.
         groups = clamp(power_above(8 * draws * k // n), 128, min(draws, tuning.sample_groups))
         groups = max(groups, draws // SAMPLE_THREADS)
-        bracket = sampling.bracket(n, k, groups, draws // groups, tuning.sigmas)
-        entries = groups + bracket.capacity + k + _few_entries(builder) + 2 * TALLY_WORDS
+        sample = n, k, groups, draws // groups, tuning.sigmas
+        bracket = sampling.bracket(*sample, open_above=True)
+        entries = sorting.workspace_entries(builder, bracket.capacity)
+        if not (passed_on := sorting.takes_list(builder, bracket.capacity)):
+            bracket = sampling.bracket(*sample)
+        entries += groups + bracket.capacity + few_entries(builder) + 2 * TALLY_WORDS
         if builder.has_room_for(entries * entry) or 2 * draws > min(most, n // 16):
             break
         draws *= 2
+    builder.set(filtered=True, passed_on=passed_on)
     builder.set(groups=groups, group_size=draws // groups, **bracket._asdict())
     reserve_for_radix_select(builder)
     builder.reserve(samples=groups * entry, brackets=2 * entry, candidates=bracket.capacity * entry)
@@ -107,51 +111,42 @@ def reserve_for_radix_select(builder: RecipeBuilder) -> None:
     bins = BINS_PER_THREAD * threads
     passes = ceil_div(8 * builder.key_bytes + builder.slot_bits, bins.bit_length() - 1)
     words = TALLY_WORDS + (passes * bins if team > 1 else 0)
-    builder.set(tally_words=words, cleared_words=builder.rows * words)
-    builder.reserve(
-        tallies=words * builder.position_bytes,
-        doubtful=_few_entries(builder) * builder.entry_bytes,
-    )
-    if builder.params.sorted:
-        builder.reserve(winners=builder.k * builder.entry_bytes)
+    reserve_tallies(builder, words)
+    builder.reserve(doubtful=few_entries(builder) * builder.entry_bytes)
+
+
+def reserve_tallies(builder: RecipeBuilder, words: int) -> None:
+    builder.reserve(tallies=words * builder.position_bytes)
+    builder.set(tally_words=words, cleared=builder.params.tallies)
+    builder.set(cleared_words=builder.rows * words)
+
+
+def candidates_of(builder: RecipeBuilder) -> sorting.Source:
+    """The list that a filter makes."""
+    params = builder.params
+    return sorting.Source(params.candidates, params.capacity, builder.k, params.capacity)
 
 
 def radix_select(builder: RecipeBuilder) -> None:
+    """Where a list is `passed_on` to the sort, it has work only in a row whose sample misled."""
+    if is_sorted := builder.params.sorted:
+        winners = candidates_of(builder)
+        if not builder.params.passed_on:
+            builder.reserve(winners=builder.k * builder.entry_bytes)
+            winners = sorting.Source.full(builder.params.winners, builder.k)
+        builder.set(winners=winners.offset, source_room=winners.room)
     team, threads = _radix_shape(builder)
     builder.set(blocks_per_row=team)
     builder.launch(
         *("radix/radix_select", builder.rows * team, threads, _outbox_bytes(threads), team > 1),
-        FEW=_few_entries(builder),
+        FEW=few_entries(builder),
         BLOCKS=builder.blocks_for(MOST_THREADS, threads),
     )
-    if builder.params.sorted:
-        _sort_winners(builder)
+    if is_sorted:
+        sorting.write_best(builder, winners)
 
 
-def _sort_winners(builder: RecipeBuilder) -> None:
-    k, entry = builder.k, builder.entry_bytes
-    run = min(builder.tuning.sort_run_bytes // entry, power_above(k))
-    per_row = ceil_div(k, run)
-    blocks = builder.rows * per_row
-    threads = clamp(
-        run if blocks <= builder.device.multiprocessors else run // 4, WARP, MOST_THREADS
-    )
-    builder.set(blocks_per_row=per_row, run=run, capacity=run)
-    builder.launch("radix/sort_runs", blocks, threads, 2 * run * entry)
-    if 2 * run < k:
-        builder.release_after("winners")
-        builder.reserve(merged=k * entry)
-    while (params := builder.params).run < k:
-        builder.launch("radix/merge_runs", blocks, threads, run * entry)
-        builder.set(run=2 * params.run, winners=params.merged, merged=params.winners)
-
-
-def radix_shared_bytes(builder: RecipeBuilder, threads: int) -> int:
-    """Static shared memory: the histogram, and less than 2 KiB for the block's reductions."""
-    return BINS_PER_THREAD * threads * builder.position_bytes + 2048
-
-
-def _few_entries(builder: RecipeBuilder) -> int:
+def few_entries(builder: RecipeBuilder) -> int:
     """Room for the entries in doubt, which is less where it would outweigh the result."""
     most = builder.tuning.few_entries
     if builder.rows <= builder.device.multiprocessors:

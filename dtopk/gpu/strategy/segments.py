@@ -31,13 +31,13 @@ def select(builder: RecipeBuilder, segments: Segments) -> None:
         input_rows * (others + builder.n // length) for others in (queued, builder.n // length)
     )
     builder.set(piece_length=length, most_pieces=pieces, most_partials=partials)
-    builder.set(cleared_words=QUEUE_WORDS + partials)
     builder.reserve_once(
         tallies=(QUEUE_WORDS + partials) * builder.position_bytes,
         pieces=pieces * PIECE_BYTES,
         partials=partials * builder.k * builder.entry_bytes,
     )
     if pieces:
+        builder.set(cleared=builder.params.tallies, cleared_words=QUEUE_WORDS + partials)
         radix.clear(builder)
     if by_warps:
         _short_segments(builder)
@@ -71,7 +71,7 @@ def _list_members(builder: RecipeBuilder, groups: int) -> None:
     builder.reserve_once(
         groups_found=words * builder.position_bytes, members=builder.n * builder.position_bytes
     )
-    builder.set(tallies=builder.params.groups_found, cleared_words=words)
+    builder.set(cleared=builder.params.groups_found, cleared_words=words)
     radix.clear(builder)
     for step, count in (COUNT, builder.n), (RESERVE, groups), (PLACE, builder.n):
         builder.launch("segments/list_members", ceil_div(count, 256), 256, STEP=step)

@@ -4,9 +4,8 @@ from typing import NamedTuple
 
 from dtopk.gpu import sampling
 from dtopk.gpu.recipe import MOST_THREADS, WARP, RecipeBuilder, ceil_div, clamp, power_above
-from dtopk.gpu.strategy.radix import radix_shared_bytes
+from dtopk.gpu.strategy.sizes import distribution_bytes, radix_shared_bytes
 
-CROWD = 32  # as in `kernels/sieving/distribute.cuh`
 FEW_DRAWS = 64  # as in `kernels/sieving/sieve.cuh`
 HELD_BYTES = 64  # a thread holds its share of the list in 16 registers
 
@@ -96,6 +95,8 @@ def launch(
     starts_early: bool = False,
     **macros: int,
 ) -> None:
+    tile_bytes = blocks * block.threads * block.loads * builder.tuning.vector_bytes
+    builder.set(prefetched=clamp(builder.tuning.prefetched_bytes // tile_bytes, 1, WARP))
     builder.launch(
         name,
         blocks,
@@ -103,6 +104,8 @@ def launch(
         _shared_bytes(builder, block),
         cooperative=False,
         starts_early=starts_early,
+        # The list holds up to twice k.
+        EQUALISED=2 * builder.k > builder.n * builder.tuning.equalised_share,
         HELD=block.held,
         DRAWS=block.draws,
         LOADS=block.loads,
@@ -119,5 +122,5 @@ def _entry_bytes(builder: RecipeBuilder) -> int:
 def _shared_bytes(builder: RecipeBuilder, block: Block) -> int:
     """The list, and beside it either the tiles of the read or the buckets of the sort."""
     tiles = block.threads * block.loads * builder.tuning.vector_bytes
-    buckets = 8 * block.capacity + 4 * block.capacity // CROWD
-    return block.capacity * _entry_bytes(builder) + max(tiles, buckets)
+    entry = _entry_bytes(builder)
+    return max(block.capacity * entry + tiles, distribution_bytes(block.capacity, entry))

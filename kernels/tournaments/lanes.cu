@@ -4,15 +4,7 @@
 // maximum of span w. A round finds the best span, finds the winner in it, strikes that out and
 // renews the span's maximum. Winners come out sorted, and no data takes longer than any other.
 #include "common/row.cuh"
-
-constexpr int kQuad = 4;
-template <class T> struct alignas(sizeof(T) < 4 ? kQuad * sizeof(T) : 16) QuadOf { T of[kQuad]; };
-using Quad = QuadOf<Bits>;
-using Keys = QuadOf<Key>;
-
-__device__ inline Key best_of(const Keys& keys) {
-  return larger(larger(keys.of[0], keys.of[1]), larger(keys.of[2], keys.of[3]));
-}
+#include "tournaments/quads.cuh"
 
 // The lowest lane of this lane's group for which `condition` holds.
 __device__ inline int first_lane(bool condition) {
@@ -70,7 +62,7 @@ __device__ inline int nth_of_the_worst(const Row& row, int nth) {
   return row.n;
 }
 
-KERNEL(short_rows, 1) {
+KERNEL(lanes, 1) {
   const int lane = threadIdx.x % LANES, k = params.k;
   const u64 number = thread_in_grid() / LANES;
   const Row row(params, smaller(number, params.rows - 1));  // spare lanes still join in shuffles
@@ -105,7 +97,7 @@ KERNEL(short_rows, 1) {
       const Key best = group_max<LANES>(my_span_best);
       const int span = first_lane(my_span_best == best);
       const Keys keys = my_keys[span * THREADS];
-      const int at = keys.of[0] == best ? 0 : keys.of[1] == best ? 1 : keys.of[2] == best ? 2 : 3;
+      const int at = first_with(keys, best);
       const int holder = first_lane(best_of(keys) == best);
       const int index = __shfl_sync(kAllLanes, (span * LANES + lane) * kQuad + at, holder, LANES);
       if (lane == round) my_key = best, my_index = index;
@@ -119,6 +111,6 @@ KERNEL(short_rows, 1) {
     if (rank >= k || number >= params.rows) continue;
     // An element with key 0 looks like one that was struck out, so the rounds cannot place it.
     if (!my_key) my_index = nth_of_the_worst(row, rank - above_zero);
-    row.write(rank, my_key, my_index);
+    row.write(Output(params), row.number * k + rank, my_key, my_index);
   }
 }
