@@ -53,10 +53,14 @@ def weights(logits: Array, peaks: Array, temperature: float) -> Array:
         return xp.exp(powers, out=powers)
 
 
-def logprobs(winners: Array, sums: Array, order: Order, temperature: float) -> Array:
-    """From the bits of each row's sorted winners, and its sum."""
+def logprobs(
+    winners: Array, sums: Array, order: Order, temperature: float, peaks: Array | None = None
+) -> Array:
+    """From the bits of each row's sorted winners, and its sum. The first is the default peak."""
     xp, logits = namespace(winners), widened(winners, order)
     with np.errstate(all="ignore"):
         normalisers = xp.log(xp.maximum(sums, 1))  # rounding must not give a probability over 1
-        found = (logits - logits[..., :1]) / temperature - normalisers[..., None]
+        found = (
+            logits - (logits[..., :1] if peaks is None else peaks)
+        ) / temperature - normalisers[..., None]
         return found.astype(result_dtype(order.dtype), copy=False)

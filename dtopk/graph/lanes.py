@@ -88,7 +88,7 @@ class Lanes:
         """
         for own in self._by_holder():
             size = self.state_bytes * sum(s.length for s in own) // math.prod(reduction.answer)
-            for sources in _in_parts(own, -(-size // self.capacity.chunk_bytes)):
+            for sources in _in_parts(own, -(-size // self.capacity.chunk_bytes) or len(own)):
                 if len(reduction.answer) == 1 and (sources[0].load or sources[0].holder):
                     yield Run(None, partial(self._task, sources))
                 else:

@@ -8,19 +8,20 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 from dtopk.core import checks, config
 from dtopk.core.boxes import Box, counted_from, extent, whole
+from dtopk.core.query import Query
 from dtopk.graph import capacity as limits
 from dtopk.graph.capacity import Capacity
-from dtopk.graph.exchange import Exchange, Run
+from dtopk.graph.exchange import Exchange, Run, entries_wanted
 from dtopk.graph.lanes import Keeper, Lanes
 from dtopk.graph.steps import conclude, cut, finalize, merge
 from dtopk.graph.tasks import ChunkRef, Graph, Node, Step
 from dtopk.local.ladders import Spacing
 from dtopk.reductions.base import Reduction
-from dtopk.reductions.ranking import Ranking
+from dtopk.reductions.ranking import Ranked, Ranking, is_ranked
 
 MOST_RUNS = 256  # beyond one for each thread; each costs an exchange two tasks and a ladder
 
@@ -96,10 +97,10 @@ class _Block:
         self.state_bytes = size = reduction.state_bytes(count)
         self.lanes = tree.lanes_for(self.sources, is_contiguous, size)
         self.fits = size <= self.capacity.state_bytes
-        self.ranking, has_entries = None, reduction.result_bytes(count) > 0
-        if isinstance(reduction, Ranking) and not reduction.query.windows and has_entries:
-            self.ranking = reduction
-        self.cuts_ranks = bool(self.ranking) and extent(wanted[0])[-1] < reduction.answer[-1]
+        self.query = None  # that of a ranking whose candidates stand in a list of ranks
+        if is_ranked(reduction) and reduction.ranking.query.k and reduction.result_bytes(count):
+            self.query = reduction.ranking.query
+        self.cuts_ranks = bool(self.query) and extent(wanted[0])[-1] < reduction.answer[-1]
 
     def roots(self) -> list[Step]:
         ranking = self._exchanged()
@@ -108,7 +109,7 @@ class _Block:
             return self._merged(self._leaves(is_merged=True))
         self.reduction = ranking
         exchange = Exchange(self.tree.graph, ranking, self.rows, self.in_order, self.tree.on_host)
-        if not self.fits:
+        if not (self.fits or ranking.ranking.query.windows):
             runs = [*(Run(node.step) for node in self.given), *self.lanes.short_runs(ranking)]
             return exchange.roots(runs, self.wanted)
         nodes = self._leaves()
@@ -117,7 +118,7 @@ class _Block:
             len(nodes) > MOST_RUNS or sum(map(self._bytes_of, nodes)) > held
         ):
             nodes = self._merged_once(nodes)
-        if len(nodes) == 1 or not (self.cuts_ranks or self._ladders_pay(nodes)):
+        if len(nodes) == 1 or not self._ladders_pay(nodes, ranking.ranking.query):
             return self._merged(nodes)
         return exchange.roots([Run(node.step) for node in nodes], self.wanted)
 
@@ -127,35 +128,37 @@ class _Block:
             nodes = self._mergeable(self._leaves())
             self.reduction = self.add(conclude, self.reduction, *(node.step for node in nodes))
 
-    def _exchanged(self) -> Ranking | None:
-        """The ranking, with sorted states, if an exchange may be better than merges."""
-        if (ranking := self.ranking) is None or math.isnan(sum(extent(self.rows))):
+    def _exchanged(self) -> Ranked | None:
+        """The reduction, with sorted states, if an exchange may be better than merges."""
+        if (query := self.query) is None:
             return None
-        if self.cuts_ranks and ranking.query.length != ranking.answer[-1]:
-            return None  # which entry a search drops is known only from the whole row
-        if len(self.given) == 1 and not ranking.query.sorted:
+        if len(self.given) == 1 and not query.sorted:
             return None  # a chunk that is a whole row has not been sorted
         is_sent = self.tree.is_large and self.capacity.workers > 1
         if self.fits and (len(self.sources or self.given) == 1 or not (is_sent or self.cuts_ranks)):
             return None
-        return ranking.with_k(ranking.query.length)
+        return cast(Ranked, self.reduction.with_k(query.length))
 
-    def _ladders_pay(self, nodes: Sequence[Node]) -> bool:
-        *groups, k = self.reduction.answer
-        lengths = [min(k, -(-node.length // math.prod(groups))) for node in nodes]
-        return Spacing.of(k, len(nodes), 1).entries_sent(lengths) < sum(lengths)
+    def _ladders_pay(self, nodes: Sequence[Node], query: Query) -> bool:
+        if self.cuts_ranks and not query.windows:
+            return True
+        k, groups = query.length, math.prod(self.reduction.answer[:-1])
+        lengths = [min(k, -(-node.length // groups) or k) for node in nodes]
+        spacing = Spacing.of(k, len(nodes), 1)
+        return spacing.entries_sent(entries_wanted(query), lengths) < sum(lengths)
 
     def _leaves(self, is_merged: bool = False) -> Sequence[Node]:
         """`is_merged` says that no exchange follows. Then a merge sorts, and lanes need not."""
         if self.given:
             return self.given
         lanes, reduction = list(self.lanes.divided(self.is_large)), self.reduction
-        if is_merged and self.ranking and len(lanes) > 1:
+        is_exact = self.query and isinstance(reduction, Ranking) and not self.query.windows
+        if is_merged and is_exact and len(lanes) > 1:
             reduction = replace(reduction, query=reduction.query._replace(sorted=False))
         return [self.lanes.leaf(own, reduction) for own in lanes]
 
     def _bytes_of(self, node: Node) -> int:
-        if self.ranking and 0 < node.length < (full := math.prod(self.reduction.answer)):
+        if self.query and 0 < node.length < (full := math.prod(self.reduction.answer)):
             return self.state_bytes * node.length // full
         return self.state_bytes
 

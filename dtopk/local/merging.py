@@ -56,7 +56,7 @@ def best_of_groups(
     bits, indices = listed
     groups: Array = grouping.groups
     xp, axis, total = namespace(bits), bits.ndim - 1, bits.shape[-1]
-    all_real = bool(_is_real(indices).all())
+    all_real = bool(is_real(indices).all())
     if not (in_order and all_real):
         # Every row has as many entries of a group, so ordering them by group lines the rows up.
         places = _by_index(indices)
@@ -66,7 +66,7 @@ def best_of_groups(
     if all_real:
         best, places = dense.select_in_groups(bits, axis, query, grouping)
     else:
-        best, places = masked.select_in_groups(bits, ~_is_real(indices), axis, query, grouping)
+        best, places = masked.select_in_groups(bits, ~is_real(indices), axis, query, grouping)
     is_padding = places < 0
     places &= MASKED - 1
     xp.copyto(places, 0, where=is_padding)
@@ -90,7 +90,7 @@ def ranking(candidates: Candidates, order: Order) -> Array:
     return xp.take_along_axis(places, by_key, -1)
 
 
-def _is_real(indices: Array) -> Array:
+def is_real(indices: Array) -> Array:
     return indices >= 0 if indices.itemsize < 8 else indices.view(np.uint64) < np.uint64(MASKED)
 
 
@@ -108,7 +108,7 @@ def _better_of(left: Candidates, right: Candidates, order: Order) -> Candidates:
 def _first_of_each_window(ranked: Candidates, k: int, order: Order, windows: Windows) -> Candidates:
     """The first `k` of sorted candidates, counting only the first of each window."""
     indices, xp = ranked[1], namespace(ranked[1])
-    window = xp.where(indices < 0, -1, windows.of(indices & (MASKED - 1)))
+    window = xp.where(indices < 0, -1, windows.of(indices & np.int64(MASKED - 1)))
     grouping = _best(window, window.shape[-1])
     grouped = xp.take_along_axis(window, grouping, -1)
     leads = xp.ones(window.shape, bool)
@@ -122,7 +122,7 @@ def _first_of_each_window(ranked: Candidates, k: int, order: Order, windows: Win
 def _keys(candidates: Candidates, order: Order) -> Array:
     """Keys in which masked entries and padding tie for last, so that their indices decide."""
     bits, indices = candidates
-    return order.keys(bits) * _is_real(indices)
+    return order.keys(bits) * is_real(indices)
 
 
 def _best(keys: Array, k: int) -> Array:

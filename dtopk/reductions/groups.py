@@ -79,7 +79,7 @@ class GroupRanking(Ranking):
 
     def candidates(self, state: State, box: Box) -> Candidates:
         """Those in `box`, whose last side says which groups, with an axis for the groups."""
-        bits, indices, groups, _ = state
+        bits, indices, groups = state[:3]
         xp, (*rows, wanted) = namespace(bits), box
         with on_device_of(bits):
             own = slice(*xp.searchsorted(groups, xp.asarray([wanted.start, wanted.stop])).tolist())
@@ -91,6 +91,9 @@ class GroupRanking(Ranking):
             for target, listed in zip(table, (bits, indices), strict=True):
                 target[..., groups - wanted.start, ranks] = listed
         return table
+
+    def totals(self, state: State, box: Box) -> State:
+        return (state[3],)
 
     def restore(self, result: Sequence[Array], operands: Sequence[Any]) -> State:
         """A group is known by its members, since `result` may have other numbers for groups."""
@@ -104,7 +107,7 @@ class GroupRanking(Ranking):
 
     def check_length(self, state: State, n: int) -> None:
         if self.by_offsets:
-            check_offsets(state[3][None], n)
+            check_offsets(state[-1][None], n)
 
     def _most(self, sizes: Array) -> int:
         return min(self.query.length, int(sizes.max()) if len(sizes) else 0)

@@ -34,8 +34,9 @@ class PartRanking(Ranking):
     def chunk(self, arrays: Sequence[Any], at: Region) -> State:
         return self.merged([arrays])
 
-    def combine(self, states: Sequence[State], in_order: bool) -> State:
-        return super().combine(states, in_order=False)  # a part's place says nothing of its indices
+    @property
+    def keeps_order(self) -> bool:
+        return False  # a part's place says nothing of its indices
 
     def merged(self, parts: Sequence[Sequence[Any]]) -> State:
         """The state for the operands of several parts, at the cost of one merge."""

@@ -7,31 +7,23 @@ from itertools import accumulate
 from typing import Any
 
 from dtopk import local
-from dtopk.arrays import Array
+from dtopk.arrays import Array, Candidates
 from dtopk.core.boxes import Box
-from dtopk.reductions.base import Output, Reduction, Region, State
+from dtopk.reductions.base import Region, State
+from dtopk.reductions.ranking import Wrapping
 
 
 @dataclass(frozen=True)
-class Unsized(Reduction):
+class Unsized(Wrapping):
     """Its state is that of `inner`, followed by the number of entries that each row has had.
 
     If it `shifts`, every chunk is read as if it began the row, and positions are put right as
     neighbouring states meet. So no chunk has to wait for the lengths of those before it.
     """
 
-    inner: Reduction
     shifts: bool
     operand: int  # one that spans the row
     axes: tuple[int, ...]  # of the row, in that operand
-
-    @property
-    def outputs(self) -> tuple[Output, ...]:
-        return self.inner.outputs
-
-    @property
-    def answer(self) -> tuple[int, ...]:
-        return self.inner.answer
 
     def chunk(self, arrays: Sequence[Any], at: Region) -> State:
         n = math.prod(arrays[self.operand].shape[axis] for axis in self.axes)
@@ -47,4 +39,20 @@ class Unsized(Reduction):
 
     def finalize(self, state: State, rows: Box) -> tuple[Array, ...]:
         self.inner.check_length(state[:-1], state[-1])
-        return self.inner.finalize(state[:-1], rows)
+        return tuple(self.inner.finalize(state[:-1], rows))
+
+    def totals(self, state: State, box: Box) -> State:
+        return *self.inner.totals(state[:-1], box), state[-1]
+
+    def shift_after(self, state: State) -> int:
+        return int(state[-1]) if self.shifts else 0
+
+    def finalize_ranks(
+        self, found: Candidates, rows: Box, ranks: slice, totals: Sequence[State]
+    ) -> tuple[Array, ...]:
+        inner, n = [own[:-1] for own in totals], sum(own[-1] for own in totals)
+        self.inner.check_length(inner[0], n)
+        if self.ranking.query.clamped:
+            real = slice(max(0, n - ranks.start))
+            found = found[0][..., real], found[1][..., real]
+        return tuple(self.inner.finalize_ranks(found, rows, ranks, inner))

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import dtopk
 from dtopk import cpu
-from dtopk.graph import arrays, capacity, lanes, placement
+from dtopk.graph import arrays, capacity, exchange, lanes, placement
 from dtopk.graph.capacity import Capacity
 from dtopk.local import pooling
 from dtopk.reductions import scans
@@ -118,7 +118,6 @@ def test_what_ends_in_padding(device, data, cluster, order):
                 lambda x: dtopk.topk(x, k, axis, starts=n // 5, lengths=n // 2, **order),
                 lambda x: dtopk.group_topk(x, k, groups, axis, **order),
                 lambda x: dtopk.group_topk(x, k, offsets=offsets, axis=axis, **order),
-                lambda x: dtopk.approx_topk(x, min(k, n), axis, recall_target=0.1, **order),
                 merged,
             ]
         )
@@ -126,6 +125,80 @@ def test_what_ends_in_padding(device, data, cluster, order):
     with pretending(**cluster):
         found = computed(call(lazy))
     oracle.assert_same(found, [oracle.to_host(a) for a in call(device.put(x))])
+
+
+@given(st.data(), clusters, strategies.orders, st.sampled_from([0.3, 1.2]))
+@settings(max_examples=50)
+def test_approx_topk(device, data, cluster, order, spare):
+    """With too few entries to spare, the second round has to bring the rest."""
+    x = strategies.make(data.draw(st.sampled_from(strategies.PATTERNS)), (2, 2000), "f4")
+    x = draw_mask(data, x) if device.name == "cpu" and not data.draw(st.integers(0, 4)) else x
+    lazy = da.from_array(device.put(x), (2, data.draw(st.sampled_from([90, 450]))), asarray=False)
+    k, options = data.draw(st.integers(1, 250)), {"recall_target": 0.5, **order}
+    windows = dtopk.approx_topk(x, k, aggregate_to_topk=False, **options).values.shape[-1]
+    with pretending(**cluster), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(exchange, "SPARE_FOR_WINDOWS", spare)
+        found = computed(dtopk.approx_topk(lazy, k, **options))
+    oracle.assert_same(found, oracle.approx_topk(x, k, windows, **order))
+
+
+@given(st.data(), clusters, st.booleans())
+@settings(max_examples=30)
+def test_logprobs(device, data, cluster, is_unsized):
+    x = strategies.make("normal", (3, 700), "f4").round(data.draw(st.sampled_from([0, 6])))
+    lazy, k = da.from_array(device.put(x), (3, 90), asarray=False), data.draw(st.integers(0, 700))
+    with pretending(**cluster):
+        result = dtopk.topk_logprobs(unsized(lazy, [1] * is_unsized), k, temperature=2)
+    values, indices = map(oracle.to_host, dask.compute(*result))
+    logits = x.astype("f8") / 2
+    best, positions = oracle.topk(logits, k)
+    expected = best - np.logaddexp.reduce(logits, -1, keepdims=True)
+    np.testing.assert_array_equal(indices, positions)
+    np.testing.assert_allclose(values, expected, rtol=1e-5)
+
+
+def unsized(x, axes):
+    chunks = [(np.nan,) * len(own) if axis in axes else own for axis, own in enumerate(x.chunks)]
+    return da.Array(x.dask, x.name, chunks, meta=x._meta)
+
+
+@given(st.data(), clusters, strategies.orders)
+def test_unknown_chunk_lengths(device, data, cluster, order):
+    x, lazy = draw_input(data, device)
+    axis = int(np.argmax(x.shape))
+    n, lazy = x.shape[axis], unsized(lazy, data.draw(st.sampled_from([[axis], range(x.ndim)])))
+    k, offsets = data.draw(st.integers(0, n)), np.array([0, n // 3, n])
+    call = data.draw(
+        st.sampled_from(
+            [
+                lambda x: dtopk.topk(x, k, axis, **order),
+                lambda x: dtopk.topk(x, k, None, **order),
+                lambda x: dtopk.topk(x, k, axis, starts=n // 5, lengths=n // 2, **order),
+                lambda x: dtopk.group_topk(x, k, offsets=offsets, axis=axis, **order),
+            ]
+        )
+    )
+    with pretending(**cluster):
+        found = dask.compute(*call(lazy))
+    oracle.assert_same(found, [oracle.to_host(a) for a in call(device.put(x))])
+
+
+@pytest.mark.parametrize("memory", [20_000, 1 << 30])
+def test_a_row_of_unknown_length_that_is_shorter_than_k(memory):
+    x = strategies.make("normal", (3000,), "f4")
+    lazy = unsized(da.from_array(x, 300), [0])
+    with pretending(memory=memory, threads=5), dtopk.patch_dask():
+        np.testing.assert_array_equal(lazy.argtopk(3100).compute(), oracle.topk(x, 3000)[1])
+        with pytest.raises(ValueError, match="k=3100"):
+            dask.compute(*dtopk.topk(lazy, 3100))
+
+
+def test_a_merge_breaks_ties_by_position_in_any_order_of_parts():
+    part = da.ones(600, chunks=300), da.arange(600, chunks=300)
+    with pretending(inlines=False):
+        result = dtopk.merge([part] * 3, 900, offsets=[1200, 600, 0])
+    assert labels(result)["collect"]
+    assert result.indices.compute().tolist() == list(range(900))
 
 
 @given(st.data(), clusters, st.booleans())
