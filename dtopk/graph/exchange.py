@@ -13,14 +13,14 @@ import numpy as np
 from dask.task_spec import Task
 
 from dtopk.arrays import Array, Candidates, on_device_of
-from dtopk.core.boxes import Box, counted_from
+from dtopk.core.boxes import Box, counted_from, extent
 from dtopk.core.query import Query
 from dtopk.graph.steps import cut
 from dtopk.graph.tasks import Graph, Step
 from dtopk.local import ladders
 from dtopk.local.ladders import Packed, Spacing
 from dtopk.local.merging import merge
-from dtopk.local.transport import sendable
+from dtopk.local.transport import parcelled, sendable
 from dtopk.reductions.base import State
 from dtopk.reductions.ranking import Ranked
 
@@ -30,9 +30,27 @@ _LABEL = "share"
 # Over the entries that would fill k windows if they fell at random, since neighbours do not.
 SPARE_FOR_WINDOWS = 1.2
 
-Ladder: TypeAlias = tuple[Packed, int]  # with how far its run moves the positions of later runs
-Bounds: TypeAlias = tuple[Packed, list[int] | None]  # with the start of each run, unless all are 0
+# Rows share their ladders' tasks while those have at most so many rungs, which one task sorts.
+MOST_RUNGS = 1 << 17
+
 Share: TypeAlias = tuple[Any, ...]  # a `ladders.Share`, and then the totals of its state
+
+
+class Ladder(NamedTuple):
+    rungs: Packed
+    shift: int  # what its run adds to the positions of later runs
+
+
+class Bounds(NamedTuple):
+    entries: Packed
+    starts: list[int] | None  # of the runs, unless all are 0
+
+    def start_of(self, number: int) -> int:
+        return self.starts[number] if self.starts else 0
+
+    def column(self, number: int, rows: Box = ()) -> Candidates:
+        bits, indices = ladders.unpacked(self.entries)
+        return bits[*rows, ..., number, None], indices[*rows, ..., number, None]
 
 
 class Run(NamedTuple):
@@ -53,69 +71,8 @@ def entries_wanted(query: Query) -> float:
     return SPARE_FOR_WINDOWS * -windows.count * math.log1p(-filled) if filled < 1 else math.inf
 
 
-class Exchange(NamedTuple):
-    graph: Graph
-    reduction: Ranked
-    rows: Box
-    in_order: bool
-    on_host: bool
-
-    def roots(self, runs: Sequence[Run], wanted: Sequence[Box]) -> list[Step]:
-        """The outputs for the `wanted` boxes of the result, which come in C order."""
-        roots, query = [], self.reduction.ranking.query
-        (*_, length), everything = self.reduction.answer, [slice(0, query.length)]
-        for sides, own in groupby(wanted, lambda box: box[:-1]):
-            ranges = [box[-1] for box in own]
-            if ranges == [slice(0, length)]:
-                roots += self._roots_along_ranks(runs, sides, everything)
-            elif query.length == length and not query.windows:
-                roots += self._roots_along_ranks(runs, sides, ranges)
-            else:  # which entries a search or a window drops is known only from the whole row
-                (whole,) = self._roots_along_ranks(runs, sides, everything)
-                roots += [self.graph.add(cut, whole, (..., ranks)) for ranks in ranges]
-        return roots
-
-    def _roots_along_ranks(
-        self, runs: Sequence[Run], sides: Box, ranges: list[slice]
-    ) -> list[Step]:
-        reduction, add, depth = self.reduction, self.graph.add, len(self.rows)
-        query, box = reduction.ranking.query, counted_from(self.rows, sides[:depth]) + sides[depth:]
-        box = tuple(slice(None) if math.isnan(side.stop) else side for side in box)
-        count = -(-query.length // max(r.stop - r.start for r in ranges))
-        part = Part(reduction, box, Spacing.of(query.length, len(runs), count))
-        # Beyond those that a bound vouches for, each run may have one gap's entries that reach it.
-        slack = (len(runs) + 1) * part.spacing.step
-        counts: list[float] = [count for r in ranges for count in (r.start - slack, r.stop)]
-        counts[-1] = entries_wanted(query) if query.windows else counts[-1]
-
-        tasks = [run.again(reduction) if run.again else run.held for run in runs]
-        rungs = [add(climb, part, state, label=_LABEL) for state in tasks]
-        bounds = add(bound, part, counts, *rungs)
-        states: list[Any] = [run.held for run in runs]
-        for number, (run, own) in enumerate(zip(runs, rungs, strict=True)):
-            if run.again:
-                task = run.again(Task(None, shorten, part, number, own, bounds))
-                states[number] = add(reselect, part, task, own)
-
-        def shares(bounds: Step, upper: int | None, lower: int) -> list[Step]:
-            return [
-                add(share, part, number, state, own, bounds, upper, lower)
-                for number, (state, own) in enumerate(zip(states, rungs, strict=True))
-            ]
-
-        roots = []
-        for number, ranks in enumerate(ranges):
-            sent = shares(bounds, 2 * number if counts[2 * number] > 0 else None, 2 * number + 1)
-            options, first = (reduction, ranks, self.in_order), None
-            if query.windows:  # a second round, which is empty unless the first fell short
-                first = add(winners, *options, *sent, label="collect")
-                sent = shares(add(lowered, first, bounds, label="bound"), 0, 1)
-            roots.append(add(collect, *options, sides[:depth], self.on_host, first, *sent))
-        return roots
-
-
 class Part(NamedTuple):
-    """What the tasks know that exchange the rows in `box` of each state."""
+    """The rows in `box` of each state, which have their ladders made together."""
 
     reduction: Ranked
     box: Box
@@ -129,31 +86,109 @@ class Part(NamedTuple):
         return self.reduction.ranking.candidates(state, self.box)
 
 
+class _Bounded(NamedTuple):
+    """The steps that give the state and the ladder of each run, and the bounds of a `part`."""
+
+    part: Part
+    runs: Sequence[tuple[Any, Step]]
+    bounds: Step
+    counts: Sequence[float]  # that the upper and the lower bound of each range of ranks are for
+
+
+class Exchange(NamedTuple):
+    graph: Graph
+    reduction: Ranked
+    rows: Box
+    in_order: bool
+    on_host: bool
+
+    def roots(self, runs: Sequence[Run], wanted: Sequence[Box]) -> list[Step]:
+        """The outputs for the `wanted` boxes of the result, which come in C order."""
+        roots, query, depth = [], self.reduction.ranking.query, len(self.rows)
+        whole, everything = [slice(0, self.reduction.answer[-1])], [slice(0, query.length)]
+        # Which entries a search or a window drops is known only from the whole row.
+        is_divisible = whole == everything and not query.windows
+        shared = None
+        if self._can_share_ladders(runs) and all(box[-1] == whole[0] for box in wanted):
+            shared = self._bounded(runs, (), everything)
+        for sides, own in groupby(wanted, lambda box: box[:-1]):
+            ranges, rows = [box[-1] for box in own], sides[:depth]
+            box = counted_from(self.rows, rows) + sides[depth:]
+            box = tuple(slice(None) if math.isnan(side.stop) else side for side in box)
+            exchanged = ranges if is_divisible else everything
+            bounded, within = (shared, box) if shared else (self._bounded(runs, box, exchanged), ())
+            found = [self._root(bounded, within, rows, *each) for each in enumerate(exchanged)]
+            if not is_divisible and ranges != whole:
+                found = [self.graph.add(cut, found[0], (..., ranks)) for ranks in ranges]
+            roots += found
+        return roots
+
+    def _can_share_ladders(self, runs: Sequence[Run]) -> bool:
+        """That takes fewer tasks, and lets Dask spread the roots, as all get ready at once."""
+        *groups, k = self.reduction.answer
+        if groups or self.reduction.ranking.query.windows or not all(run.held for run in runs):
+            return False
+        rungs = len(Spacing.of(k, len(runs), 1).ranks(k))
+        return math.prod(extent(self.rows)) * len(runs) * rungs <= MOST_RUNGS
+
+    def _bounded(self, runs: Sequence[Run], box: Box, ranges: Sequence[slice]) -> _Bounded:
+        reduction, add, query = self.reduction, self.graph.add, self.reduction.ranking.query
+        count = -(-query.length // max(r.stop - r.start for r in ranges))
+        part = Part(reduction, box, Spacing.of(query.length, len(runs), count))
+        # Beyond those that a bound vouches for, each run may have one gap's entries that reach it.
+        slack = (len(runs) + 1) * part.spacing.step
+        counts: list[float] = [count for r in ranges for count in (r.start - slack, r.stop)]
+        counts[-1] = entries_wanted(query) if query.windows else counts[-1]
+
+        states: list[Any] = [run.again(reduction) if run.again else run.held for run in runs]
+        rungs = [add(climb, part, state, label=_LABEL) for state in states]
+        bounds = add(bound, part, counts, *rungs)
+        for number, (run, own) in enumerate(zip(runs, rungs, strict=True)):
+            if run.again:
+                task = run.again(Task(None, shorten, part, number, own, bounds))
+                states[number] = add(reselect, part, task, own)
+        return _Bounded(part, list(zip(states, rungs, strict=True)), bounds, counts)
+
+    def _root(self, bounded: _Bounded, within: Box, rows: Box, number: int, ranks: slice) -> Step:
+        """For range `number` of the ranks of `rows`, which lie `within` those that are bounded."""
+        (part, runs, bounds, counts), add = bounded, self.graph.add
+
+        def shares(bounds: Step, *ends: int | None) -> list[Step]:
+            return [add(share, part, within, n, *run, bounds, *ends) for n, run in enumerate(runs)]
+
+        sent = shares(bounds, 2 * number if counts[2 * number] > 0 else None, 2 * number + 1)
+        options, first = (self.reduction, ranks, self.in_order), None
+        if part.query.windows:  # a second round, which is empty unless the first fell short
+            first = add(winners, *options, *sent, label="collect")
+            sent = shares(add(lowered, first, bounds, label="bound"), 0, 1)
+        return add(collect, *options, rows, self.on_host, first, *sent)
+
+
 def climb(part: Part, state: State) -> Ladder:
     with on_device_of(state[0]):
         rungs = ladders.ladder(part.run(state), part.spacing, part.query.order)
-    return rungs, part.reduction.shift_after(state)
+    return Ladder(rungs, part.reduction.shift_after(state))
 
 
 def bound(part: Part, counts: Sequence[float], *climbed: Ladder) -> Bounds:
     *starts, _ = accumulate((shift for _, shift in climbed), initial=0)
     rungs = [ladders.unpacked(own, at) for (own, _), at in zip(climbed, starts, strict=True)]
     found = ladders.bounds(rungs, part.spacing, part.query.order, counts)
-    return ladders.packed(found), starts if any(starts) else None
+    return Bounds(ladders.packed(found), starts if any(starts) else None)
 
 
 def shorten(part: Part, number: int, own: Ladder, bounds: Bounds) -> Ranked:
     """The reduction that finds a run again, as far as it can reach the last bound."""
-    rungs = ladders.unpacked(own[0], _start_of(number, bounds))
-    _, most = ladders.bracket(rungs, part.spacing, part.query.order, _column(bounds, -1))
+    rungs = ladders.unpacked(own.rungs, bounds.start_of(number))
+    _, most = ladders.bracket(rungs, part.spacing, part.query.order, bounds.column(-1))
     return part.reduction.with_k(int(most.max(initial=1)))
 
 
 def reselect(part: Part, state: State, before: Ladder) -> State:
     """`state`, if it has the ladder that it had in the first pass, on which the bounds rest."""
     with on_device_of(state[0]):
-        is_same = ladders.has_ladder(part.run(state), ladders.unpacked(before[0]), part.spacing)
-    if not is_same or part.reduction.shift_after(state) != before[1]:
+        is_same = ladders.has_ladder(part.run(state), ladders.unpacked(before.rungs), part.spacing)
+    if not is_same or part.reduction.shift_after(state) != before.shift:
         raise RuntimeError(
             "the input changed between two passes over it; a result this large needs two, so the "
             "input must be the same each time that it is computed, or else persisted"
@@ -163,6 +198,7 @@ def reselect(part: Part, state: State, before: Ladder) -> State:
 
 def share(
     part: Part,
+    rows: Box,
     number: int,
     state: State,
     own: Ladder,
@@ -170,14 +206,13 @@ def share(
     upper: int | None,
     lower: int,
 ) -> Share:
-    """What run `number` has between two columns of `bounds`."""
-    rungs = ladders.unpacked(own[0], start := _start_of(number, bounds))
+    """What some `rows` of run `number` have between two columns of `bounds`."""
+    ends = None if upper is None else bounds.column(upper, rows), bounds.column(lower, rows)
+    rungs = ladders.unpacked(own.rungs, start := bounds.start_of(number))
     with on_device_of(state[0]):
-        run = ladders.Sorted(part.run(state), rungs, part.spacing, part.query.order, start)
-        entries = run.share(
-            None if upper is None else _column(bounds, upper), _column(bounds, lower)
-        )
-        return *entries, part.reduction.totals(state, part.box)
+        run, rungs = ((bits[rows], indices[rows]) for bits, indices in (part.run(state), rungs))
+        entries = ladders.Sorted(run, rungs, part.spacing, part.query.order, start).share(*ends)
+        return parcelled((*entries, part.reduction.totals(state, part.box + rows)))
 
 
 def winners(reduction: Ranked, ranks: slice, in_order: bool, *shares: Share) -> Candidates:
@@ -190,8 +225,8 @@ def lowered(found: Candidates, bounds: Bounds) -> Bounds:
     """The last bound, and the last entry `found` with it, which is padding if those are too few."""
     with on_device_of(found[0]):
         last = ladders.at_ranks(found, np.array([found[0].shape[-1]]))
-    bits, indices = (np.concatenate(x, -1) for x in zip(_column(bounds, -1), last, strict=True))
-    return ladders.packed((bits, indices)), bounds[1]
+    bits, indices = (np.concatenate(x, -1) for x in zip(bounds.column(-1), last, strict=True))
+    return bounds._replace(entries=ladders.packed((bits, indices)))
 
 
 def collect(
@@ -212,12 +247,3 @@ def collect(
             found = merge([found, ladders.joined([own[:-1] for own in shares], query.order)], query)
         outputs = reduction.finalize_ranks(found, rows, ranks, [own[-1] for own in shares])
         return tuple(sendable(x, on_host) for x in outputs)
-
-
-def _start_of(number: int, bounds: Bounds) -> int:
-    return bounds[1][number] if bounds[1] else 0
-
-
-def _column(bounds: Bounds, number: int) -> Candidates:
-    bits, indices = ladders.unpacked(bounds[0])
-    return bits[..., number, None], indices[..., number, None]

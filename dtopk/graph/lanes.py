@@ -118,8 +118,11 @@ class Lanes:
         options = reduction, self.is_contiguous, self.room
         if self.keeper:
             return self.keeper.folding(sources, lane), *options
-        loads, places = [source.load for source in sources], List(*(s.at for s in sources))
-        return fold, *options, loads, places, List(*(List(*s.arguments) for s in sources))
+        # Each nested task takes as long to pickle and to schedule as a small chunk to read.
+        places: Any = [source.at for source in sources]
+        places = List(*places) if any(isinstance(at, Task) for at in places) else places
+        loads = [(source.load, len(source.arguments)) for source in sources]
+        return fold, *options, loads, places, *(x for source in sources for x in source.arguments)
 
     def _task(self, sources: Sequence[ChunkRef], reduction: Any) -> Task:
         return Task(None, *self._call(sources, reduction))

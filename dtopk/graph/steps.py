@@ -1,43 +1,47 @@
 """What the tasks of a tree run. Dask's dashboard shows them by these names."""
 
 from collections.abc import Callable, Sequence
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 from dtopk.arrays import Array, on_device_of
 from dtopk.core.boxes import Box
-from dtopk.local.transport import sendable
+from dtopk.local.transport import parcelled, sendable
 from dtopk.reductions.base import Reduction, Region, State
 
 
 def select(reduction: Reduction, at: Region, *arrays: Any) -> State:
     with on_device_of(arrays[0]):  # Dask's threads start on GPU 0, wherever the chunks are
-        return reduction.chunk(arrays, at)
+        return parcelled(reduction.chunk(arrays, at))
 
 
 def fold(
     reduction: Reduction,
     in_order: bool,
     room: int,
-    loads: Sequence[Callable[..., Sequence[Any]] | None],
+    loads: Sequence[tuple[Callable[..., Sequence[Any]] | None, int]],
     places: Sequence[Region],
-    arguments: Sequence[Sequence[Any]],
-    *earlier: State,
+    *values: Any,
 ) -> State:
+    """`loads` says how many `values` each chunk takes. Those that are left are earlier states."""
+    left = iter(values)
+    arguments, earlier = [list(islice(left, count)) for _, count in loads], list(left)
     chunks = (
         (load(*own) if load else own, at)
-        for load, at, own in zip(loads, places, arguments, strict=True)
+        for (load, _), at, own in zip(loads, places, arguments, strict=True)
         if reduction.reads(at)
     )
+    is_lazy = any(load for load, _ in loads)
     with on_device_of(next(chain(*arguments, *earlier), None)):
         if len(places) == 1 and not earlier and reduction.reads(places[0]):
-            return reduction.chunk(*next(chunks))
-        return reduction.fold(chunks if any(loads) else list(chunks), earlier, in_order, room)
+            return parcelled(reduction.chunk(*next(chunks)))
+        state = reduction.fold(chunks if is_lazy else list(chunks), earlier, in_order, room)
+    return parcelled(state)
 
 
 def merge(reduction: Reduction, in_order: bool, *states: State) -> State:
     with on_device_of(states[0][0]):
-        return reduction.combine(states, in_order)
+        return parcelled(reduction.combine(states, in_order))
 
 
 def conclude(reduction: Reduction, *states: State) -> Reduction:

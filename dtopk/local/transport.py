@@ -6,13 +6,34 @@ declare nor receive CuPy arrays at all.
 """
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
 from dtopk.arrays import Array, is_cupy, with_fill_value
+
+PARCEL_BYTES = 2 << 20  # more may gain from a link between GPUs, which only plain tuples take
+
+
+class Parcel(tuple[Any, ...]):
+    """`distributed` pickles it whole, and its arrays then arrive in CuPy's pool of memory.
+
+    For each array of a plain tuple it would ask the driver for memory, which is far slower.
+    """
+
+    __slots__ = ()
+
+
+def parcelled(state: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A state as a task should return it."""
+    is_on_gpu = type(state) is tuple and is_cupy(state[0])
+    return Parcel(state) if is_on_gpu and bytes_of(state) < PARCEL_BYTES else state
+
+
+def bytes_of(state: Sequence[Any]) -> int:
+    return sum(getattr(item, "nbytes", 0) for item in state)
 
 
 def received(chunk: Array, dtype: np.dtype[Any]) -> Array:

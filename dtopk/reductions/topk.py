@@ -9,12 +9,12 @@ from typing import Any, Self
 import numpy as np
 
 from dtopk import local
-from dtopk.arrays import Array, is_cupy, is_dask, is_on_gpu, is_sparse, namespace
+from dtopk.arrays import Array, is_cupy, is_dask, is_on_gpu, is_sparse, namespace, on_device_of
 from dtopk.core import checks
 from dtopk.core.boxes import as_rows_shape
 from dtopk.core.query import Within, clipped
 from dtopk.core.requests import Request
-from dtopk.local.candidates import MASKED
+from dtopk.local.candidates import MASKED, narrowed
 from dtopk.local.positions import unravel
 from dtopk.local.rows import beside, widened
 from dtopk.reductions import scans
@@ -67,7 +67,8 @@ class RowRanking(Ranking):
         if within and self.has_ranges:
             within = None if 0 in box else _within_chunk(x, within, box, at)
         bits, indices = local.select(x, self.axes, query, 0, within)
-        return bits, in_row(indices, box, at)
+        with on_device_of(indices):
+            return bits, in_row(indices, box, at, query.padded)
 
     def scan(
         self, chunks: Iterable[Chunk], earlier: Sequence[State], in_order: bool
@@ -95,17 +96,16 @@ def _span_of(within: Within, n: float) -> range | None:
     return range(int(np.min(begins, initial=int(n))), int(np.max(ends, initial=0)))
 
 
-def in_row(indices: Array, box: Sequence[int], at: Region) -> Array:
-    """Positions in the row, from `indices` into the chunk of shape `box`. They change in place."""
-    is_real = indices >= 0
+def in_row(indices: Array, box: Sequence[int], at: Region, padded: bool = False) -> Array:
+    """Positions in the row, from `indices` into the chunk of shape `box`, which may change."""
     # A step along one of the chunk's axes also skips what the row has beyond the next one's end.
     lines, moves = indices, at.start
     for axis in reversed(range(1, len(box) if indices.size else 0)):
         lines = (lines & MASKED - 1) // box[axis]
         if gap := (at.row_shape[axis] - box[axis]) * math.prod(at.row_shape[axis + 1 :]):
             moves = moves + lines * gap
-    indices += is_real * moves
-    return indices
+    indices += (indices >= 0) * moves if padded else moves
+    return narrowed(indices, math.prod(at.row_shape))
 
 
 def _within_chunk(chunk: Array, within: Within, box: Sequence[int], at: Region) -> Within:

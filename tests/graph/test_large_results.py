@@ -41,6 +41,7 @@ def pretending(workers=3, threads=3, memory=1 << 30, leaf_bytes=1 << 20, held=Fa
         patch.setattr(lanes, "READ_PER_STATE", 1)
         patch.setattr(scans, "LEAST_SHARED_K", 1)
         patch.setattr(scans, "LEAST_STRETCH", 8)
+        patch.setattr(exchange, "MOST_RUNGS", 500)
         patch.setattr(pooling, "PACKED_FROM", 40)
         patch.setattr(arrays, "INLINED_BELOW", 64 if inlines else 0)
         yield
