@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import uuid
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -199,16 +200,38 @@ def patterned(pattern: str, rows: int, length: int, count: int, number: int) -> 
     return noise + np.float32(pattern == "winners on one worker" and number % count == 1)
 
 
+def of_unknown_length(x: Any, k: int) -> Any:
+    if isinstance(x, da.Array):
+        x = da.Array(x.dask, x.name, (x.chunks[0], (np.nan,) * x.numblocks[1]), meta=x._meta)
+    return dtopk.topk(x, k)
+
+
+def approximate(x: Any, k: int) -> Any:
+    return dtopk.approx_topk(x, k, recall_target=0.8)
+
+
+def logprobs(x: Any, k: int) -> Any:
+    return dtopk.topk_logprobs(x, k)
+
+
 def bytes_moved(count: int) -> None:
     cluster = LocalCluster(
         n_workers=count, threads_per_worker=1, dashboard_address=None, silence_logs=50
     )
     with cluster, Client(cluster) as client:
         workers, chunks = sorted(client.nthreads()), 2 * count
-        for rows, length, k in (1, 1 << 20, 400_000), (400, 4000, 1000), (4000, 400, 100):
+        for call, rows, length, k in (
+            (dtopk.topk, 1, 1 << 20, 400_000),
+            (dtopk.topk, 400, 4000, 1000),
+            (dtopk.topk, 4000, 400, 100),
+            *((call, 400, 4000, 1000) for call in (approximate, logprobs, of_unknown_length)),
+        ):
             ratios = []
             for pattern in "random", "sorted", "all equal", "winners on one worker":
-                make, name = partial(patterned, pattern, rows, length, count), f"x{rows}{pattern}"
+                make, name = (
+                    partial(patterned, pattern, rows, length, count),
+                    f"x-{uuid.uuid4().hex}",
+                )
                 futures = {
                     (name, 0, i): client.submit(
                         make, i, key=(name, 0, i), workers=workers[i % count]
@@ -220,12 +243,12 @@ def bytes_moved(count: int) -> None:
                 lazy = da.map_blocks(
                     lambda block_id, make=make: make(block_id[1]), chunks=sizes, meta=meta
                 )
-                expected = dtopk.topk(np.hstack([make(i) for i in range(chunks)]), k)
+                expected = call(np.hstack([make(i) for i in range(chunks)]), k)
                 for x in da.Array(futures, name, sizes, meta=meta), lazy:
-                    moved, result = moved_by(client, partial(dtopk.topk, x, k))
+                    moved, result = moved_by(client, partial(call, x, k))
                     assert (result[1].compute() == expected.indices).all()
                     ratios.append(moved * MIB / sum(a.nbytes for a in result))
-            show(count, f"{rows} rows, k = {k:,}", *ratios)
+            show(count, f"{call.__name__}, {rows} rows, k = {k:,}", *ratios)
 
 
 def small_workers() -> None:
