@@ -82,6 +82,13 @@ def empty_round(client: Client, x: da.Array) -> float:
     )
 
 
+def compile_generator() -> None:
+    """Or the worker that has compiled it first would take most chunks from the others."""
+    import cupy
+
+    cupy.random.default_rng(0).standard_normal(1 << 20, dtype="f4").get()
+
+
 @contextmanager
 def gpu_cluster(count: int) -> Iterator[Client]:
     cluster = LocalCluster(n_workers=0, host="127.0.0.1", dashboard_address=None, silence_logs=50)
@@ -101,6 +108,7 @@ def gpu_cluster(count: int) -> Iterator[Client]:
         ]
         try:
             client.wait_for_workers(count, timeout=90)
+            client.run(compile_generator)
             yield client
         finally:
             for worker in workers:

@@ -84,10 +84,12 @@ def precedes(left: Candidates, right: Candidates, order: Order) -> Array:
 
 
 def ranking(candidates: Candidates, order: Order) -> Array:
-    """The places of `candidates`, best first."""
-    places, xp = _by_index(candidates[1]), namespace(candidates[1])
-    by_key = _best(_keys(_take(candidates, places), order), places.shape[-1])
-    return xp.take_along_axis(places, by_key, -1)
+    """The places of a few candidates on the host, best first.
+
+    NumPy sorts them, so that the worker of a GPU need not compile the CPU's kernels as well.
+    """
+    indices = candidates[1]
+    return np.lexsort((indices.view(f"u{indices.itemsize}"), ~_keys(candidates, order)))
 
 
 def is_real(indices: Array) -> Array:

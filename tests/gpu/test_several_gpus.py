@@ -24,6 +24,7 @@ from dtopk.gpu.tuning import Device
 from dtopk.io import upload
 from tests import oracle
 from tests.emulator.machine import Machine
+from tests.graph.test_large_results import labels, pretending
 from tests.neighbors import vectors
 from tests.strategies import make
 
@@ -97,12 +98,16 @@ def test_each_card_gets_its_own_kernels(machine):
         oracle.assert_same(result, BEST)
 
 
-def test_the_threads_of_dask_start_on_gpu_0(machine):
-    lazy = da.from_array(X, chunks=(3, 100)).map_blocks(put, meta=put(X[:0, :0]))
-    on_host = [x.map_blocks(oracle.to_host, meta=np.empty(0, x.dtype)) for x in dtopk.topk(lazy, 5)]
+@pytest.mark.parametrize("exchanges", [False, True])
+def test_the_threads_of_dask_start_on_gpu_0(machine, exchanges):
+    lazy = da.from_array(X, chunks=(3, 50)).map_blocks(put, meta=put(X[:0, :0]))
+    with pretending(threads=4) if exchanges else nullcontext():
+        best = dtopk.topk(lazy, 30)
+    assert labels(best)["collect"] == exchanges
+    on_host = [x.map_blocks(oracle.to_host, meta=np.empty(0, x.dtype)) for x in best]
     result = da.compute(*on_host, scheduler="threads")
     assert machine.contexts == {1}
-    oracle.assert_same(result, BEST)
+    oracle.assert_same(result, oracle.topk(X, 30))
 
 
 def test_a_plan_runs_on_its_own_gpu_from_any_thread(machine):
