@@ -27,9 +27,8 @@ from dtopk.reductions.ranking import Ranked
 # Dask takes a task of a new name to last half a second, and would move a state to spare it that
 # wait. Under one name, the first tasks that read the states show it that the later ones are quick.
 _LABEL = "share"
-# Over the entries that would fill k windows if they fell at random, since neighbours do not.
+# A factor on the entries that would fill k windows by chance, as winners often come in clumps.
 SPARE_FOR_WINDOWS = 1.2
-
 # Rows share their ladders' tasks while those have at most so many rungs, which one task sorts.
 MOST_RUNGS = 1 << 17
 

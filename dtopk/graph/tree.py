@@ -97,7 +97,7 @@ class _Block:
         self.state_bytes = size = reduction.state_bytes(count)
         self.lanes = tree.lanes_for(self.sources, is_contiguous, size)
         self.fits = size <= self.capacity.state_bytes
-        self.query = None  # that of a ranking whose candidates stand in a list of ranks
+        self.query = None  # that of a ranking with a k, whose winners can be exchanged
         if is_ranked(reduction) and reduction.ranking.query.k and reduction.result_bytes(count):
             self.query = reduction.ranking.query
         self.cuts_ranks = bool(self.query) and extent(wanted[0])[-1] < reduction.answer[-1]

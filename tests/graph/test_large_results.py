@@ -185,6 +185,18 @@ def test_unknown_chunk_lengths(device, data, cluster, order):
 
 
 @pytest.mark.parametrize("memory", [20_000, 1 << 30])
+@pytest.mark.parametrize("inlines", [False, True])
+def test_chunks_that_turn_out_empty(memory, inlines):
+    x = strategies.make("ties", (4, 3000), "f4")
+    rows, columns = np.array([False, False, True, True]), np.arange(3000) % 1500 >= 700
+    lazy = da.from_array(x, (2, 300))[da.from_array(rows, 2)][:, da.from_array(columns, 300)]
+    with pretending(memory=memory, threads=10, inlines=inlines):
+        result = dtopk.topk(lazy, 500)
+    assert labels(result)["collect"]
+    oracle.assert_same(dask.compute(*result), oracle.topk(x[rows][:, columns], 500))
+
+
+@pytest.mark.parametrize("memory", [20_000, 1 << 30])
 def test_a_row_of_unknown_length_that_is_shorter_than_k(memory):
     x = strategies.make("normal", (3000,), "f4")
     lazy = unsized(da.from_array(x, 300), [0])
