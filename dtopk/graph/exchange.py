@@ -6,6 +6,7 @@ result only the entries that can belong in it. `dtopk.local.ladders` has the ari
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import accumulate, groupby
 from typing import Any, NamedTuple, TypeAlias
 
@@ -31,13 +32,25 @@ _LABEL = "share"
 SPARE_FOR_WINDOWS = 1.2
 # Rows share their ladders' tasks while those have at most so many rungs, which one task sorts.
 MOST_RUNGS = 1 << 17
+FEW_RUNS = 8  # that can all send each other their ladders in the time of a round
 
 Share: TypeAlias = tuple[Any, ...]  # a `ladders.Share`, and then the totals of its state
+
+
+class Kept:
+    """A state that stays behind when what holds it is sent or spilled."""
+
+    def __init__(self, state: State | None = None) -> None:
+        self.state = state
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Kept, ()
 
 
 class Ladder(NamedTuple):
     rungs: Packed
     shift: int  # what its run adds to the positions of later runs
+    kept: Kept
 
 
 class Bounds(NamedTuple):
@@ -57,6 +70,7 @@ class Run(NamedTuple):
 
     held: Step | None
     again: Callable[[Any], Task] | None = None
+    is_persisted: bool = False  # the step reads only chunks that its worker holds
 
 
 def entries_wanted(query: Query) -> float:
@@ -108,8 +122,10 @@ class Exchange(NamedTuple):
         # Which entries a search or a window drops is known only from the whole row.
         is_divisible = whole == everything and not query.windows
         shared = None
-        if self._can_share_ladders(runs) and all(box[-1] == whole[0] for box in wanted):
-            shared = self._bounded(runs, (), everything)
+        if all(box[-1] == whole[0] for box in wanted) and (rungs := self._shared_rungs(runs)):
+            is_light = len(runs) <= FEW_RUNS and 2 * (len(runs) - 1) * rungs <= query.length
+            at_once = is_light and len(wanted) == 1 and all(run.is_persisted for run in runs)
+            shared = self._bounded(runs, (), everything, at_once)
         for sides, own in groupby(wanted, lambda box: box[:-1]):
             ranges, rows = [box[-1] for box in own], sides[:depth]
             box = counted_from(self.rows, rows) + sides[depth:]
@@ -122,15 +138,24 @@ class Exchange(NamedTuple):
             roots += found
         return roots
 
-    def _can_share_ladders(self, runs: Sequence[Run]) -> bool:
-        """That takes fewer tasks, and lets Dask spread the roots, as all get ready at once."""
+    def _shared_rungs(self, runs: Sequence[Run]) -> int:
+        """How many a row has if all chunks of the result can share their ladders, and else 0.
+
+        That takes fewer tasks, and lets Dask spread the roots, as all get ready together.
+        """
         *groups, k = self.reduction.answer
         if groups or self.reduction.ranking.query.windows or not all(run.held for run in runs):
-            return False
-        rungs = len(Spacing.of(k, len(runs), 1).ranks(k))
-        return math.prod(extent(self.rows)) * len(runs) * rungs <= MOST_RUNGS
+            return 0
+        rungs = len(runs) * len(Spacing.of(k, len(runs), 1).ranks(k))
+        return rungs if rungs * math.prod(extent(self.rows)) <= MOST_RUNGS else 0
 
-    def _bounded(self, runs: Sequence[Run], box: Box, ranges: Sequence[slice]) -> _Bounded:
+    def _bounded(
+        self, runs: Sequence[Run], box: Box, ranges: Sequence[slice], at_once: bool = False
+    ) -> _Bounded:
+        """`at_once` saves two steps of the scheduler, which are most of a modest result's time.
+
+        The task that makes a state then gives its ladder, and each run finds the bounds itself.
+        """
         reduction, add, query = self.reduction, self.graph.add, self.reduction.ranking.query
         count = -(-query.length // max(r.stop - r.start for r in ranges))
         part = Part(reduction, box, Spacing.of(query.length, len(runs), count))
@@ -140,12 +165,16 @@ class Exchange(NamedTuple):
         counts[-1] = entries_wanted(query) if query.windows else counts[-1]
 
         states: list[Any] = [run.again(reduction) if run.again else run.held for run in runs]
-        rungs = [add(climb, part, state, label=_LABEL) for state in states]
-        bounds = add(bound, part, counts, *rungs)
+        if at_once:
+            states = [self.graph.tasks[step.key] for step in states]
+        rungs = [add(climb, part, state, at_once, label=_LABEL) for state in states]
+        bounds: Any = (partial(Task, None) if at_once else add)(bound, part, counts, *rungs)
         for number, (run, own) in enumerate(zip(runs, rungs, strict=True)):
             if run.again:
                 task = run.again(Task(None, shorten, part, number, own, bounds))
                 states[number] = add(reselect, part, task, own)
+            elif at_once:
+                states[number] = Task(None, recall, own, states[number].func, *states[number].args)
         return _Bounded(part, list(zip(states, rungs, strict=True)), bounds, counts)
 
     def _root(self, bounded: _Bounded, within: Box, rows: Box, number: int, ranks: slice) -> Step:
@@ -163,15 +192,19 @@ class Exchange(NamedTuple):
         return add(collect, *options, rows, self.on_host, first, *sent)
 
 
-def climb(part: Part, state: State) -> Ladder:
+def climb(part: Part, state: State, keeps: bool) -> Ladder:
     with on_device_of(state[0]):
         rungs = ladders.ladder(part.run(state), part.spacing, part.query.order)
-    return Ladder(rungs, part.reduction.shift_after(state))
+    return Ladder(rungs, part.reduction.shift_after(state), Kept(state if keeps else None))
+
+
+def recall(own: Ladder, make: Callable[..., State], *arguments: Any) -> State:
+    return own.kept.state or make(*arguments)
 
 
 def bound(part: Part, counts: Sequence[float], *climbed: Ladder) -> Bounds:
-    *starts, _ = accumulate((shift for _, shift in climbed), initial=0)
-    rungs = [ladders.unpacked(own, at) for (own, _), at in zip(climbed, starts, strict=True)]
+    *starts, _ = accumulate((own.shift for own in climbed), initial=0)
+    rungs = [ladders.unpacked(own.rungs, at) for own, at in zip(climbed, starts, strict=True)]
     found = ladders.bounds(rungs, part.spacing, part.query.order, counts)
     return Bounds(ladders.packed(found), starts if any(starts) else None)
 

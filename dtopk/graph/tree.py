@@ -120,7 +120,8 @@ class _Block:
             nodes = self._merged_once(nodes)
         if len(nodes) == 1 or not self._ladders_pay(nodes, ranking.ranking.query):
             return self._merged(nodes)
-        return exchange.roots([Run(node.step) for node in nodes], self.wanted)
+        is_persisted = not self.given and all(s.holder and not s.load for s in self.sources)
+        return exchange.roots([Run(node.step, None, is_persisted) for node in nodes], self.wanted)
 
     def read(self, passes: int) -> None:
         """Adds passes that come before the one that is finalized."""

@@ -6,15 +6,14 @@ declare nor receive CuPy arrays at all.
 """
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
 from dtopk.arrays import Array, is_cupy, with_fill_value
-
-PARCEL_BYTES = 2 << 20  # more may gain from a link between GPUs, which only plain tuples take
 
 
 class Parcel(tuple[Any, ...]):
@@ -27,13 +26,12 @@ class Parcel(tuple[Any, ...]):
 
 
 def parcelled(state: tuple[Any, ...]) -> tuple[Any, ...]:
-    """A state as a task should return it."""
-    is_on_gpu = type(state) is tuple and is_cupy(state[0])
-    return Parcel(state) if is_on_gpu and bytes_of(state) < PARCEL_BYTES else state
-
-
-def bytes_of(state: Sequence[Any]) -> int:
-    return sum(getattr(item, "nbytes", 0) for item in state)
+    """A state as a task should return it. UCX sends a plain tuple straight from GPU to GPU."""
+    if type(state) is tuple and is_cupy(state[0]):
+        with suppress(KeyError, ValueError):  # this is no worker
+            if not sys.modules["distributed"].get_worker().address.startswith("ucx"):
+                return Parcel(state)
+    return state
 
 
 def received(chunk: Array, dtype: np.dtype[Any]) -> Array:

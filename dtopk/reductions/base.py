@@ -10,7 +10,6 @@ import numpy as np
 from dtopk.arrays import Array
 from dtopk.core.boxes import Box, whole
 from dtopk.local.positions import ravel
-from dtopk.local.transport import bytes_of
 
 # What is known of some rows after part of them has been read. A plain tuple with an array first
 # lets Dask and dask-cuda see its size and its device, and send it without pickling.
@@ -110,9 +109,9 @@ class Reduction(ABC):
         for state in self.scan(chunks, earlier, in_order):
             held.append(state)
             # Waiting until the states have doubled keeps the cost of all merges linear.
-            if (size := size + bytes_of(state)) > max(room, 2 * bytes_of(held[0]) - 1):
+            if (size := size + _bytes_of(state)) > max(room, 2 * _bytes_of(held[0]) - 1):
                 held = [self.combine(held, in_order)] if held[1:] else held
-                size = bytes_of(held[0])
+                size = _bytes_of(held[0])
             del state
         return self.combine(held, in_order) if held[1:] else held[0]
 
@@ -172,3 +171,7 @@ class Reduction(ABC):
     def check_length(self, state: State, n: int) -> None:
         """Checks what the call could not, as it did not know the row's length `n`."""
         return
+
+
+def _bytes_of(state: State) -> int:
+    return sum(getattr(item, "nbytes", 0) for item in state)

@@ -3,7 +3,8 @@
 This is a simulation of placement: it all runs in one process. `-s` prints the counts.
 """
 
-from collections import Counter
+import pickle
+from collections import ChainMap, Counter
 from functools import partial
 
 import dask.array as da
@@ -40,7 +41,8 @@ def simulate(result, holders):
         moved += sum(sizeof(values[need]) for need, _ in sent - copies)
         copies |= sent
         hops[key] = max((hops[need] + (places[need] != here) for need in needs), default=0)
-        values[key] = graph[key](values)
+        arrived = {need: pickle.loads(pickle.dumps(values[need])) for need, _ in sent}
+        values[key] = graph[key](ChainMap(arrived, values))
     arrays = [np.concatenate([values[key] for key in keys]) for keys in wanted]
     return arrays, moved, max(hops.values())
 

@@ -1,7 +1,9 @@
 """Lanes, pools, exchanges and second passes, with limits so small that tiny inputs reach them."""
 
+import copy
 from collections import Counter
 from contextlib import contextmanager
+from unittest.mock import Mock
 
 import dask
 import dask.array as da
@@ -257,6 +259,20 @@ def test_a_lazy_array_is_computed_once_if_a_worker_can_hold_k_entries(memory, pa
     assert set(counts.values()) == {passes}
     assert labels(result)["collect"] == result.values.npartitions
     assert max(result.indices.chunks[0]) * 8 <= memory // capacity.RESULT_CHUNKS_IN_MEMORY
+
+
+@pytest.mark.parametrize("travels", [False, True])
+def test_a_few_persisted_runs_keep_their_states_with_their_ladders(monkeypatch, travels):
+    """A ladder that has been sent or spilled has lost its state, which is then made again."""
+    x, climb = strategies.make("ties", (40_000,), "f4"), exchange.climb
+    if travels:
+        monkeypatch.setattr(exchange, "climb", lambda *given: copy.deepcopy(climb(*given)))
+    monkeypatch.setattr(lanes, "fold", fold := Mock(wraps=lanes.fold, __name__="fold"))
+    with pretending(held=True):
+        result = dtopk.topk(da.from_array(x, 5000), 4000)
+    assert not {"fold", "bound"} & labels(result).keys()
+    oracle.assert_same(computed(result), oracle.topk(x, 4000))
+    assert fold.call_count == (6 if travels else 3)
 
 
 def test_an_input_that_changes_between_two_passes_is_an_error():
