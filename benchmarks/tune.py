@@ -27,7 +27,6 @@ CHOICES = {
     "short_threads": [32, 64, 128],
     "sieve_k": [128, 384, 1024],
     "sieve_threads": [32, 128, 512],
-    "prefetched_bytes": [0, 10 << 20, 20 << 20],
     "sieve_residents": [768, 1024, 1536],
     "sieve_loads": [2, 4],
     "sieve_draws": [4, 8, 16],

@@ -48,7 +48,6 @@ class Tuning(NamedTuple):
     sieve_draws: int = 8  # of each thread, at most
     few_rows_threads: int = 512  # at least, where rows are too few to fill the device
     sieve_sigmas: tuple[int, ...] = (5, 4, 3)  # margins: the first that the list has room for
-    prefetched_bytes: int = 20 << 20  # into the second-level cache, by all blocks together
     second_launch_bytes: int = 65536  # a block reads this much while a second launch takes over
 
     # A warp takes a segment up to this long, and a few in turn. A block takes a piece of others.
@@ -113,8 +112,10 @@ class Tuning(NamedTuple):
     short_sigmas: float = 3.5  # the margin of the bound in rows up to this long
     short_list_n: int = 4096
     list_threads: int = 256
-    list_residents: int = 1024
-    list_across: int = 64  # columns in a block
+    list_residents: int = 768
+    list_turns: int = 4  # of a block, at most
+    list_waves: int = 8  # of blocks, at least
+    list_across: int = 64  # columns in a block, or half as many from `listed_share` on
     band_rows: int = 2048  # columns that blocks go through together
 
     # One block sorts a whole row up to this long, or if it is to keep this share of it.
@@ -126,7 +127,7 @@ class Tuning(NamedTuple):
     equalised_share: float = 0.5  # of a row, from which on its keys are taken to be uneven
 
     # A sample sort takes over from there. A list longer than this times k is cut to k first.
-    most_surplus: int = 4
+    most_surplus: int = 6
     bucket_threads: int = 256  # or twice that, where there are more buckets than this
     few_buckets: int = 128
     bucket_held: int = 10

@@ -77,6 +77,7 @@ struct KernelParams {
   u64 most_partials;  // pieces that are not a whole segment
 
   u64 blocks_per_row;
+  u64 turns;     // that a block takes along its rows
   u64 capacity;  // of the kernel's list of entries
   u64 spans;     // that pruning cuts a row into
 
@@ -85,7 +86,6 @@ struct KernelParams {
   u64 filtered;       // whether a filter has listed the entries in the bracket
   u64 passed_on;      // whether that list goes to the sort as it is
   u64 sigmas;         // the margin, where the kernel finds the rank itself
-  u64 prefetched;     // tiles of each warp, while the sieve's bound is sought
   u64 least_listed;   // of the row's best entries, that the sieve must find
   u64 tally_words;    // the counters that a row's blocks share
   u64 cleared_words;  // the counters from `cleared` on, which must start from zero

@@ -122,7 +122,7 @@ struct Turns {
 
   // Memory would be idle while the bound is sought.
   __device__ void prefetch(const Row& row) const {
-    if (lane_id() < row.params.prefetched) row.prefetch_tile(first + lane_id() * step, kTile);
+    if (lane_id() == 0) row.prefetch_tile(first, kTile);
   }
 };
 

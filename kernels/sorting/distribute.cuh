@@ -140,41 +140,44 @@ __device__ inline bool lay_out_buckets(Bins& bins, Wanted wanted, u32& placed) {
 // Maps the entries evenly onto the bins, by the leading bits of their keys. Where keys end alike,
 // as rounded scores with many ties do, the leading bits of the slots take the place of those ends.
 struct Ruler {
-  Key best_key;
-  u32 best_tail = ~0u;
-  int key_shift, tail_shift = 0;
+  Key key_origin, key_factor;
+  Position tail_origin, tail_factor;  // the tail is what follows the key in an entry
   u32 tail_share, scale;
 
   // The whole block makes it together.
   __device__ Ruler(const KernelParams& params, const Held& held) {
     const auto keys = Spread<Key>::of(held, [&](Entry entry) { return key_in(params, entry); });
-    const Key varying = keys.ones & keys.zeros, deepest = keys.most - keys.least();
-    const int telling = bit_width(deepest) - larger(bit_width(Key(varying & -varying)) - 1, 0);
-    best_key = keys.most, key_shift = kKeyBits - bit_width(Key(deepest | 1));
-    tail_share = u64(~0u) >> smaller(telling, 32);
-    u32 deepest_tail = ~0u;
+    const Key varying = keys.ones & keys.zeros, key_range = keys.most - keys.least();
+    const int telling = bit_width(key_range) - larger(bit_width(Key(varying & -varying)) - 1, 0);
+    Position best_tail = slot_mask(params), tail_range = best_tail;
     if (telling < bit_width(kCapacity)) {  // ties may well lie close together
-      const auto tails = Spread<u32>::of(held, [&](Entry entry) { return tail_of(params, entry); });
-      best_tail = tails.most, tail_shift = 32 - bit_width((tails.most - tails.least()) | 1);
-      deepest_tail = (tails.most - tails.least()) << tail_shift;
+      const auto tail_of = [&](Entry entry) { return Position(entry) & slot_mask(params); };
+      const auto tails = Spread<Position>::of(held, tail_of);
+      best_tail = tails.most, tail_range = tails.most - tails.least();
     }
-    const u32 end = upper_word(Key(deepest << key_shift)) + __umulhi(deepest_tail, tail_share);
+    key_factor = to_the_top(key_range), key_origin = keys.most * key_factor;
+    tail_factor = to_the_top(tail_range), tail_origin = best_tail * tail_factor;
+    tail_share = u64(~0u) >> smaller(telling, 32);
+    const u32 end = joined(key_range * key_factor, tail_range * tail_factor);
     scale = __fdividef((kCapacity - 0.5f) * 0x1p32f, larger(end, 1u << 30));
   }
 
   // The bin in the upper half, and how far into it the entry lies in the lower.
   __device__ u64 operator()(const KernelParams& params, Entry entry) const {
-    const u32 of_key = upper_word(Key((best_key - key_in(params, entry)) << key_shift));
-    const u32 of_tail = (best_tail - tail_of(params, entry)) << tail_shift;
-    return u64(of_key + __umulhi(of_tail, tail_share)) * scale;
+    // The tail's factor pushes the key's bits out at the top.
+    const Position of_tail = tail_origin - Position(entry) * tail_factor;
+    return u64(joined(key_origin - key_in(params, entry) * key_factor, of_tail)) * scale;
   }
 
  private:
-  template <class T> __device__ static u32 upper_word(T x) { return x >> (8 * sizeof(T) - 32); }
+  // The power of two that moves a number's leading bit to the top of its type.
+  template <class T> __device__ static T to_the_top(T x) {
+    return T(1) << (8 * sizeof(T) - bit_width(T(x | 1)));
+  }
 
-  // The leading bits of what follows the key, which are greater for an earlier slot.
-  __device__ static u32 tail_of(const KernelParams& params, Entry entry) {
-    return upper_word(Position(Position(entry) << (8 * sizeof(Position) - int(params.slot_bits))));
+  __device__ u32 joined(Key of_key, Position of_tail) const {
+    return u32(of_key >> (kKeyBits - 32)) +
+           __umulhi(of_tail >> (8 * sizeof(Position) - 32), tail_share);
   }
 };
 

@@ -29,6 +29,7 @@ LISTED = SORTED_IN_PLACE | {"unsampled_n": 0, "unsampled_elements": 0, "list_thr
 UNSAMPLED = NO_BLOCK | {"listed_share": 2}
 SAMPLED = UNSAMPLED | {"unsampled_n": 0, "unsampled_elements": 0, "filter_threads": 64}
 TEAM = SAMPLED | {"few_entries": 16}
+CUT_TO_K = SMALL_SORTS | {"most_surplus": 1}
 DEALT = {"few_entries": 150, "thinned_laps": 0}
 TREES = {"tree_rows": 0}
 SORT = "radix_select sort_buckets"
@@ -55,10 +56,17 @@ CASES = {
     "sampled": (2, 6001, 30, SAMPLED, f"sample filter {SORT}"),
     "large groups": (1, 300_001, 5, SAMPLED, f"sample filter {SORT}"),
     "bracketed": (2, 2001, 400, TEAM, f"sample filter {SORT}"),
-    "cut to k": (1, 40_001, 3, SAMPLED | SMALL_SORTS, f"sample filter {SORT}"),
+    "cut to k": (2, 2001, 600, SAMPLED | CUT_TO_K, f"sample filter {SORT}"),
     "everything": (1, 6001, 6001, TEAM | SMALL_SORTS, f"sample filter radix_select {SAMPLE_SORT}"),
     "listed": (3, 2001, 60, LISTED | {"sort_threads": 256}, "draw sort_buckets list_runs"),
     "listed buckets": (2, 6001, 900, LISTED, "draw sort_buckets list_runs radix_select partition"),
+    "listed, cut to k": (
+        2,
+        6001,
+        300,
+        LISTED | CUT_TO_K,
+        "draw sort_buckets list_runs radix_select",
+    ),
     "sample sort": (2, 3001, 2000, SORTED_IN_PLACE, SAMPLE_SORT),
     "levels": (1, 6001, 6001, SORTED_IN_PLACE | {"most_fanout": 4}, SAMPLE_SORT),
 }
@@ -107,7 +115,16 @@ def check_strategy(run, case, width, by_magnitude=False):
 
 
 # These launch the same kernels as other cases do, so one width of theirs is enough for a quick run.
-ALIKE = "cut to k", "everything", "large groups", "levels", "listed", "unsampled", "shared trees"
+ALIKE = (
+    "cut to k",
+    "everything",
+    "large groups",
+    "levels",
+    "listed",
+    "listed, cut to k",
+    "unsampled",
+    "shared trees",
+)
 
 
 @pytest.mark.parametrize(

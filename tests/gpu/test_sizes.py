@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import dtopk
+from dtopk.core.order import NAN_RULES
 from tests import oracle
-from tests.strategies import make
+from tests.strategies import GPU_DTYPES, PATTERNS, make
 
 pytestmark = pytest.mark.gpu
 
@@ -51,7 +52,7 @@ def test_an_array_past_2_to_the_31(cupy, n, axis):
 @pytest.mark.parametrize(
     ("shape", "counts", "dtype"),
     [
-        ((1, 3_000_001), [1, 100, 2049, 200_000, 3_000_001], "float32"),
+        ((1, 3_000_001), [1, 100, 2049, 7000, 200_000, 3_000_001], "float32"),
         ((3, 500_003), [50, 2048, 250_000], "float64"),
         ((500, 6001), [10, 600, 3000], "float16"),
         ((40, 70_001), [64, 5000], "int8"),
@@ -67,3 +68,16 @@ def test_large_inputs(cupy, pattern, shape, counts, dtype):
         oracle.assert_same([array.T for array in transposed], expected)
         unsorted = dtopk.topk(cupy.asarray(x), k, sorted=False)
         oracle.assert_same(oracle.by_index(unsorted), oracle.by_index(expected))
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_a_random_shape(cupy, seed):
+    rng = np.random.default_rng(seed)
+    n = int(2 ** rng.uniform(2, 22))
+    batch, k = max(2**22 // n - seed, 1), max(int(n * 2 ** -rng.uniform(0, min(np.log2(n), 9))), 1)
+    x = make(rng.choice(PATTERNS), (batch, n), GPU_DTYPES[rng.integers(len(GPU_DTYPES))], seed)
+    order = {"largest": bool(seed % 3), "nan": NAN_RULES[seed // 3 % 3]}
+    expected = oracle.topk(x, k, **order)
+    oracle.assert_same(dtopk.topk(cupy.asarray(x), k, **order), expected)
+    transposed = dtopk.topk(cupy.asarray(np.ascontiguousarray(x.T)), k, axis=0, **order)
+    oracle.assert_same([array.T for array in transposed], expected)

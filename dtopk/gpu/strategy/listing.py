@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from dtopk.gpu import sampling
-from dtopk.gpu.recipe import WARP, RecipeBuilder, ceil_div, round_up
+from dtopk.gpu.recipe import MOST_THREADS, WARP, RecipeBuilder, ceil_div, round_up
 from dtopk.gpu.strategy import radix, sorting
 
 # These repeat constants of `kernels/listing/list_runs.cu`.
@@ -33,6 +33,7 @@ def try_list(builder: RecipeBuilder) -> bool:
     if in_a_block:
         radix.reserve_tallies(builder, radix.TALLY_WORDS)
     else:
+        builder.set(filtered=True, passed_on=sorting.takes_list(builder, sample.capacity))
         radix.reserve_for_radix_select(builder)
     builder.reserve(brackets=2 * entry, candidates=room * entry)
     if sample.rank:
@@ -45,7 +46,6 @@ def try_list(builder: RecipeBuilder) -> bool:
     if in_a_block:
         sorting.write_best(builder, radix.candidates_of(builder))
     else:
-        builder.set(filtered=True, passed_on=sorting.takes_list(builder, sample.capacity))
         radix.radix_select(builder)
     return True
 
@@ -65,7 +65,7 @@ def _sample(builder: RecipeBuilder, effort: int) -> Sample:
     scale = tuning.column_draws if builder.side_by_side else tuning.row_draws
     draws = min(effort * scale * math.cbrt(k * n) / (1 + tuning.group_cost * share), n / 4)
     # A group should seldom hold two winners, and a few long rows need many to fill the device.
-    to_fill = builder.device.multiprocessors * tuning.list_residents // builder.rows
+    to_fill = builder.device.multiprocessors * MOST_THREADS // builder.rows
     groups = max(int(tuning.groups_per_winner * draws * share), to_fill, tuning.least_groups)
     groups = min(groups, int(draws), sorting.block_capacity(builder) // 2)
     if groups < WARP:
@@ -85,9 +85,17 @@ def _list_runs(builder: RecipeBuilder) -> None:
     thread_bytes = HITS_BYTES * builder.position_bytes // 4 + (RUN + 1) * max(builder.key_bytes, 4)
     while threads * thread_bytes + 4096 > builder.device.shared_bytes:
         threads //= 2
-    across = builder.columns_across(min(tuning.list_across, threads))
-    slabs = ceil_div(builder.n * across, RUN * threads)
-    builder.launch_columns(
-        *("listing/list_runs", across, slabs, threads, threads * thread_bytes),
-        BLOCKS=builder.blocks_for(tuning.list_residents, threads),
+    # Wide tiles read best, and long ones write longer stretches of each list.
+    is_dense = builder.k >= builder.n * tuning.listed_share
+    across = builder.columns_across(min(tuning.list_across >> is_dense, threads))
+    turns = ceil_div(builder.n * across, RUN * threads)
+    resident = builder.blocks_for(tuning.list_residents, threads)
+    # A block loads each turn during the one before, but many short blocks share the work out best.
+    to_fill = tuning.list_waves * resident * builder.device.multiprocessors
+    slabs = max(
+        ceil_div(to_fill, ceil_div(builder.rows, across)), ceil_div(turns, tuning.list_turns)
     )
+    builder.set(turns=ceil_div(turns, slabs))
+    slabs = ceil_div(turns, builder.params.turns)
+    shape = across, slabs, threads, threads * thread_bytes
+    builder.launch_columns("listing/list_runs", *shape, BLOCKS=resident)

@@ -113,6 +113,9 @@ def reserve_for_radix_select(builder: RecipeBuilder) -> None:
     words = TALLY_WORDS + (passes * bins if team > 1 else 0)
     reserve_tallies(builder, words)
     builder.reserve(doubtful=few_entries(builder) * builder.entry_bytes)
+    if builder.params.sorted and not builder.params.passed_on:
+        builder.reserve(winners=builder.k * builder.entry_bytes)
+        builder.set(source_room=builder.k)
 
 
 def reserve_tallies(builder: RecipeBuilder, words: int) -> None:
@@ -129,12 +132,10 @@ def candidates_of(builder: RecipeBuilder) -> sorting.Source:
 
 def radix_select(builder: RecipeBuilder) -> None:
     """Where a list is `passed_on` to the sort, it has work only in a row whose sample misled."""
-    if is_sorted := builder.params.sorted:
+    winners = sorting.Source.full(builder.params.winners, builder.k)
+    if builder.params.passed_on:
         winners = candidates_of(builder)
-        if not builder.params.passed_on:
-            builder.reserve(winners=builder.k * builder.entry_bytes)
-            winners = sorting.Source.full(builder.params.winners, builder.k)
-        builder.set(winners=winners.offset, source_room=winners.room)
+    builder.set(winners=winners.offset, source_room=winners.room)
     team, threads = _radix_shape(builder)
     builder.set(blocks_per_row=team)
     builder.launch(
@@ -142,7 +143,7 @@ def radix_select(builder: RecipeBuilder) -> None:
         FEW=few_entries(builder),
         BLOCKS=builder.blocks_for(MOST_THREADS, threads),
     )
-    if is_sorted:
+    if builder.params.sorted:
         sorting.write_best(builder, winners)
 
 

@@ -95,8 +95,6 @@ def launch(
     starts_early: bool = False,
     **macros: int,
 ) -> None:
-    tile_bytes = blocks * block.threads * block.loads * builder.tuning.vector_bytes
-    builder.set(prefetched=clamp(builder.tuning.prefetched_bytes // tile_bytes, 1, WARP))
     builder.launch(
         name,
         blocks,
