@@ -9,6 +9,7 @@ reads. Each cell is checked against `torch.topk`, and timed beside it.
 import math
 import statistics
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import NamedTuple
 
@@ -21,39 +22,15 @@ from matplotlib.colors import LogNorm
 import dtopk
 from benchmarks.gpu_timing import microseconds, read
 from benchmarks.rows import HEADER, Row
+from dtopk.core.order import order_for
+from dtopk.gpu.program import program_for
+from dtopk.gpu.recipe import Problem
 
 ENTRIES = 1 << 28
-LENGTHS = [
-    9,
-    35,
-    130,
-    500,
-    2100,
-    8000,
-    33_000,
-    130_000,
-    520_000,
-    2_100_000,
-    8_300_000,
-    33_000_000,
-    250_000_000,
-]
-KS = [
-    1,
-    5,
-    20,
-    70,
-    300,
-    1200,
-    5000,
-    20_000,
-    80_000,
-    300_000,
-    1_200_000,
-    5_000_000,
-    20_000_000,
-    60_000_000,
-]
+LENGTHS = [9, 35, 130, 500, 2100, 8000, 33_000, 130_000, 520_000]
+LENGTHS += [2_100_000, 8_300_000, 33_000_000, 250_000_000]
+KS = [1, 5, 20, 70, 300, 1200, 5000, 20_000, 80_000, 300_000]
+KS += [1_200_000, 5_000_000, 20_000_000, 60_000_000]
 
 
 class Cell(NamedTuple):
@@ -62,6 +39,12 @@ class Cell(NamedTuple):
     k: int
     floors: float
     against_torch: float
+
+
+def compile_for(axis: int, n: int, k: int) -> None:
+    rows = ENTRIES // n
+    strides = (0, 4, 4 * rows) if axis == 0 else (0, 4 * n, 4)
+    program_for(Problem((1, rows, n), strides, order_for(np.dtype(np.float32)), k), 0)
 
 
 def measure(data: torch.Tensor, read_time: float, axis: int, n: int, k: int) -> Cell:
@@ -89,7 +72,7 @@ def draw(cells: list[Cell], path: str) -> None:
             row, column = KS.index(cell.k) if cell.k < cell.n else len(KS), LENGTHS.index(cell.n)
             table[row, column] = cell.floors
             panel.text(column, row, f"{cell.floors:.1f}", ha="center", va="center", fontsize=8)
-        image = panel.imshow(table, "YlOrRd", LogNorm(1, 100), origin="lower", aspect="auto")
+        image = panel.imshow(table, "YlOrRd", LogNorm(1, 16), origin="lower", aspect="auto")
         panel.set_xticks(range(len(LENGTHS)), [f"{n:,}" for n in LENGTHS], rotation=60, ha="right")
         panel.set_yticks(range(len(KS) + 1), [*(f"{k:,}" for k in KS), "n"])
         panel.set(title=title, xlabel="Row length n")
@@ -101,12 +84,10 @@ def draw(cells: list[Cell], path: str) -> None:
 def main(path: str) -> None:
     data = torch.randn(ENTRIES, device="cuda")
     read_time = microseconds(partial(read, cupy.asarray(data)))
-    cells = [
-        measure(data, read_time, axis, n, k)
-        for axis in (-1, 0)
-        for n in LENGTHS
-        for k in [*(k for k in KS if k < n), n]
-    ]
+    cases = [(axis, n, k) for axis in (-1, 0) for n in LENGTHS for k in [*KS, n] if k <= n]
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda case: compile_for(*case), cases))
+    cells = [measure(data, read_time, *case) for case in cases]
     draw(cells, path)
     mean = math.exp(statistics.fmean(math.log(cell.floors) for cell in cells))
     selective = [cell for cell in cells if 4 * cell.k <= cell.n]
