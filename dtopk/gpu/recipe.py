@@ -123,6 +123,11 @@ class RecipeBuilder:
         return KernelParams._make(self._fields.values())
 
     @property
+    def may_start_early(self) -> bool:
+        """Whether the next launch can, if its kernel waits for the one before it."""
+        return bool(self._launches) and self.device.capability >= 90
+
+    @property
     def has_large_input(self) -> bool:
         """Whether a sample saves more time than its launches take."""
         tuning = self.tuning
@@ -187,7 +192,7 @@ class RecipeBuilder:
         band = max(self.tuning.band_rows // across, 1) if across > 1 else 1
         blocks = ceil_div(self.rows, across) * slabs
         macros |= {"ACROSS": across, "BAND": band}
-        self.launch(name, blocks, threads, shared_bytes, False, False, **macros)
+        self.launch(name, blocks, threads, shared_bytes, False, self.may_start_early, **macros)
 
     def recipe(self) -> Recipe:
         return Recipe(tuple(self._launches), self._next_region)

@@ -42,6 +42,12 @@ __device__ inline void let_next_kernel_start() {
 #endif
 }
 
+// Comes first in a kernel whose launch may overlap with the end of the one before it.
+__device__ inline void join_chain() {
+  let_next_kernel_start();
+  wait_for_earlier_kernel();
+}
+
 // Has the second-level cache fetch these bytes, of which there are a multiple of 16.
 __device__ inline void prefetch(const void* aligned, u32 bytes) {
 #if __CUDA_ARCH__ >= 900

@@ -115,6 +115,7 @@ __device__ inline void list_hits(const KernelParams& params, Hits hits) {
 }
 
 KERNEL(list_runs, BLOCKS) {
+  join_chain();
   __shared__ u32 counts[ACROSS];
   const ColumnTile tile(params);
   const u64 number = tile.first_row + threadIdx.x % ACROSS;

@@ -34,6 +34,7 @@ __device__ inline void find_maxima(const Row& row, Position first, Key (&best)[O
 }
 
 KERNEL(column_maxima, 1) {
+  join_chain();
   const ColumnTile tile(params);
   const Position first_span = tile.slab * kAlong * OWNED;
 

@@ -27,6 +27,7 @@ __device__ inline Position place_of(const KernelParams& params, Position length,
 }
 
 KERNEL(draw, 1) {
+  join_chain();
   clear_counters(params);
   const ColumnTile tile(params);
   const u64 number = tile.first_row + threadIdx.x % ACROSS;

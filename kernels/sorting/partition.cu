@@ -33,6 +33,7 @@ __device__ inline u32 bucket_of_node(u32 node) {
 }
 
 KERNEL(partition, BLOCKS) {
+  join_chain();
   Dealing& shared = *dynamic_shared<Dealing>();
   const u32 tiles = params.blocks_per_row, parents = ceil_div<u32>(params.bucket_count, FANOUT);
   const u32 parent = blockIdx.x / tiles % parents;

@@ -113,6 +113,7 @@ __device__ __noinline__ void sort_in_pieces(const KernelParams& params, Share sh
 }
 
 KERNEL(sort_buckets, BLOCKS) {
+  join_chain();
   const Share share = find_share(params);
   if (share.count == 0) return;
   if (share.from.length > kCapacity || share.skipped) return sort_in_pieces(params, share);

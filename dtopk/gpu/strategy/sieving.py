@@ -55,7 +55,7 @@ def try_sieve(builder: RecipeBuilder, least_listed: int) -> bool:
             partials=parts * block.capacity * builder.entry_bytes,
         )
         launch(builder, "sieving/sift_parts", rows * parts, block)
-    starts_early = in_parts and builder.device.capability >= 90
+    starts_early = in_parts and builder.may_start_early
     launch(builder, "sieving/sieve", rows, block, starts_early, PARTS=in_parts, THINNED=thinned)
     return True
 

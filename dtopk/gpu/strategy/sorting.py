@@ -96,6 +96,7 @@ def _sort(builder: RecipeBuilder, source: Source, wanted: int, to_list: bool) ->
     builder.launch(
         *("sorting/sort_buckets", builder.rows * buckets, threads),
         distribution_bytes(threads * held, builder.entry_bytes),
+        starts_early=builder.may_start_early,
         # The keys in a bucket, or in the tail of a row, are spread evenly enough.
         EQUALISED=buckets == 1 and (to_list or source.most >= builder.n * tuning.equalised_share),
         BUCKETS=buckets > 1,
@@ -151,6 +152,7 @@ def _deal_tiles(builder: RecipeBuilder, parents: int, parent_room: int) -> None:
     builder.launch(
         *("sorting/partition", builder.rows * parents * tiles, threads),
         threads * held * (entry + 2) + for_buckets,
+        starts_early=builder.may_start_early,
         HELD=held,
         FANOUT=fanout,
         BLOCKS=builder.blocks_for(tuning.partition_residents, threads),
