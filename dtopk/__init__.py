@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from dtopk.statistics import kth, quantile, topk_mask
     from dtopk.tables.rows import top_rows
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Index",
     "RunningTopK",
