@@ -1,5 +1,7 @@
 """The tree on a real cluster of two processes, for lazy and for persisted arrays."""
 
+from unittest import mock
+
 import dask
 import dask.array as da
 import ml_dtypes
@@ -13,6 +15,7 @@ from hypothesis import strategies as st
 import dtopk
 from dtopk.graph import arrays, lanes
 from dtopk.launch.workers import Workers
+from dtopk.local import transport
 from tests import commands, oracle, strategies
 from tests.graph.test_large_results import pretending
 from tests.strategies import CPU_DTYPES, make
@@ -179,3 +182,12 @@ def test_a_large_result_survives_a_lost_worker(client, is_persisted):
     client.restart_workers(sorted(client.nthreads())[:1])
     Event(f"killed-{is_persisted}", client).set()
     oracle.assert_same(client.gather(futures), oracle.topk(x, 300_000))
+
+
+def test_only_a_worker_sends_the_states_of_a_gpu_whole(client):
+    def kind_of_state():
+        with mock.patch.object(transport, "is_cupy", return_value=True):
+            return type(transport.parcelled((np.arange(3), np.arange(3))))
+
+    assert kind_of_state() is tuple
+    assert client.submit(kind_of_state).result() is transport.Parcel
