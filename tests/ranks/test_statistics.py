@@ -192,16 +192,16 @@ def test_unknown_chunks(device):
             computed(call(ours, 5000, 0))
 
 
-def counted(calls, changes=False):
+def counted(calls, changes=False, put=np.asarray):
     """A lazy row whose chunks note each time that they are computed."""
 
     def chunk(block_id=None):
         calls.append(block_id)
         x = strategies.make("normal", (5000,), "f4", block_id[0])
         x[0] += changes and calls.count(block_id) > 1
-        return x
+        return put(x)
 
-    return da.map_blocks(chunk, chunks=((5000,) * 6,), meta=np.empty(0, "f4"))
+    return da.map_blocks(chunk, chunks=((5000,) * 6,), meta=put(np.empty(0, "f4")))
 
 
 @pytest.mark.parametrize(("q", "passes"), [([0.1, 0.5], 2), ([0.9, 0.99], 1)])
@@ -213,9 +213,9 @@ def test_a_lazy_row_of_32_bits_is_computed_at_most_twice(q, passes, monkeypatch)
     reference.assert_quantile(found, counted([]).compute(), q)
 
 
-def test_the_kth_of_a_lazy_row_takes_two_passes_too(monkeypatch):
+def test_the_kth_of_a_lazy_row_takes_two_passes_too(device, monkeypatch):
     monkeypatch.setattr(tails, "LARGEST_K", 1)
-    found = computed(*dtopk.kth(counted(calls := []), 9000))
+    found = computed(*dtopk.kth(counted(calls := [], put=device.put), 9000))
     assert len(calls) == 12
     reference.assert_kth(found, counted([]).compute(), 9000)
 
