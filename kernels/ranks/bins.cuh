@@ -1,72 +1,78 @@
-// How `pick` maps entries to bins, and how it selects within one short bin.
+// How `pick` maps entries to bins.
 #pragma once
 #include "ranks/line.cuh"
 
-// Bins of equal width from `top` down to `bottom`, where bin 0 is the best. The end bins take all
-// that lies outside. So does one bin for the gap from `gap_top` down to `gap_bottom`: most keys of
-// a float lie close to zero, where most data has none.
-struct Binning {
-  Entry top, gap_top, gap_bottom, bottom;
+// What is binned: the key of an entry or, among entries that tie, the complement of its position.
+using Value = Unsigned<INDEXED && sizeof(Position) == 8 ? 8 : sizeof(Key)>::Type;
+using Values = Interval<Value>;
+
+// Bins of equal width, of which bin 0 is the best. A *digit* is what a shift leaves of a value.
+// Each digit from `top` down has a bin, and the end bins take all that lies outside. But `gap_bin`
+// takes `gap` further digits: most keys of a float lie close to zero, where most data has none.
+template <u32 Bins> struct Binning {
+  Value top, gap_bin, gap, last_bin;
   int shift;
 
-  __device__ static Binning over(Entry top, Entry gap_top, Entry gap_bottom, Entry bottom,
-                                 u32 bins) {
-    gap_bottom = smaller(gap_bottom, gap_top);
-    const Entry width = (top - gap_top) + (gap_bottom - bottom);
-    const int shift = larger(bit_width(width) - bit_width(bins - 1), 0);
-    // The bins that are left over narrow the gap.
-    const Entry spare = (Entry(bins - 1) << shift | (Entry(1) << shift) - 1) - width;
-    const Entry step = smaller(spare, gap_top - gap_bottom) / 2;
-    return {top, gap_top - step, gap_bottom + step, bottom, shift};
+  Binning() = default;
+
+  // Covers `values` but for the inside of `empty`. No bin lies wholly outside `limits`.
+  __device__ Binning(Values values, Values empty, Values limits) {
+    const Value width = (values.high - empty.high) + (empty.low - values.low);
+    shift = larger(bit_width(width) - bit_width(Bins - 1), 0);
+    top = values.high >> shift;
+    // Of the bins that are left over, one keeps the greatest value out of an end bin, where its
+    // ties would take another pass. The others narrow the gap.
+    Value spare = Bins - 1 - (width >> shift);
+    if (spare && top < limits.high >> shift) ++top, --spare;
+    gap = (empty.high >> shift) - (empty.low >> shift);
+    const Value step = smaller(spare, gap) / 2;
+    gap_bin = top - (empty.high >> shift) + step, gap -= 2 * step;
+    last_bin = Bins - 1;
+    last_bin = of(limits.low);
   }
 
-  __device__ u32 of(Entry entry) const {
-    const Entry upper = smaller(larger(entry, gap_top), top);
-    const Entry lower = smaller(larger(entry, bottom), gap_bottom);
-    return (top + gap_bottom - upper - lower) >> shift;
+  __device__ u32 of(Value value) const {
+    const Value depth = top - smaller(value >> shift, top);
+    return smaller(smaller(depth, last_bin), larger(depth, gap_bin + gap) - gap);
   }
 
-  __device__ Range range_of(u32 bin) const {
-    const Entry upper = top - gap_top, width = upper + (gap_bottom - bottom);
-    const Entry from = Entry(bin) << shift, to = from | (Entry(1) << shift) - 1;
-    return {to >= width ? 0 : to < upper ? top - to : gap_bottom - (to - upper),
-            from == 0 ? kLastEntry : from <= upper ? top - from : gap_bottom - (from - upper)};
+  // Of a bin that is not empty.
+  __device__ Values values_of(u32 bin) const {
+    const Value low = top - bin - (bin >= gap_bin ? gap : 0);
+    const Value high = top - bin - (bin > gap_bin ? gap : 0);
+    return {bin == last_bin ? 0 : low << shift, bin == 0 ? ~Value(0) : (high + 1 << shift) - 1};
   }
 };
 
-// The entry of rank `rank` in a list, found by one warp.
-__device__ inline Entry warp_select(const Entry* list, u32 size, u32 rank) {
-  if (size <= kWarp) {
-    // The answer is the worst entry that has no more than `rank` better ones.
-    const Entry mine = list[smaller<u32>(lane_id(), size - 1)];
-    u32 better = 0;
-#pragma unroll 4
-    for (u32 i = 0; i < size; ++i) better += list[i] > mine;
-    return warp_min(better <= rank ? mine : kLastEntry);
-  }
-  Entry low = kLastEntry, high = 0;
-  for (u32 i = lane_id(); i < size; i += kWarp) {
-    low = smaller(low, list[i]), high = larger(high, list[i]);
-  }
-  low = warp_min(low), high = warp_max(high);
-  while (low < high) {
-    const Entry middle = low + (high - low) / 2;
-    Entry least_above = high, best_below = low;
-    u32 above = 0;
-#pragma unroll 4
-    for (u32 i = lane_id(); i < size; i += kWarp) {
-      const Entry entry = list[i];
-      if (entry > middle) {
-        ++above, least_above = smaller(least_above, entry);
-      } else {
-        best_below = larger(best_below, entry);
-      }
-    }
-    if (warp_sum(above) > rank) {
-      low = warp_min(least_above);
-    } else {
-      high = warp_max(best_below);
-    }
-  }
-  return low;
+// From the worst entry that a row can have with `least` to the best with `most`.
+__device__ inline Range entries_with(const RankParams& params, Key least, Key most) {
+  return {entry_of(least, params.n - 1), entry_of(most, 0)};
 }
+
+__device__ inline Range overlap(const Range& a, const Range& b) {
+  return {larger(a.low, b.low), smaller(a.high, b.high)};
+}
+
+__device__ inline bool has_one_key(const Range& range) {
+  return key_in(range.low) == key_in(range.high);
+}
+
+// Tells which entries with rough keys lie in a range, and which above it. With `Tied` the range has
+// one key.
+template <bool Tied> struct Sieve {
+  const Interval<Key> keys;
+  const Interval<Position> positions;
+
+  __device__ Sieve(const Line& line, const Range& range)
+      : keys(line.rough_keys(key_in(range.low), key_in(range.high))),
+        positions{Position(range.low), Position(range.high)} {}
+
+  __device__ static Value value_of(Entry entry) { return Tied ? Position(entry) : key_in(entry); }
+  __device__ bool holds(Entry entry) const {
+    return keys.holds(key_in(entry)) & (!Tied || positions.holds(Position(entry)));
+  }
+  __device__ bool is_below(Entry entry) const {
+    if (!Tied) return key_in(entry) > keys.high;
+    return Position(entry) > positions.high ? key_in(entry) >= keys.low : key_in(entry) > keys.high;
+  }
+};

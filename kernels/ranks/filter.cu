@@ -2,12 +2,10 @@
 //
 // A thread keeps its finds in its own column of shared memory, which takes no atomic operation and
 // no branch. Its warp moves them to the list whenever a column might not hold another tile.
-// With MARKS it also marks the entries down to a guess at the cut, which `mend_marks` corrects.
+// With MARKS it also marks the entries above a guess at the cut, which `pick` corrects.
 #include "ranks/line.cuh"
 
 constexpr u32 kTile = LOADS * kVector, kStep = THREADS * sizeof(Entry);
-
-struct alignas(kVector) Flags { unsigned char of[kVector]; };
 
 // One end of the bracket, which is open where the margin reaches past the sample.
 __device__ inline Entry end_of(const Line& line, int side, double offset, Entry open) {
@@ -54,22 +52,20 @@ RANK_KERNEL(filter, BLOCKS) {
     }
   };
   const Entry guess = Filtered{0, 0, 0, low, high}.guess();
-  Flags* const marks = MARKS ? reinterpret_cast<Flags*>(line.marks()) : nullptr;
-  Flags flags;
-  line.for_each<LOADS, MARKS>(
-      member * THREADS + threadIdx.x, team * THREADS,
-      [&](Key key, Position index) {
+  line.sift<LOADS>(
+      {member * THREADS + threadIdx.x, team * THREADS}, MARKS,
+      [&](Key rough, Position index) {
+        const Key key = line.settled(rough);
         const Entry entry = entry_of(key, index);
-        SKIPS_NAN ? count_if_reaches(count, key, Key(params.least_key)) : void(++count);
-        count_if_reaches(reached, entry, low);
-        if constexpr (MARKS) {
-          flags.of[index % kVector] = entry >= guess;
-          if (index % kVector == kVector - 1) marks[index / kVector] = flags;
+        SKIPS_NAN ? add_if(params.is_counted(key), count) : void(++count);
+        add_if(entry >= low, reached);
+        if (low <= entry && entry <= high) {
+          *static_cast<Entry*>(__cvta_shared_to_generic(next)) = entry;
+          next += kStep;
         }
-        if (entry < low || entry > high) return;
-        *static_cast<Entry*>(__cvta_shared_to_generic(next)) = entry;
-        next += kStep;
+        return Verdict{entry > guess, false};
       },
+      [](Key, Position) {},
       [&] {
         if (__any_sync(kAllLanes, next > start + (SLOTS - kTile) * kStep)) flush();
       });

@@ -4,26 +4,29 @@
 // rows. LANES threads stand side by side in memory, and the others of a block behind them.
 #include "ranks/line.cuh"
 
-template <class T> struct alignas(WIDTH * sizeof(T)) Neighbours { T of[WIDTH]; };
+using Load = Neighbours<Bits, WIDTH>;
+using Flags = Neighbours<unsigned char, WIDTH>;
 
 constexpr int kRowThreads = ACROSS ? LANES : THREADS / LANES, kAlongThreads = THREADS / kRowThreads;
 constexpr int kRows = ACROSS ? WIDTH : 1, kAlong = ACROSS ? 1 : WIDTH;  // of each load
 
 RANK_KERNEL(mark, 1) {
-  const u32 stretches = params.team;
+  // Blocks follow each other as the memory does.
+  const u32 nearer = blockIdx.x % u32(params.team), further = blockIdx.x / u32(params.team);
+  const u32 group = ACROSS ? nearer : further, stretch = ACROSS ? further : nearer;
   const u32 lane = threadIdx.x % LANES, rest = threadIdx.x / LANES;
-  const u64 row = (u64(blockIdx.x / stretches) * kRowThreads + (ACROSS ? lane : rest)) * kRows;
+  const u64 row = (u64(group) * kRowThreads + (ACROSS ? lane : rest)) * kRows;
   const Position first =
-      (Position(blockIdx.x % stretches) * LOADS * kAlongThreads + (ACROSS ? rest : lane)) * kAlong;
+      (Position(stretch) * LOADS * kAlongThreads + (ACROSS ? rest : lane)) * kAlong;
   if (row >= params.rows) return;
 
   const Line line(params, row);
-  Neighbours<Bits> loaded[LOADS];
+  Load loaded[LOADS];
 #pragma unroll
   for (int i = 0; i < LOADS; ++i) {
     const Position index = first + i * kAlongThreads * kAlong;
     if (index >= params.n) break;
-    loaded[i] = *reinterpret_cast<const Neighbours<Bits>*>(line.data + index * params.stride);
+    loaded[i] = *reinterpret_cast<const Load*>(line.data + index * params.stride);
   }
   Key cuts[kRows];
   Position ends[kRows];  // entries that tie with the cut are marked before this position
@@ -38,7 +41,7 @@ RANK_KERNEL(mark, 1) {
   for (int i = 0; i < LOADS; ++i) {
     const Position index = first + i * kAlongThreads * kAlong;
     if (index >= params.n) break;
-    Neighbours<unsigned char> flags;
+    Flags flags;
 #pragma unroll
     for (int j = 0; j < WIDTH; ++j) {
       const Key key = key_of(params, loaded[i].of[j]), cut = cuts[ACROSS ? j : 0];
@@ -48,6 +51,6 @@ RANK_KERNEL(mark, 1) {
         flags.of[j] &= line.mask[at * params.where_stride + ACROSS * j * params.where_inner_stride];
       }
     }
-    *reinterpret_cast<Neighbours<unsigned char>*>(marks + index * params.marks_stride) = flags;
+    *reinterpret_cast<Flags*>(marks + index * params.marks_stride) = flags;
   }
 }

@@ -25,6 +25,7 @@ struct Place { double share, offset; };
 struct RankParams : KernelParams {
   u64 least_key, length, per_place;
   double less, back;
+  i64 minus_one;  // which the compiler must not know: see network.cuh
   i64* counts;
 
   // A sample of each row, and the two entries that were picked from it.

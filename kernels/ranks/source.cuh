@@ -45,25 +45,34 @@ struct Source {
     line.write(RESUMED ? number % params.length : target, entry);
   }
 
-  // Says whether the draw has found an entry.
-  __device__ bool draw(u32 draws, u32 which, Entry& entry) const {
+  // Says whether the draw has found a key.
+  __device__ bool draw(u32 draws, u32 which, Key& key) const {
     const Position index = drawn_index(size, draws, which);
-    if (is_listed()) return entry = list[index], true;
-    const Key key = line.key_at(index);
-    entry = entry_of(key, index);
+    if (is_listed()) return key = key_in(list[index]), true;
+    key = line.key_at(index);
     return params.is_counted(key) && line.allows(index);
   }
 
-  // This includes the entries of the row that are too low to count.
-  template <class Visit>
-  __device__ void for_each(Position reader, Position readers, Visit visit) const {
+  // As `Line::sift`, but both functions take entries, also those of the row that are too low to
+  // count. Of the filter's list, only those marks are written that differ from the filter's.
+  template <class Judge, class FollowUp>
+  __device__ void sift(Readers readers, bool marking, Judge judge, FollowUp follow_up) const {
+    // Lanes that have followed up would otherwise run on without waiting for the rest.
+    const auto rejoin = [] { ROWS == 1 ? __syncwarp() : void(); };
     if (is_listed()) {
-      Line::for_each_load<32 / sizeof(Entry)>(
-          size, reader, readers, [&](Position i) { return list[i]; },
-          [&](Entry entry, Position) { visit(entry); }, [] {});
+      const Entry guess = FILTERED ? params.filtered[number].guess() : 0;
+      const auto use = [&](Entry entry, Position, auto note) {
+        const auto [is_marked, follows_up] = judge(entry);
+        if (marking && (RESUMED || is_marked != entry > guess)) line.mark(entry, is_marked);
+        note(entry, follows_up);
+      };
+      readers.in_batches<Entry, 32 / sizeof(Entry), 1>(
+          size, [&](Position i, bool) { return list[i]; }, use,
+          [&](Entry entry, Position) { follow_up(entry); }, rejoin);
     } else if constexpr (!RESUMED) {
-      const auto as_entry = [&](Key key, Position index) { visit(entry_of(key, index)); };
-      line.for_each<LOADS>(reader, readers, as_entry, [] {});
+      line.sift<LOADS>(
+          readers, marking, [&](Key key, Position index) { return judge(entry_of(key, index)); },
+          [&](Key key, Position index) { follow_up(entry_of(key, index)); }, rejoin);
     }
   }
 };

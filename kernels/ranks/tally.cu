@@ -67,7 +67,12 @@ RANK_KERNEL(tally, BLOCKS) {
       if (!counts_in_table(table, bin * ROWS + read)) atomicAdd(counts_of(read) + bin, 1u);
     };
     constexpr u32 kReaders = THREADS / ROWS;
-    line.for_each<LOADS>(member * kReaders + threadIdx.x / ROWS, team * kReaders, visit, [] {});
+    const Readers readers{member * kReaders + threadIdx.x / ROWS, team * kReaders};
+    const auto judge = [&](Key rough, Position index) {
+      visit(line.settled(rough), index);
+      return Verdict{};
+    };
+    line.sift<LOADS>(readers, false, judge, [](Key, Position) {}, [] {});
     if (!tied && least <= most) found[0] = kGreatestKey - most, found[1] = ~u64(kGreatestKey - least);
     found[2] = kGreatestKey - beyond;
     if (takes_totals) found[4] = competing, found[5] = checksum;

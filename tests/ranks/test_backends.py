@@ -29,7 +29,12 @@ NARROW = {
     "residents": 256,
 }
 TEAM = NARROW | {"share_bytes": 1024}
-FILTER = NARROW | {"filtered_n": 4096, "filtered_bytes": 0, "filter_threads": 64}
+FILTER = NARROW | {
+    "filtered_n": 4096,
+    "indexed_filtered_n": 4096,
+    "filtered_bytes": 0,
+    "filter_threads": 64,
+}
 MEDIAN = Ranks((0.5,), (0.0,), 1.0, paired=True, skips_nan=True)
 SEVERAL = MEDIAN._replace(shares=(0.9, 0.0, 0.3, 0.301), offsets=(0.0,) * 4)
 slow = pytest.mark.slow
@@ -111,6 +116,8 @@ def sorted_out(bits, where, order, ranks):
         pytest.param(5003, "u1", SEVERAL, NARROW, False, True, marks=slow),
         pytest.param(5003, "f2", SEVERAL._replace(indexed=True), NARROW, False, False, marks=slow),
         pytest.param(9001, "i8", SEVERAL, TEAM | {"block_n": 0}, True, False, marks=slow),
+        pytest.param(9001, "f4", SEVERAL._replace(indexed=True), TEAM, False, False, marks=slow),
+        pytest.param(1500, "f4", MEDIAN, {}, False, True, marks=slow),
         pytest.param(9001, "f8", Ranks.kth(9001), TEAM, False, True, marks=slow),
         pytest.param(20011, "f4", Ranks.kth(7000), FILTER, False, True, marks=slow),
         pytest.param(20011, "i1", MEDIAN, FILTER | {"share_bytes": 256}, False, False, marks=slow),
@@ -181,22 +188,35 @@ def test_marking(backend, n, dtype, across, masked):
 
 
 @pytest.mark.parametrize(
-    ("n", "dtype", "changes"),
+    ("n", "dtype", "nan", "changes", "across", "masked"),
     [
-        (701, "f4", {}),
-        pytest.param(9000, "f4", FILTER | {"sigmas": 1.0}, marks=slow),
-        pytest.param(9008, "i1", FILTER, marks=slow),
-        pytest.param(9001, "f8", FILTER, marks=slow),
+        (701, "f4", "last", {}, False, False),
+        (3001, "f4", "last", NARROW, False, False),
+        pytest.param(100, "f4", "largest", {}, False, True, marks=slow),
+        pytest.param(256, "f2", "largest", {}, False, False, marks=slow),
+        pytest.param(365, "f4", "last", {}, True, True, marks=slow),
+        pytest.param(2048, "i4", "last", {}, False, True, marks=slow),
+        pytest.param(3001, "f2", "largest", NARROW, False, True, marks=slow),
+        pytest.param(3001, "f4", "last", NARROW, True, False, marks=slow),
+        pytest.param(9001, "f4", "last", TEAM, False, True, marks=slow),
+        pytest.param(9000, "f4", "last", FILTER | {"sigmas": 1.0}, False, False, marks=slow),
+        pytest.param(9008, "i1", "last", FILTER | {"share_bytes": 256}, False, False, marks=slow),
+        pytest.param(9001, "f8", "largest", FILTER, False, True, marks=slow),
     ],
 )
-def test_masks_in_the_read_that_picks(backend, monkeypatch, n, dtype, changes):
+def test_masks_of_whole_rows(backend, monkeypatch, n, dtype, nan, changes, across, masked):
     monkeypatch.setattr(tuning, "TUNING", tuning.TUNING._replace(**changes))
-    x = mixed_rows(8, n, dtype)
-    order, out = order_for(x.dtype), backend.put(np.ones((1, *x.shape), bool))
-    for k in 1, n // 3, n:
-        backend.module.mask(backend.put(order.bits(x))[None], None, order, Ranks.kth(k), out)
-        expected = np.argsort(~order.keys(order.bits(x)), kind="stable").argsort() < k
-        np.testing.assert_array_equal(backend.get(out)[0], expected)
+    x = mixed_rows(18 if across else 8, n, dtype)
+    order, where = order_for(x.dtype, nan=nan), mask_for(x) if masked else np.ones(x.shape, bool)
+    bits = order.bits(x)
+    places = np.lexsort((~order.keys(bits), ~where)).argsort()
+    for rows in np.arange(len(x)).reshape(5 if "share_bytes" in changes else 1, -1):
+        for k in 1, n // 3, 2 * n // 3, n:
+            expected = ((places < k) & where)[rows]
+            arrays = bits[rows], where[rows] if masked else None, ~expected
+            own, limit, out = (laid_out(backend, a, across) for a in arrays)
+            backend.module.mask(own, limit, order, Ranks.kth(k), out)
+            np.testing.assert_array_equal(backend.get(out)[0], expected)
 
 
 @pytest.mark.parametrize(
@@ -289,6 +309,7 @@ def test_every_kernel_compiles_and_fits_shared_memory(monkeypatch, card, dtype):
         ((9, 1000), Ranks.kth(5)),
         ((1000, 64), MEDIAN),
         ((9, 500), wanted.ranks()),
+        ((365, 64), MEDIAN),
         ((1, 1 << 25), Ranks.kth(10**6)),
         ((1, 1 << 25), wanted.ranks(indexed=True)),
         ((2048, 1 << 14), wanted.ranks(indexed=True)),

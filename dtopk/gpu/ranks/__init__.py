@@ -8,7 +8,7 @@ from dtopk.core.quantiles import METHODS, Quantiles
 from dtopk.core.ranks import Intervals, Picked, Ranks, Tally
 from dtopk.gpu.neighbors.params import address_of
 from dtopk.gpu.ranks.launching import MOST_PLACES, Call, moves_in_vectors
-from dtopk.gpu.ranks.picking import batches, pick, pick_and_mark
+from dtopk.gpu.ranks.picking import batches, mark_while_picking, pick
 from dtopk.gpu.recipe import WARP, ceil_div, clamp, power_above
 
 __all__ = ["interpolate", "mark", "mask", "pick", "tally"]
@@ -46,9 +46,8 @@ def interpolate(
 
 
 def mask(rows: Array, where: Array | None, order: Order, ranks: Ranks, out: Array) -> None:
-    cut, is_marked = pick_and_mark(rows, where, order, ranks, out)
-    if not is_marked:
-        mark(rows, where, order, cut, out)
+    if not mark_while_picking(rows, where, order, ranks, out):
+        mark(rows, where, order, pick(rows, where, order, ranks), out)
 
 
 def mark(rows: Array, where: Array | None, order: Order, cut: Picked, out: Array) -> None:
@@ -60,14 +59,15 @@ def mark(rows: Array, where: Array | None, order: Order, cut: Picked, out: Array
     axis, width = 1 if across else 2, 16 // layout.key_bytes
     if not all(moves_in_vectors(array, axis, width) for array in (rows, out)):
         width = 1
-    loads = 4 if width > 1 and not across else 8
+    loads = (4 if width > 1 else 8) * (1 + across)
     needed = ceil_div(layout.rows, width) if across else ceil_div(layout.n, width * loads)
-    lanes = min(power_above(needed), WARP if across else THREADS)
+    lanes = min(power_above(needed), THREADS)
     rows_taken = lanes * width if across else THREADS // lanes
     stretches = ceil_div(layout.n, loads * (THREADS // lanes if across else lanes * width))
-    call.set(team=stretches)
+    groups = ceil_div(layout.rows, rows_taken)
+    call.set(team=groups if across else stretches)
     macros = {"THREADS": THREADS, "ACROSS": across, "WIDTH": width, "LANES": lanes, "LOADS": loads}
-    call.launch("mark", ceil_div(layout.rows, rows_taken) * stretches, **macros)
+    call.launch("mark", groups * stretches, **macros)
 
 
 def tally(

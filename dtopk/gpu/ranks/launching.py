@@ -22,6 +22,7 @@ _FIELDS = [*params.POINTERS, *params.FIELDS, *_OWN]
 _OFFSETS = {name: 8 * number for number, name in enumerate(_FIELDS)}
 _INTEGER, _FLOAT = struct.Struct("q").pack_into, struct.Struct("d").pack_into
 MOST_PLACES = 128  # that one launch takes
+RESERVED_BYTES = 1024  # of shared memory, which the driver takes for each block
 Macros = tuple[tuple[str, int], ...]
 
 
@@ -45,7 +46,8 @@ class RowAccess(NamedTuple):
         device = self.device
         by_threads = min(resident_threads, device.threads_per_multiprocessor) // threads
         most = 32 if device.threads_per_multiprocessor >= 2048 else 16
-        return clamp(min(by_threads, device.shared_bytes // (shared_bytes + 1024)), 1, most)
+        by_memory = device.shared_bytes // (shared_bytes + RESERVED_BYTES)
+        return clamp(min(by_threads, by_memory), 1, most)
 
 
 class Call:
@@ -57,6 +59,7 @@ class Call:
         self._packed = bytearray(self.layout.packed)
         self._arrays: list[Array] = []  # which must outlive the launches that use them
         self.xp, self.ranks = namespace(rows), ranks
+        self.marks: Array | None = None
         self.set(input=rows, where=where)
 
     def set(self, **fields: Array | int | float | None) -> None:
@@ -75,7 +78,7 @@ class Call:
 
     def set_marks(self, marks: Array) -> None:
         """`marks` has the shape of the rows."""
-        outer, inner, along = marks.strides
+        self.marks, (outer, inner, along) = marks, marks.strides
         inner = outer if marks.shape[1] == 1 else inner  # as the common parameters count such rows
         self.set(
             marks=marks, marks_outer_stride=outer, marks_inner_stride=inner, marks_stride=along
@@ -94,6 +97,13 @@ def moves_in_vectors(array: Array, axis: int, width: int) -> bool:
     steps = [array.strides[a] for a in range(3) if a != axis and array.shape[a] > 1]
     aligned = not any(step % (width * array.itemsize) for step in (address_of(array), *steps))
     return aligned and array.strides[axis] == array.itemsize and array.shape[axis] % width == 0
+
+
+def is_aligned_alike(rows: Array, marks: Array) -> bool:
+    """Whether each vector of the contiguous `rows` has its marks in an aligned vector too."""
+    steps = [(rows.strides[a], marks.strides[a]) for a in range(2) if rows.shape[a] > 1]
+    pairs = (address_of(rows), address_of(marks)), *steps
+    return marks.strides[2] == 1 and not any((a - b * rows.itemsize) % 16 for a, b in pairs)
 
 
 def describe() -> Device:
@@ -132,7 +142,7 @@ def _layout(
     packed = bytearray(8 * (len(_FIELDS) + 2 * places))
     packed[_OFFSETS["rows"] : _OFFSETS["least_key"]] = params.pack(base)
     own = ranks.least_key(order), ranks.length, 1 + ranks.paired, ranks.less, ranks.back
-    struct.pack_into("3Q2d", packed, _OFFSETS["least_key"], *own)
+    struct.pack_into("3Q2dq", packed, _OFFSETS["least_key"], *own, -1)
     struct.pack_into(f"{len(terms)}d", packed, 8 * len(_FIELDS), *terms)
     side_by_side = common.strided and base.inner > 1 and abs(base.inner_stride) < abs(base.stride)
     sizes = base.rows, base.inner, base.n, key_bytes, entry_bytes, position_bytes

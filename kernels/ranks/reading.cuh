@@ -1,0 +1,83 @@
+// How several threads share the reading of a row or a list.
+#pragma once
+#include "ranks/params.cuh"
+
+template <class T, int N> struct alignas(N * sizeof(T)) Neighbours { T of[N]; };
+
+// Left alone, the compiler takes two instructions for this instead of one.
+template <class T> __device__ void add_if(bool condition, T& sum, T amount = 1) {
+#ifdef __CUDA_ARCH__
+  if constexpr (sizeof(T) == 4) {
+    asm("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p add.u32 %0, %0, %2; }"
+        : "+r"(sum)
+        : "r"(u32(condition)), "r"(amount));
+    return;
+  }
+#endif
+  sum += condition ? amount : 0;
+}
+
+// What the first look at an entry has shown. It takes no branch, and rare work is left for later.
+struct Verdict { bool is_marked, follows_up; };
+
+// `items[which]`, by a tree of choices that leaves the items in registers.
+template <int Span, int First = 0, class T, int N>
+__device__ T chosen(const T (&items)[N], u32 which) {
+  if constexpr (Span == 1) {
+    return items[First];
+  } else {
+    const T lower = chosen<Span / 2, First>(items, which);
+    const T upper = chosen<Span / 2, First + Span / 2>(items, which);
+    return which & Span / 2 ? upper : lower;
+  }
+}
+
+// This thread is number `own` of `count`, which take turns.
+struct Readers {
+  Position own, count;
+  bool backwards = false;
+
+  // The same shares from their other end, to find in the cache what was read last.
+  __device__ Readers again() const { return {own, count, !backwards}; }
+
+  // Calls `use(load(i, is_first_of_batch), i, note)` for this reader's share of `size` loads of
+  // `Width` elements each. `use` calls `note(item, follows_up)` for each element in turn, and the
+  // end of the batch calls `follow_up(item, i * Width + j)` where that asked for it.
+  template <class Item, int Loads, int Width, class Load, class Use, class FollowUp, class Pause>
+  __device__ void in_batches(Position size, Load load, Use use, FollowUp follow_up,
+                             Pause pause) const {
+    static_assert(Loads * Width <= 32);
+    const auto batch = [&](Position first, auto exists) {
+      decltype(load(0, true)) loaded[Loads];
+#pragma unroll
+      for (int i = 0; i < Loads; ++i) {
+        if (exists(first + i * count)) loaded[i] = load(first + i * count, i == 0);
+      }
+      Item items[Loads * Width] = {};
+      u32 flags = 0;
+#pragma unroll
+      for (int i = 0; i < Loads; ++i) {
+        int next = i * Width;
+        const auto note = [&](Item item, bool follows_up) {
+          add_if(follows_up, flags, 1u << next);
+          items[next++] = item;
+        };
+        if (exists(first + i * count)) use(loaded[i], first + i * count, note);
+      }
+#pragma unroll 1
+      while (flags) {
+        const u32 which = bit_width(flags) - 1;
+        flags ^= 1u << which;
+        const Position i = first + which / Width * count;
+        follow_up(chosen<Loads * Width>(items, which), i * Width + which % Width);
+      }
+      pause();
+    };
+    const Position step = Loads * count, whole = size / step * step;
+    if (whole < size) batch(whole + own, [&](Position i) { return i < size; });
+#pragma unroll 1
+    for (Position done = 0; done < whole; done += step) {
+      batch((backwards ? whole - step - done : done) + own, [](Position) { return true; });
+    }
+  }
+};
