@@ -187,7 +187,7 @@ class RecipeBuilder:
     def launch_columns(
         self, name: str, across: int, slabs: int, threads: int, shared_bytes: int = 0, **macros: int
     ) -> None:
-        """Launches a kernel whose blocks take the tiles of `kernels/common/columns.cuh`."""
+        """For a kernel that calls `join_chain`, and takes the tiles of `common/columns.cuh`."""
         self.set(blocks_per_row=slabs)
         band = max(self.tuning.band_rows // across, 1) if across > 1 else 1
         blocks = ceil_div(self.rows, across) * slabs

@@ -97,7 +97,7 @@ class Tuning(NamedTuple):
     radix_threads: int = 1024  # at most
     few_entries: int = 4096  # one block selects among this many without its team
 
-    # A sorted share of a row is listed from this much on, and from this much on sorted in place.
+    # A sorted share of a row is listed from this much on, and from this much on sorted directly.
     listed_share: float = 0.005
     unlisted_share: float = 0.4
     # Columns are listed from k = sqrt(n / column_n) on, within these limits.

@@ -12,7 +12,8 @@ struct ColumnTile {
   u32 slab;
 
   __device__ ColumnTile(const KernelParams& params) {
-    const u32 tiles = ceil_div<u64>(params.rows, ACROSS), per_band = BAND * params.blocks_per_row;
+    const u32 tiles = ceil_div<u64>(params.rows, ACROSS);
+    const u32 per_band = smaller<u32>(tiles, BAND) * params.blocks_per_row;
     const u32 first = blockIdx.x / per_band * BAND, turn = blockIdx.x % per_band;
     const u32 width = smaller<u32>(tiles - first, BAND);
     first_row = u64(first + turn % width) * ACROSS;

@@ -78,7 +78,7 @@ struct KernelParams {
 
   u64 blocks_per_row;
   u64 turns;     // that a block takes along its rows
-  u64 capacity;  // of the kernel's list of entries
+  u64 capacity;  // of the kernel's list of entries, or of a tree's batch of winners
   u64 spans;     // that pruning cuts a row into
 
   // The sample, and the ranks in it that bracket the k-th entry; 0 leaves an end open.
@@ -93,6 +93,7 @@ struct KernelParams {
   u64 run;  // a warp's share of the segments
 
   // A sort: see `sorting/lists.cuh`. The room of a list is the distance from one row's to the next.
+  u64 winner_room;    // of the list that a selection leaves for it
   u64 wanted;         // of the source's best entries
   u64 source_room;    // or 0 if the source is the row itself
   u64 source_length;  // or 0 if the row's tally has counted it

@@ -193,7 +193,7 @@ struct Row {
   // Takes a winner whose rank is not known yet: to the sort, or straight to an unsorted result.
   __device__ void keep(Position place, Entry entry) const {
     if (params.sorted) {
-      params[params.winners][number * params.source_room + place] = entry;
+      params[params.winners][number * params.winner_room + place] = entry;
     } else {
       write(place, entry);
     }

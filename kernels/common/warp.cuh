@@ -26,6 +26,15 @@ __device__ inline u64 splitmix(u64 seed, u64 count) {
   return z ^ z >> 31;
 }
 
+// Where `i` goes in a shuffle, chosen by `hash`, of the numbers below a power of two. A product
+// alone would keep them evenly spaced, and two such shuffles could then agree far too often.
+__device__ inline u32 shuffled(u32 i, u32 count, u32 hash) {
+  const int half = bit_width(count) / 2;
+  i = (i * (hash | 1) + (hash >> 16)) & (count - 1);
+  i = (i ^ i >> half) * 0x9E3779B1u & (count - 1);
+  return i ^ i >> half;
+}
+
 __device__ inline int lane_id() { return threadIdx.x % kWarp; }
 __device__ inline int warp_id() { return kWarps == 1 ? 0 : threadIdx.x / kWarp; }
 __device__ inline u64 thread_in_grid() { return u64(blockIdx.x) * THREADS + threadIdx.x; }

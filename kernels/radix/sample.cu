@@ -1,8 +1,8 @@
 // Draws a sample of each row for `filter.cu`, and keeps the best entry of each group of draws.
 //
-// There is one draw in each of many equal strata. Groups take their strata in laps, each lap
-// shifted by a hash, so that neither a trend nor a period in the data puts the winners into the
-// same groups.
+// There is one draw in each of many equal strata. Groups take their strata in laps, and a hash
+// shuffles each lap, so that neither a period nor a smooth peak in the data puts the winners into
+// the same groups.
 #include "common/row.cuh"
 #include "common/team.cuh"
 
@@ -15,7 +15,7 @@ KERNEL(sample, 1) {
   const u32 group = draw / group_size, lap = draw % group_size;
 
   // Groups and draws both come in powers of two.
-  const u64 stratum = lap * groups + ((group + splitmix(row.number, lap)) & (groups - 1));
+  const u64 stratum = lap * groups + shuffled(group, groups, splitmix(row.number, lap));
   const int log_draws = bit_width(draws - 1);
   const u64 first = stratum * params.n >> log_draws;
   const u64 length = ((stratum + 1) * params.n >> log_draws) - first;

@@ -1,8 +1,8 @@
 // Draws a sample of each row or list, and keeps the best entry of each group of draws.
 //
-// There is one draw in each of many equal strata. Groups take their strata in laps, each lap
-// shifted by a hash, so that neither a trend nor a period in the data favours some groups. All rows
-// draw the same positions, so ACROSS neighbouring columns share their reads.
+// There is one draw in each of many equal strata. Groups take their strata in laps, and a hash
+// shuffles each lap, so that neither a period nor a smooth peak in the data favours some groups.
+// All rows draw the same positions, so ACROSS neighbouring columns share their reads.
 #include "common/columns.cuh"
 #include "sorting/lists.cuh"
 
@@ -18,8 +18,8 @@ __device__ inline u32 scrambled(u32 x) {
 // The place of a group's draw in one lap.
 __device__ inline Position place_of(const KernelParams& params, Position length, u32 group,
                                     u32 lap) {
-  const u32 groups = params.groups, shifted = group + __umulhi(scrambled(lap), groups);
-  const u32 stratum = lap * groups + (shifted < groups ? shifted : shifted - groups);
+  const u32 groups = params.groups;  // a power of two, unless there is only one lap
+  const u32 stratum = lap ? lap * groups + shuffled(group, groups, scrambled(lap)) : group;
   const u64 start = stratum * params.stratum_share;
   const Position first = __umul64hi(start, length);
   const Position end = __umul64hi(start + params.stratum_share, length);

@@ -193,9 +193,9 @@ def test_the_sieve_survives_data_that_misleads_it(run, case):
         oracle.assert_same(result, oracle.topk(x, k))
 
 
-def tallies(recipe, workspace):
-    """The radix select's params, and the winners and candidates that were listed for each row."""
-    params = next(s.params for s in recipe.launches if s.kernel.function == "radix_select")
+def tallies(recipe, workspace, kernel="radix_select"):
+    """A kernel's params, and the winners and candidates that were listed for each row."""
+    params = next(s.params for s in recipe.launches if s.kernel.function == kernel)
     words = workspace[params.tallies :].view(np.uint32)[: params.rows * params.tally_words]
     return params, *words.reshape(params.rows, -1).T[:2]
 
@@ -212,6 +212,15 @@ def test_the_bracket_holds_on_any_data(run, k):
     periodic = np.tile(np.arange(375, dtype=np.float32), (2, 16))
     for turn, (x, order) in enumerate([*variety(4, (2, 6000)), (periodic, {})]):
         assert bracket_held(*solve(run, x, k, order, SAMPLED, sorted=bool(turn % 2))[2:]).all()
+
+
+def test_the_bound_of_a_listing_holds_on_seasonal_data(run):
+    n, k, phases = 30_000, 600, np.arange(64)[:, None] / 64
+    x = np.sin(2 * np.pi * (3 * np.arange(n) / n + phases)).astype(np.float32)
+    *result, recipe, workspace = solve(run, x, k, {}, transposed=True)
+    params, _, listed = tallies(recipe, workspace, "list_runs")
+    assert ((listed > k) & (listed <= params.capacity)).all()  # a fallback would leave k
+    oracle.assert_same(result, oracle.topk(x, k))
 
 
 @pytest.mark.parametrize("is_sorted", [False, True])

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from dtopk.gpu import sampling
-from dtopk.gpu.recipe import MOST_THREADS, WARP, RecipeBuilder, ceil_div, round_up
+from dtopk.gpu.recipe import MOST_THREADS, WARP, RecipeBuilder, ceil_div, power_below
 from dtopk.gpu.strategy import radix, sorting
 
 # These repeat constants of `kernels/listing/list_runs.cu`.
@@ -67,10 +67,9 @@ def _sample(builder: RecipeBuilder, effort: int) -> Sample:
     # A group should seldom hold two winners, and a few long rows need many to fill the device.
     to_fill = builder.device.multiprocessors * MOST_THREADS // builder.rows
     groups = max(int(tuning.groups_per_winner * draws * share), to_fill, tuning.least_groups)
-    groups = min(groups, int(draws), sorting.block_capacity(builder) // 2)
+    groups = power_below(min(1.5 * groups, draws, sorting.block_capacity(builder) / 2))
     if groups < WARP:
         return Sample(0, 0, 0, n)
-    groups = round_up(groups, sorting.OWNED_GROUPS)
     group_size = max(min(round(draws / groups), n // (2 * k)), 1)
     # A block whose sample has misled reads its row again, which in a short one costs little.
     sigmas = tuning.short_sigmas if n <= tuning.short_list_n else tuning.sigmas

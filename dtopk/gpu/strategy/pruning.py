@@ -73,9 +73,8 @@ def _span_vectors(builder: RecipeBuilder, fused: bool) -> int:
     tuning, n, k = builder.tuning, builder.n, builder.k
     scale = tuning.column_span_scale if builder.strided else tuning.span_scale
     length = power_below(math.sqrt(2 * n / k) * scale)
-    if (
-        builder.strided
-    ):  # shorter spans pay only where reading k of them again would cost over a read
+    if builder.strided:
+        # Shorter spans pay only where reading k of these again would cost more than a read.
         length = max(length, min(tuning.least_column_span, power_below(n / (12 * k))))
     if fused:
         least = ceil_div(n * builder.key_bytes, tuning.fused_maxima_bytes)

@@ -115,7 +115,7 @@ def reserve_for_radix_select(builder: RecipeBuilder) -> None:
     builder.reserve(doubtful=few_entries(builder) * builder.entry_bytes)
     if builder.params.sorted and not builder.params.passed_on:
         builder.reserve(winners=builder.k * builder.entry_bytes)
-        builder.set(source_room=builder.k)
+        builder.set(winner_room=builder.k)
 
 
 def reserve_tallies(builder: RecipeBuilder, words: int) -> None:
@@ -135,7 +135,7 @@ def radix_select(builder: RecipeBuilder) -> None:
     winners = sorting.Source.full(builder.params.winners, builder.k)
     if builder.params.passed_on:
         winners = candidates_of(builder)
-    builder.set(winners=winners.offset, source_room=winners.room)
+    builder.set(winners=winners.offset, winner_room=winners.room)
     team, threads = _radix_shape(builder)
     builder.set(blocks_per_row=team)
     builder.launch(
