@@ -80,10 +80,8 @@ __device__ inline Position reserve(const Row& row, u32 count, u32 (&counts)[ACRO
   __shared__ Position reserved[ACROSS];
   const u32 across = threadIdx.x % ACROSS, before = count ? atomicAdd(&counts[across], count) : 0;
   __syncthreads();
-  if (threadIdx.x < ACROSS && counts[across]) {
-    Position* const length = &tally_of(row.params, row.number)->candidates;
-    reserved[across] = atomicAdd(length, Position(counts[across]));
-    counts[across] = 0;
+  if (const Position total = threadIdx.x < ACROSS ? atomicExch(&counts[across], 0u) : 0) {
+    reserved[across] = atomicAdd(&tally_of(row.params, row.number)->candidates, total);
   }
   __syncthreads();
   return count ? reserved[across] + before : 0;

@@ -13,13 +13,16 @@ enum Stage : u32 { kSought, kWaiting, kFound };
 
 // A rank that is looked for. Of those in one bin, one *leads*, and keeps the records of the bin.
 struct Target {
-  Range range;    // which holds it
-  Position rank;  // within the range
-  Position size, start, cursor;
-  Key least, most;  // of a bin that is not listed
-  u32 bin, leader;
+  Range range;  // which holds it
   Stage stage;
+  u32 bin;
+  Position rank, size;  // within the range, and of it
+  u32 leader;
+
+  // Other lanes read these of a leader while it writes its stage, so no wide load must take both.
   bool listed;
+  Position start, cursor;
+  Key least, most;  // of a bin that is not listed
 };
 
 struct RowState {
