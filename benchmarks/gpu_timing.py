@@ -31,12 +31,13 @@ def read(x):
     READ((-(-vectors // 1024),), (256,), (x.data.ptr, vectors, _scratch()[1]))
 
 
-def microseconds(run, repeats=9):
-    """The median time on the device. Reading 1 GiB first empties L2 and lets the host run ahead."""
+def microseconds(run, repeats=9, lead=1):
+    """The median time on the device. Reading `lead` GiB empties L2 and lets the host run ahead."""
     run()
     events = [(cupy.cuda.Event(), cupy.cuda.Event()) for _ in range(repeats)]
     for start, end in events:
-        read(_scratch()[0])
+        for _ in range(lead):
+            read(_scratch()[0])
         start.record()
         run()
         end.record()

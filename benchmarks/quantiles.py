@@ -105,7 +105,7 @@ def on_a_gpu() -> Iterator[Row]:
         low, high = (ranked[side(places).astype(int)].get() for side in (np.floor, np.ceil))
         found = dtopk.quantile(x, q, axis)[..., 0].get()
         np.testing.assert_allclose(found, low + (high - low) * (places % 1), 1e-6, 1e-7)
-        return microseconds(partial(dtopk.quantile, x, q, axis), 5)
+        return microseconds(partial(dtopk.quantile, x, q, axis), 5, lead=4)
 
     def reads(workload: str, took: float, target: float) -> Row:
         figures = f"{took:.0f} µs, {one_read:.0f} µs"
@@ -129,7 +129,7 @@ def on_a_gpu() -> Iterator[Row]:
         )
         mask = partial(dtopk.topk_mask, x, n // 2, axis)
         assert (mask().sum(axis) == n // 2).all()
-        yield reads(f"{name}: a mask of half", microseconds(mask, 5), 2.6)
+        yield reads(f"{name}: a mask of half", microseconds(mask, 5, lead=4), 2.6)
 
 
 def on_a_cluster() -> Iterator[Row]:
