@@ -11,6 +11,7 @@ from dtopk.gpu import driver, nvrtc, strategy
 from dtopk.gpu.nvrtc import Kernel
 from dtopk.gpu.params import pack, pack_pointers
 from dtopk.gpu.recipe import Launch, Problem, Recipe
+from dtopk.gpu.strategy import transposing
 from dtopk.gpu.tuning import Device
 
 _loaded: dict[tuple[Kernel, int], Any] = {}  # CuPy's functions, by kernel and GPU
@@ -60,6 +61,11 @@ class Program:
 @lru_cache(maxsize=4096)
 def program_for(problem: Problem, ordinal: int) -> Program:
     return Program(strategy.choose(problem, describe(ordinal)), ordinal)
+
+
+@lru_cache(maxsize=4096)
+def transposition_for(shape: tuple[int, int, int], itemsize: int, ordinal: int) -> Program:
+    return Program(transposing.recipe_for(shape, itemsize, describe(ordinal)), ordinal)
 
 
 def launch_alone(

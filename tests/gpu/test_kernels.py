@@ -13,6 +13,7 @@ from dtopk.core.windows import Windows
 from dtopk.gpu import strategy
 from dtopk.gpu.program import describe
 from dtopk.gpu.recipe import Problem
+from dtopk.gpu.strategy import transposing
 from dtopk.gpu.tuning import TUNING, Device
 from tests import oracle
 from tests.strategies import GPU_DTYPES, PATTERNS, make
@@ -56,7 +57,7 @@ CASES = {
     "sampled": (2, 6001, 30, SAMPLED, f"sample filter {SORT}"),
     "large groups": (1, 300_001, 5, SAMPLED, f"sample filter {SORT}"),
     "bracketed": (2, 2001, 400, TEAM, f"sample filter {SORT}"),
-    "cut to k": (2, 2001, 600, SAMPLED | CUT_TO_K, f"sample filter {SORT}"),
+    "cut to k": (2, 2001, 320, SAMPLED | CUT_TO_K | {"sigmas": 9}, f"sample filter {SORT}"),
     "everything": (1, 6001, 6001, TEAM | SMALL_SORTS, f"sample filter radix_select {SAMPLE_SORT}"),
     "listed": (3, 2001, 60, LISTED | {"sort_threads": 256}, "draw sort_buckets list_runs"),
     "listed buckets": (2, 6001, 900, LISTED, "draw sort_buckets list_runs radix_select partition"),
@@ -291,6 +292,16 @@ def test_thinned_ranking(run, rows, n, count, start, width, changes):
 @pytest.mark.parametrize("rows", [3, 37])
 def test_windows_of_strided_rows(run, rows):
     test_windows(run, rows, 1000, 130, 5, True, 4)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [((2, 70, 130), "u4"), ((1, 1100, 3), "u8"), ((3, 5, 700), "u2"), ((2, 1, 9), "u1")],
+)
+def test_a_result_is_transposed(run, shape, dtype):
+    x = make("bits", shape, np.dtype(dtype))
+    turned = run(transposing.recipe_for(shape, x.itemsize, SMALL_DEVICE), x)[0]
+    np.testing.assert_array_equal(turned.ravel(), x.transpose(0, 2, 1).ravel())
 
 
 @pytest.mark.gpu

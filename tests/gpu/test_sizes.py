@@ -81,3 +81,13 @@ def test_a_random_shape(cupy, seed):
     oracle.assert_same(dtopk.topk(cupy.asarray(x), k, **order), expected)
     transposed = dtopk.topk(cupy.asarray(np.ascontiguousarray(x.T)), k, axis=0, **order)
     oracle.assert_same([array.T for array in transposed], expected)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "int8"])
+@pytest.mark.parametrize(("shape", "axis"), [((700, 3001), 0), ((5, 900, 30, 21), -3)])
+def test_a_large_result_of_a_tensor_is_contiguous(shape, axis, dtype):
+    torch = pytest.importorskip("torch")
+    x = make("normal", shape, dtype)
+    result = dtopk.topk(torch.as_tensor(x).cuda(), 600, axis)
+    assert all(a.is_contiguous() for a in result)
+    oracle.assert_same([a.cpu().numpy() for a in result], oracle.topk(x, 600, axis))

@@ -41,6 +41,8 @@ def select(x: Tensor, axis: checks.Axis, request: Request, within: Within | None
         operands.check_broadcasts("where", within.where, x.shape, "the shape of x")
         within = Within(within.starts, within.lengths, rows_of(within.where.expand(x.shape), axes))
     result = _select_in_rows(rows_of(x, axes), request, within)
+    if all(is_plain(a) and not gradients.is_tracked(a) for a in result):
+        return TopK(*[kernels.ranks_at(a, result_axis) for a in result])
     return TopK(*[a.movedim(-1, result_axis).contiguous() for a in result])
 
 

@@ -1,5 +1,6 @@
 """The work behind the operators, on tensors that have memory. Nothing here knows of gradients."""
 
+import math
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
@@ -24,6 +25,7 @@ from dtopk.local import call_cache
 from dtopk.local.call_cache import Layout, Sizes
 
 BOUNDS = torch.int32, torch.int64  # the dtypes of starts and lengths that a GPU reads
+MANY_RANKS = 1 << 20  # in a result, from which on PyTorch's own transposition takes too long
 
 
 def select(x: Tensor, request: Request) -> TopK:
@@ -101,10 +103,23 @@ def positions(indices: Tensor, n: int, fills: bool) -> Tensor:
     return indices.where(indices >= -int(fills), indices + n)
 
 
-def launch(
-    call: call_cache.OnGpu, x: Tensor, values: Tensor, indices: Tensor, *limits: int
-) -> None:
-    """Queues `call` on PyTorch's current stream, with a workspace from PyTorch's allocator."""
+def ranks_at(result: Tensor, axis: int) -> Tensor:
+    """`result` with its last axis moved to `axis`, and contiguous."""
+    moved, axis = result.movedim(-1, axis), axis % result.ndim
+    is_large = result.is_cuda and result.numel() >= MANY_RANKS and result.is_contiguous()
+    if not is_large or moved.is_contiguous():
+        return moved.contiguous()
+    from dtopk.gpu.program import transposition_for  # which a process without a GPU never needs
+
+    *batch, k = result.shape
+    shape = math.prod(batch[:axis]), math.prod(batch[axis:]), k
+    program = transposition_for(shape, result.element_size(), result.get_device())
+    launch(program, result, turned := result.new_empty(moved.shape), turned)
+    return turned
+
+
+def launch(call: Any, x: Tensor, values: Tensor, indices: Tensor, *limits: int) -> None:
+    """Queues a prepared `call` on PyTorch's current stream, with a workspace from its allocator."""
     ordinal = x.get_device()
     if ordinal != torch._C._cuda_getDevice():
         with torch.cuda.device(ordinal):

@@ -57,7 +57,7 @@ def _replacement(original: Any) -> Callable[..., Any]:
         if dim in (-1, len(shape) - 1):
             return kernels.select(x, request)
         result = kernels.select(x.movedim(dim, -1), request)
-        return tuple(a.movedim(-1, dim).contiguous() for a in result)
+        return tuple(kernels.ranks_at(a, dim) for a in result)
 
     hide_from_dynamo(topk)
     return topk
