@@ -12,7 +12,7 @@ from dask.base import tokenize
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Task, TaskRef
 
-from dtopk.arrays import Array, is_dask, is_on_gpu, is_sparse
+from dtopk.arrays import Array, chunk_of, is_dask, is_on_gpu, is_sparse
 from dtopk.core import boxes
 from dtopk.core.boxes import Block
 from dtopk.graph import capacity as limits
@@ -241,7 +241,7 @@ def _stacked_runs(batch: Sequence[Sequence[int]], length: int) -> list[list[rang
 
 
 def _meta_for(output: Output, model: Array, ndim: int) -> Array:
-    meta = model._meta if is_dask(model) else model
+    meta = chunk_of(model)
     if is_on_gpu(meta):
         return np.empty_like(
             meta.data if is_sparse(meta) else meta, output.dtype, shape=(0,) * ndim

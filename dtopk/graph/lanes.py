@@ -106,10 +106,19 @@ class Lanes:
         if sources[0].holder:
             threads = -(-threads // workers)
         count = min(threads // math.gcd(threads, blocks), -(-4 * threads // blocks))
+        if sources[0].holder and self._is_dear_to_merge:
+            count = max(count, -(-_bytes_of(sources) // LEAF_BYTES["gpu"]))
         if workers > 1 and not sources[0].holder:
             worthwhile = _bytes_of(sources) // (2 * READ_PER_STATE * max(1, self.state_bytes))
             count = max(count, min(worthwhile, SPARE_LANES // blocks))
         return count
+
+    @property
+    def _is_dear_to_merge(self) -> bool:
+        """States out of order are first sorted by position, in many times their memory. A GPU's
+        tasks are so large that each had better keep its own state for the exchange."""
+        is_large = self.state_bytes > self.capacity.chunk_bytes
+        return self.capacity.device == "gpu" and is_large and not self.is_contiguous
 
     def _call(
         self, sources: Sequence[ChunkRef], reduction: Any, lane: Sequence[ChunkRef] = ()

@@ -14,11 +14,14 @@ from dtopk.local import dense, masked
 from dtopk.local.candidates import MASKED, has_masked, may_have_padding, padding
 
 
-def merge(parts: Sequence[Candidates], query: Query, *, in_order: bool = False) -> Candidates:
+def merge(
+    parts: Sequence[Candidates], query: Query, *, in_order: bool = False, unpadded: bool = False
+) -> Candidates:
     """The best candidates of `parts`, sorted, and padded to `query.length`.
 
     `in_order` promises that each part is sorted and lies before the next in the row. Equal values
-    then already stand in the order of their indices, which saves a sort.
+    then already stand in the order of their indices, which saves a sort. `unpadded` promises that
+    the parts hold no padding, which saves a GPU a mask and a list of the winners.
     """
     order, xp = query.order, namespace(parts[0][0])
     if query.k is None:
@@ -39,7 +42,7 @@ def merge(parts: Sequence[Candidates], query: Query, *, in_order: bool = False) 
     if any_masked:
         return _take(candidates, _best(_keys(candidates, order), query.k))
     axes, exact = (bits.ndim - 1,), Query(order, query.k)
-    if not may_have_padding(candidates):
+    if (unpadded and missing <= 0) or not may_have_padding(candidates):
         bits, places = dense.select(bits, axes, exact)
         return bits, indices.take(_flatten(places, total))
     # Padding in the middle would beat a later entry of the worst value, so it does not compete.

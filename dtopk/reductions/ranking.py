@@ -6,7 +6,14 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self, TypeAlias, TypeGuard, cast
 
 from dtopk import local
-from dtopk.arrays import Array, Candidates, is_dask, is_masked, on_device_of, with_fill_value
+from dtopk.arrays import (
+    Array,
+    Candidates,
+    chunk_of,
+    is_masked,
+    on_device_of,
+    with_fill_value,
+)
 from dtopk.core.boxes import Box
 from dtopk.core.query import Query
 from dtopk.reductions.base import Output, Reduction, State
@@ -155,5 +162,4 @@ def is_ranked(reduction: Reduction) -> TypeGuard[Ranked]:
 
 def fill_value_of(*arrays: Array) -> Any:
     """That of the first of `arrays` that is masked, or that declares masked chunks."""
-    models = (x._meta if is_dask(x) else x for x in arrays)
-    return next((model.fill_value for model in models if is_masked(model)), None)
+    return next((x.fill_value for x in map(chunk_of, arrays) if is_masked(x)), None)

@@ -8,7 +8,7 @@ import numpy as np
 from dtopk.arrays import is_masked, namespace
 from dtopk.core.boxes import as_rows_shape
 from dtopk.local import pooling
-from dtopk.local.merging import precedes
+from dtopk.local.merging import merge, precedes
 from dtopk.reductions.base import Chunk, State
 from dtopk.reductions.ranking import Ranking
 
@@ -62,7 +62,9 @@ def _best_of_shares(ranking: Ranking, chunks: Sequence[Chunk]) -> State | None:
     for piece, count, end in zip(pieces, counts.tolist(), counts.cumsum().tolist(), strict=True):
         own = slice(end - count, end)
         bits[..., own], indices[..., own] = ranking.with_k(count).chunk(*piece)
-    best = ranking.combine([(bits, indices)], all(_is_stretch(ranking, p) for p in pieces))
+    query = ranking.query._replace(k=min(k, shape[-1]))
+    in_order = all(_is_stretch(ranking, piece) for piece in pieces)
+    best = merge([(bits, indices)], query, in_order=in_order, unpadded=True)
 
     # A piece that was cut short may hold more winners if its last entry is among the best k.
     lasts = xp.asarray(counts.cumsum()[counts < np.minimum(k, lengths)] - 1)

@@ -9,7 +9,16 @@ from typing import Any, Self
 import numpy as np
 
 from dtopk import local
-from dtopk.arrays import Array, is_cupy, is_dask, is_on_gpu, is_sparse, namespace, on_device_of
+from dtopk.arrays import (
+    Array,
+    chunk_of,
+    is_cupy,
+    is_dask,
+    is_on_gpu,
+    is_sparse,
+    namespace,
+    on_device_of,
+)
 from dtopk.core import checks
 from dtopk.core.boxes import as_rows_shape
 from dtopk.core.query import Within, clipped
@@ -34,7 +43,7 @@ class RowRanking(Ranking):
         cls, x: Array, axes: tuple[int, ...], request: Request, within: Within | None = None
     ) -> Self:
         shape = as_rows_shape(x.shape, axes)
-        padded = within is not None or is_sparse(x._meta if is_dask(x) else x)
+        padded = within is not None or is_sparse(chunk_of(x))
         query = request.query(shape, x.dtype, padded)
         has_ranges = within is not None and not (within.starts is None and within.lengths is None)
         span = _span_of(within, shape[-1]) if within and has_ranges and is_dask(x) else None

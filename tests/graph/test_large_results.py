@@ -16,6 +16,7 @@ import dtopk
 from dtopk import cpu
 from dtopk.graph import arrays, capacity, exchange, lanes, placement
 from dtopk.graph.capacity import Capacity
+from dtopk.graph.tasks import ChunkRef
 from dtopk.local import pooling
 from dtopk.reductions import scans
 from tests import oracle, strategies
@@ -347,3 +348,10 @@ def test_an_unsorted_result_that_is_cut_along_its_ranks(chunk, inlines):
     with pretending(memory=20_000, inlines=inlines):
         found = computed(dtopk.topk(da.from_array(x, chunk), 900, sorted=False))
     oracle.assert_same(oracle.by_index(found, 0), oracle.by_index(oracle.topk(x, 900), 0))
+
+
+@pytest.mark.parametrize(("is_contiguous", "count"), [(True, 1), (False, 3)])
+def test_a_gpu_keeps_apart_large_states_that_are_out_of_order(is_contiguous, count):
+    sources = [ChunkRef(None, (), 1 << 30, 1 << 28, holder="worker")] * 20
+    shared = lanes.Lanes(None, Capacity("gpu", 2, 2), 1, None, 0, sources, is_contiguous, 1 << 28)
+    assert len(list(shared.divided(is_large=True))) == count
