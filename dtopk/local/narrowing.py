@@ -6,6 +6,7 @@ are the steps between the passes. None of them waits for a GPU.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -23,6 +24,15 @@ COUNTS_BYTES = 8 << 20  # of a pass, unless even the fewest bins take more
 LONGEST_TALLY = 1 << 31  # the kernels count in 32 bits
 _ONE = np.uint64(1)
 _EMPTY = Intervals(_ONE, *[np.uint64(0)] * 4)
+
+
+class Stretch(NamedTuple):
+    """The ends of a piece of a row, and the bin into which a pass has counted most of it."""
+
+    first: int
+    last: int
+    fullest: int
+    size: int  # of that bin, in this piece
 
 
 class Descent(NamedTuple):
@@ -137,6 +147,28 @@ class Digits(NamedTuple):
             found=xp.where(is_found, low, search.found),
             other=xp.where(is_found, other, search.other),
         )
+
+    def among_stretches(
+        self, search: Descent, stretches: Sequence[Stretch], read: Intervals
+    ) -> Descent:
+        """Spares a search of one row its first pass over positions, if its ties are heavy.
+
+        Their bin was then the fullest wherever it had entries, so the `stretches` of the pass that
+        has `read` those intervals say which one holds the answer.
+        """
+        firsts, lasts, bins, sizes = np.array(sorted(stretches)).T
+        if not search.intervals.tied.item() or (firsts[1:] <= lasts[:-1]).any():
+            return search
+        counts = sizes * (bins == ((search.intervals.depth - read.first) >> read.shift).item())
+        if counts.sum() != search.sizes.item():
+            return search
+        number = np.searchsorted(counts.cumsum(), search.rank.item(), "right")
+        first, last = int(firsts[number]), int(lasts[number])
+        ends = {"first": first, "last": last}
+        ends["shift"] = max((last - first).bit_length() - self.bits, 0)
+        full = partial(namespace(search.rank).full, (1, 1), dtype=np.uint64)
+        intervals = search.intervals._replace(**{name: full(end) for name, end in ends.items()})
+        return search._replace(intervals=intervals, rank=search.rank - int(counts[:number].sum()))
 
     def picked(self, search: Descent) -> Picked:
         """The answer of a finished search. Positions of masked entries have the flag `MASKED`."""

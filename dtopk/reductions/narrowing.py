@@ -18,7 +18,7 @@ from dtopk.core.order import Order
 from dtopk.core.ranks import Picked, Ranks, Tally
 from dtopk.local import listing
 from dtopk.local.candidates import MASKED
-from dtopk.local.narrowing import LONGEST_TALLY, Counter, Descent, Digits, totals_of
+from dtopk.local.narrowing import LONGEST_TALLY, Counter, Descent, Digits, Stretch, totals_of
 from dtopk.local.positions import ravel, unravel
 from dtopk.local.ranks import mark, piece_of
 from dtopk.reductions.base import UNKNOWN_LENGTH, Chunk, Output, Reduction, Region, State
@@ -63,7 +63,8 @@ class Narrowing(Reduction):
     """One pass for `goal`. Its state is `_NOTHING` if it has read no chunk.
 
     Otherwise that has a tally's counts and ends, how many entries of each row compete and how many
-    are masked, the shape of the batch, the entries that it has listed, and the `Chunks`.
+    are masked, the shape of the batch, the entries or stretches that it has listed, and the
+    `Chunks`.
     """
 
     goal: Reduction
@@ -109,7 +110,7 @@ class Narrowing(Reduction):
         yield from earlier
         order, counter, competing = self.digits.order, None, 0
         seen: dict[tuple[int, ...], Seen] = {}
-        listed: list[listing.Listed] = []
+        listed: list[Any] = []
         for (x, where), at in chunks:
             if not self.reads(at):
                 continue
@@ -119,11 +120,16 @@ class Narrowing(Reduction):
                 totals = namespace(piece.bits).zeros((piece.rows, 2), np.uint64)
                 may_be_tied = self.search and self.digits.ranks.indexed
                 positions = _positions(x, self.axes, at) if may_be_tied else 0
+                before = counter.tally().counts.copy() if self._notes_stretches else None
                 counter.add(piece, positions, totals)
                 if self.lists:
                     listed += listing.inside(piece, order, self._search, positions)
                 competing = competing + totals[:, 0].astype(np.int64)
-                seen |= _seen(totals, x.shape, self.axes, at, order)
+                seen |= (own := _seen(totals, x.shape, self.axes, at, order))
+                if before is not None:
+                    added = (counter.tally().counts - before).reshape(-1)
+                    fullest = int(added.argmax()), int(added.max())
+                    listed += [Stretch(s.first, s.last, *fullest) for s in own.values()]
             del x, where, piece  # before the next chunk is computed
         if counter is None:
             yield _NOTHING
@@ -157,6 +163,8 @@ class Narrowing(Reduction):
                 search = listing.finished(self._search, self.digits.order, listed)
             elif self.search:
                 search = self.digits.step(self.search, tally)
+                if listed:
+                    search = self.digits.among_stretches(search, listed, self.search.intervals)
             else:
                 self.goal.check_length((), sum(own.length for own in seen.values()))
                 search = self.digits.start(tally, masked)
@@ -195,6 +203,13 @@ class Narrowing(Reduction):
     def _search(self) -> Descent:
         assert self.search is not None
         return self.search
+
+    @property
+    def _notes_stretches(self) -> bool:
+        """Whether one row has too many entries near its answer to list, as with heavy ties."""
+        if not (self.search and self.digits.ranks.indexed) or self.lists:
+            return False
+        return self.search.rank.size == 1 and not self.search.intervals.tied.item()
 
     def _wants(self, seen: Seen) -> bool:
         return seen.first < self.unsettled.stop and seen.last >= self.unsettled.start

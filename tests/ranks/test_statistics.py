@@ -1,5 +1,7 @@
 """`kth`, `topk_mask` and `quantile` against the oracle and NumPy, in memory and on Dask."""
 
+from collections import Counter
+
 import dask
 import dask.array as da
 import numpy as np
@@ -218,6 +220,16 @@ def test_the_kth_of_a_lazy_row_takes_two_passes_too(device, monkeypatch):
     found = computed(*dtopk.kth(counted(calls := [], put=device.put), 9000))
     assert len(calls) == 12
     reference.assert_kth(found, counted([]).compute(), 9000)
+
+
+@pytest.mark.parametrize("k", [1, 8000, 15_000, 22_000, 30_000])
+def test_heavy_ties_have_only_the_chunk_with_the_answer_computed_again(device, monkeypatch, k):
+    monkeypatch.setattr(tails, "LARGEST_K", 0)
+    monkeypatch.setattr(listing, "MOST_LISTED", 100)
+    x = counted(calls := [], put=device.put).clip(-0.5, 0.5)
+    found = computed(*dtopk.kth(x, k))
+    assert sorted(Counter(calls).values())[-2] <= 2
+    reference.assert_kth(found, counted([]).clip(-0.5, 0.5).compute(), k)
 
 
 @pytest.mark.slow
