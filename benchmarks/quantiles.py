@@ -107,6 +107,14 @@ def on_a_gpu() -> Iterator[Row]:
         np.testing.assert_allclose(found, low + (high - low) * (places % 1), 1e-6, 1e-7)
         return microseconds(partial(dtopk.quantile, x, q, axis), 5, lead=4)
 
+    def mask(x: Any, axis: int) -> float:
+        call = partial(dtopk.topk_mask, x, k := x.shape[axis] // 2, axis)
+        marks, first = call(), x.take([0], 1 - axis).ravel()
+        assert (marks.sum(axis) == k).all()
+        best = cupy.argsort(cupy.where(first == first, -first, np.inf))[:k]
+        assert marks.take([0], 1 - axis).ravel()[best].all()
+        return microseconds(call, 5, lead=4)
+
     def reads(workload: str, took: float, target: float) -> Row:
         figures = f"{took:.0f} µs, {one_read:.0f} µs"
         return Row(
@@ -120,16 +128,15 @@ def on_a_gpu() -> Iterator[Row]:
         shape = (GIB // n, n) if axis else (n, GIB // n)
         name = f"{shape[0]} x {shape[1]}, axis {axis}"
         arrays = {key: x[: GIB // n * n].reshape(shape) for key, x in patterns.items()}
-        x, times = arrays["normal"], {key: quantiles(x, 0.5, axis) for key, x in arrays.items()}
-        yield reads(f"{name}: the median", one := times.pop("normal"), target)
-        yield reads(f"{name}: the slowest of {', '.join(times)}", max(times.values()), 1.5 * target)
-        nine = quantiles(x, NINE, axis)
-        yield Row(
-            f"{name}: nine against one", f"{nine:.0f} µs, {one:.0f} µs", nine / one, at_most=2
-        )
-        mask = partial(dtopk.topk_mask, x, n // 2, axis)
-        assert (mask().sum(axis) == n // 2).all()
-        yield reads(f"{name}: a mask of half", microseconds(mask, 5, lead=4), 2.6)
+        medians = {key: quantiles(x, 0.5, axis) for key, x in arrays.items()}
+        masks = {key: mask(x, axis) for key, x in arrays.items()}
+        for call, times, most in ("the median", medians, target), ("a mask of half", masks, 2.6):
+            yield reads(f"{name}: {call}", times["normal"], most)
+            slowest = max([key for key in times if key != "normal"], key=times.__getitem__)
+            yield reads(f"{name}: {call} of hard data ({slowest})", times[slowest], 1.5 * most)
+        one, nine = medians["normal"], quantiles(arrays["normal"], NINE, axis)
+        figures = f"{nine:.0f} µs, {one:.0f} µs"
+        yield Row(f"{name}: nine against one", figures, nine / one, at_most=2)
 
 
 def on_a_cluster() -> Iterator[Row]:

@@ -15,6 +15,8 @@ template <u32 Bins> struct Binning {
 
   Binning() = default;
 
+  __device__ explicit Binning(Values values) : Binning(values, {values.low, values.low}, values) {}
+
   // Covers `values` but for the inside of `empty`. No bin lies wholly outside `limits`.
   __device__ Binning(Values values, Values empty, Values limits) {
     const Value width = (values.high - empty.high) + (empty.low - values.low);

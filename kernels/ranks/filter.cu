@@ -23,35 +23,51 @@ RANK_KERNEL(filter, BLOCKS) {
   const u32 team = params.team, member = blockIdx.x % team;
   const Line line(params, blockIdx.x / team);
   Filtered& filtered = params.filtered[line.number];
-  const Entry high = end_of(line, 0, params.high_offset, kLastEntry);
+  const Entry high = end_of(line, 0, params.high_offset, last_with(line.limits().high));
   const Entry low = end_of(line, 1, params.low_offset, first_with(params.least_key));
-  if (member == 0 && threadIdx.x == 0) filtered.low = low, filtered.high = high;
+  Entry* const ends = params.bracketed + line.number * params.bracket_room;
+  if (member == 0 && threadIdx.x == 0) {
+    filtered.low = low, filtered.high = high;
+    if (Filtered::kEnds) ends[0] = high, ends[1] = low;
+  }
 
-  Entry* const list = params.bracketed + line.number * params.bracket_room;
+  Entry* const list = ends + Filtered::kEnds;
   Entry* const column = dynamic_shared<Entry>() + threadIdx.x;
   const u32 start = __cvta_generic_to_shared(column);
   u32 next = start;  // as a pointer this would take 64 bits, and twice the instructions
-  Position count = 0, reached = 0, unlisted = 0;
-  bool lists = low != high;  // to count is enough for equal entries, and once the list is full
+  Position count = 0, reached = 0, high_ties = 0, low_ties = 0;
+  bool lists = INDEXED || low != high;  // to count is enough for ties, and once the list is full
 
   const auto flush = [&] {
-    const u32 mine = (next - start) / kStep;
+    u32 mine = (next - start) / kStep;
     next = start;
     if (!lists) {
-      unlisted += mine;
+      high_ties += mine;
       return;
+    }
+    // Ties with an end may be listed or counted, and only common ones would fill the list.
+    const bool starts_with_end = !INDEXED && mine && (column[0] == high || column[0] == low);
+    if (!INDEXED && __any_sync(kAllLanes, starts_with_end)) {
+      const u32 found = mine;
+      mine = 0;
+#pragma unroll 2
+      for (u32 i = 0; i < found; ++i) {
+        const Entry entry = column[i * THREADS];
+        high_ties += entry == high, low_ties += entry == low;
+        if (entry != high && entry != low) column[mine++ * THREADS] = entry;
+      }
     }
     const u32 total = warp_sum(mine), most = warp_max(mine);
     u64 at = lane_id() == 0 && total ? atomicAdd(&filtered.listed, u64(total)) : 0;
     at = shuffle(at, 0);
-    lists = at + total <= params.bracket_room;
+    lists = Filtered::kEnds + at + total <= params.bracket_room;
     for (u32 i = 0; lists && i < most; ++i) {
       const u32 lanes = __ballot_sync(kAllLanes, i < mine);
       if (i < mine) list[at + __popc(lanes & (1u << lane_id()) - 1)] = column[i * THREADS];
       at += __popc(lanes);
     }
   };
-  const Entry guess = Filtered{0, 0, 0, low, high}.guess();
+  const Entry guess = Filtered{0, 0, 0, 0, 0, low, high}.guess();
   line.sift<LOADS>(
       {member * THREADS + threadIdx.x, team * THREADS}, MARKS,
       [&](Key rough, Position index) {
@@ -71,13 +87,15 @@ RANK_KERNEL(filter, BLOCKS) {
       });
   flush();
 
-  __shared__ Position sums[3][kWarps];
-  count = warp_sum(count), reached = warp_sum(reached), unlisted = warp_sum(unlisted);
-  if (lane_id() == 0) {
-    sums[0][warp_id()] = count, sums[1][warp_id()] = reached, sums[2][warp_id()] = unlisted;
+  __shared__ Position sums[4][kWarps];
+  const Position own[] = {count, reached, high_ties, low_ties};  // as they stand in `Filtered`
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const Position sum = warp_sum(own[i]);
+    if (lane_id() == 0) sums[i][warp_id()] = sum;
   }
   __syncthreads();
-  if (threadIdx.x < 3) {
+  if (threadIdx.x < 4) {
     u64 sum = 0;
     for (const Position part : sums[threadIdx.x]) sum += part;
     if (sum) atomicAdd(&filtered.count + threadIdx.x, sum);

@@ -8,9 +8,12 @@
 #include "common/keys.cuh"
 
 // What the filter found in one row, and the entries between which it listed. `reached` counts those
-// that are no worse than `low`.
+// that are no worse than `low`. Most that equal an end are only counted, as `high_ties` and
+// `low_ties`, and the list then has each end once more to stand for them.
 struct Filtered {
-  u64 count, reached, listed;
+  static constexpr u32 kEnds = INDEXED ? 0 : 2;
+
+  u64 count, reached, high_ties, low_ties, listed;
   Entry low, high;
 
   __device__ Entry guess() const { return low + (high - low) / 2; }
@@ -25,7 +28,7 @@ struct Place { double share, offset; };
 struct RankParams : KernelParams {
   u64 least_key, length, per_place;
   double less, back;
-  i64 minus_one;  // which the compiler must not know: see network.cuh
+  i64 minus_one;  // which the compiler must not know: see `common/network.cuh`
   i64* counts;
 
   // A sample of each row, and the two entries that were picked from it.

@@ -33,19 +33,13 @@ __device__ inline void choose_first_bins(const Round& round) {
   state.binning = {{bottom, top}, {gap_bottom, gap_top}, {limits.low, limits.high}};
   const Key least = larger<Key>(round.params.least_key, limits.low);
   state.range = entries_with(round.params, least, limits.high);
-  state.used = 0, state.tied = false, state.idle = round.slot >= round.rows;
-}
-
-// Calls `pass(sieve)` for the entries in `range` of the row that this thread reads.
-template <class Pass> __device__ void with_sieve(const Round& round, Range range, Pass pass) {
-  if (INDEXED && states[round.read].tied) return pass(Sieve<INDEXED>(round.source.line, range));
-  pass(Sieve<false>(round.source.line, range));
+  state.used = 0, state.tied = state.counted = false, state.idle = round.slot >= round.rows;
 }
 
 // Entries outside the range go to a spare bin of each row, which is cheaper than a branch.
 __device__ inline void count_into_bins(const Round& round) {
   const RowState& state = states[round.read];
-  if (state.idle) return;
+  if (state.idle || (kCountsTies && state.counted)) return;
   const Binning<kBins> binning = state.binning;
   const auto count = [&](auto bin_of) {
     const auto judge = [&](Entry entry) {
@@ -57,11 +51,13 @@ __device__ inline void count_into_bins(const Round& round) {
   if (!SKIPS_NAN && round.number == 0) {
     return count([&](Entry entry) { return binning.of(key_in(entry)); });
   }
-  with_sieve(round, state.range, [&](const auto sieve) {
+  const auto count_in = [&](const auto sieve) {
     count([&](Entry entry) {
       return sieve.holds(entry) ? binning.of(sieve.value_of(entry)) : kBins;
     });
-  });
+  };
+  if (INDEXED && state.tied) return count_in(Sieve<INDEXED>(round.source.line, state.range));
+  count_in(Sieve<false>(round.source.line, state.range));
 }
 
 // The extremes soon stop changing, and to read them is much quicker. A stale value does no harm,
@@ -71,20 +67,53 @@ __device__ inline void note_extremes(Target& leader, Key key) {
   if (key > leader.most) atomicMax(&leader.most, key);
 }
 
-// With `Sieves`, the first look at each entry already tests its range.
-template <bool Sieves, bool Tied> __device__ void collect(const Round& round, Sieve<Tied> sieve) {
-  Target* const targets = states[round.read].targets;
-  const Binning<kBins> binning = states[round.read].binning;
+// What a thread learns in the one bin of a crowded row. That mostly has one key. So where positions
+// are wanted, this counts the bin's entries by position, as the next round would, and marks them as
+// if they were spread evenly.
+struct Crowd {
+  const Round& round;
+  const bool exists;
+  const Position guess = MARKS && exists ? states[round.read].guess : 0;
+  // From the greatest value down and without a gap, a bin is just a shifted position.
+  const int shift = Binning<kBins>({~Position(round.params.n - 1), kLastPosition}).shift;
+  Key least = ~Key(0), most = 0;
+
+  // Says whether to mark the entry.
+  __device__ bool meet(Entry entry, bool is_inside) {
+    const Position index = ~Position(entry);
+    is_inside &= exists;
+    if (is_inside) least = smaller(least, key_in(entry)), most = larger(most, key_in(entry));
+    const u32 bin = is_inside ? index >> shift : kBins;
+    if (INDEXED) atomicAdd(round.bins_of(round.read) + bin, Position(1));
+    return is_inside & (index < guess);
+  }
+
+  __device__ void note_keys() const {
+    if (least > most) return;
+    note_extremes(states[round.read].targets[0], round.source.line.settled(least));
+    note_extremes(states[round.read].targets[0], round.source.line.settled(most));
+  }
+};
+
+// With `Sieves`, the first look at each entry already tests its range. With `Crowds`, some row of
+// the block may be crowded, and a single one is.
+template <bool Sieves, bool Crowds, bool Tied>
+__device__ void collect(const Round& round, Sieve<Tied> sieve, Readers readers) {
+  RowState& state = states[round.read];
+  Target* const targets = state.targets;
+  const Binning<kBins> binning = state.binning;
   const auto leader_of = [&](Entry entry) {
     return kTargets == 1 ? 0 : ~round.bins_of(round.read)[binning.of(sieve.value_of(entry))];
   };
+  Crowd crowd{round, Crowds && (ROWS == 1 || state.is_crowded(round.targets))};
   // A bin that is too full mostly has one key, and to meet that again shows nothing new.
   Key met = 0, none_met = ~Key(0);
   const auto judge = [&](Entry entry) {
     const bool is_inside = !Sieves || sieve.holds(entry);
-    const bool is_sought = kHasOnePlace || leader_of(entry) < kTargets;
+    const bool is_sought = !crowd.exists && (kHasOnePlace || leader_of(entry) < kTargets);
     const bool is_new = Tied || ((key_in(entry) ^ met) | none_met);
-    return Verdict{sieve.is_below(entry), bool(is_inside & is_sought & is_new)};
+    const bool is_marked = sieve.is_below(entry) | (Crowds && crowd.meet(entry, is_inside));
+    return Verdict{is_marked, bool(is_inside & is_sought & is_new)};
   };
   const auto follow_up = [&](Entry entry) {
     const Position leader = Sieves || sieve.holds(entry) ? leader_of(entry) : kTargets;
@@ -97,21 +126,39 @@ template <bool Sieves, bool Tied> __device__ void collect(const Round& round, Si
       met = key_in(entry), none_met = 0;
     }
   };
-  const bool marking = MARKS && (targets[0].listed || targets[0].stage == kFound);
-  round.source.sift(round.readers.again(), marking, judge, follow_up);
+  const bool guesses = crowd.exists && !round.source.is_listed();
+  const bool marking = MARKS && (targets[0].listed || targets[0].stage == kFound || guesses);
+  round.source.sift(readers, marking, judge, follow_up);
+  crowd.note_keys();
+}
+
+// The readers of those positions in a range of ties, and of the marks that were guessed wrongly.
+__device__ inline Readers readers_of_ties(const Round& round, Range range) {
+  if (round.source.is_listed()) return round.readers;
+  const Position first = ~Position(range.high), last = ~Position(range.low);
+  const Position guess = MARKS ? states[round.read].guess : first;
+  return round.readers.within(smaller(first, guess), larger(last, guess));
 }
 
 // Lists the bins that have a list, and finds the extreme keys of the others that hold a rank.
-__device__ inline void collect_bins(const Round& round) {
+__device__ inline void collect_bins(const Round& round, bool lacks_lists) {
   const RowState& state = states[round.read];
   if (state.idle) return;
+  const Line& line = round.source.line;
+  const Readers readers = round.readers.again();
   Range range = state.range;
   if constexpr (kHasOnePlace) {  // its bins are neighbours, so the range rules out almost all else
     const Target &first = state.targets[0], &last = state.targets[round.targets - 1];
     if (first.stage == kSought) range.high = first.range.high;
     if (last.stage == kSought) range.low = last.range.low;
   } else if (round.number == 0) {
-    return collect<false>(round, Sieve<false>(round.source.line, range));
+    return collect<false, false>(round, Sieve<false>(line, range), readers);
   }
-  with_sieve(round, range, [&](const auto sieve) { collect<true>(round, sieve); });
+  if (INDEXED && state.tied) {
+    collect<true, false>(round, Sieve<INDEXED>(line, range), readers_of_ties(round, range));
+  } else if (kHasOnePlace && lacks_lists && (ROWS > 1 || state.is_crowded(round.targets))) {
+    collect<true, kHasOnePlace>(round, Sieve<false>(line, range), readers);
+  } else {
+    collect<true, false>(round, Sieve<false>(line, range), readers);
+  }
 }

@@ -1,6 +1,7 @@
 // Finds the entries at given ranks of each row. All ranks share two passes: one counts the entries
 // into bins, and one lists those of the bins that hold a rank. A bin that is too full to list gets
-// another round of passes, over its keys or, if they all tie, over their positions.
+// another round of passes, over its keys or, if they all tie, over their positions. For one place
+// the pass that finds them to tie also counts the positions, and the last reads only a stretch.
 //
 // A block takes ROWS neighbouring rows. In a pass its threads take turns among the rows, which
 // suits rows that lie side by side. Between passes each row has a *crew* of whole warps.
@@ -41,6 +42,7 @@ __device__ inline void start_targets(const Round& round, Position total) {
     if (!MARKS && total == 0 && round.writes) own.line.pad(t);
     if (TEAMED && round.writes) round.params.parts[round.slot * round.targets + t].size = 0;
   });
+  __syncwarp();  // the compiler may have a lane load the stage of a target that is not its own
 }
 
 // Narrows the target to its bin.
@@ -104,11 +106,24 @@ __device__ inline bool share_out_list(const Round& round) {
     if (TEAMED && target.listed) target.cursor += round.bins_of(ROWS + round.crew)[target.bin];
     target.least = knows_key ? key_in(target.range.low) : ~Key(0);
     target.most = knows_key ? target.least : 0;
-    collects |= leads ? target.listed || !knows_key : MARKS;  // an empty row has marks too
+    const bool has_more_to_learn = !knows_key || (kCountsTies && !round.state.tied);
+    collects |= leads ? target.listed || has_more_to_learn : MARKS;  // an empty row has marks too
     is_left |= leads ? !target.listed : target.stage == kWaiting;
   }
   if (!__any_sync(kAllLanes, collects) && round.in_crew == 0) round.state.idle = true;
   return is_left;
+}
+
+// Readies a crowded row for counting its ties, and says whether this is one.
+__device__ inline bool prepare_for_ties(const Round& round) {
+  const bool is_crowded = round.state.is_crowded(round.targets);
+  if (is_crowded) round.own_bins() = {};
+  if (MARKS && is_crowded && round.in_crew == 0) {
+    const Target& target = round.state.targets[0];
+    round.state.guess = __fdividef(target.rank, target.size) * round.params.n;
+  }
+  __syncthreads();
+  return is_crowded;
 }
 
 // A warp takes each place, and leaves the entry of each listed target at the low end of its range.
@@ -172,9 +187,9 @@ __device__ inline void mark_list(const Round& round) {
 }
 
 // The next round takes the range of the first target that waits, for all the targets in it.
-__device__ inline void choose_next_bins(const Round& round) {
+__device__ inline void choose_next_bins(const Round& round, bool counted) {
   RowState& state = round.state;
-  state.idle = true;
+  state.idle = true, state.counted = counted;
 #pragma unroll 1
   for (int t = 0; t < round.targets; ++t) {
     Target& target = state.targets[t];
@@ -186,7 +201,7 @@ __device__ inline void choose_next_bins(const Round& round) {
   state.tied = INDEXED && has_one_key(state.range);
   const Values values = state.tied ? Values{Position(low), Position(high)}
                                    : Values{key_in(low), key_in(high)};
-  state.binning = {values, {values.low, values.low}, values};
+  state.binning = Binning<kBins>(values);
 }
 
 __device__ inline void pick_in_group(Round round) {
@@ -203,7 +218,8 @@ __device__ inline void pick_in_group(Round round) {
     if (has_targets && round.number == 0) start_targets(round, total);
     if (has_targets) find_bins(round);
     const bool lacks_lists = __syncthreads_or(has_targets && share_out_list(round));
-    collect_bins(round);
+    const bool counts_ties = kCountsTies && lacks_lists && prepare_for_ties(round);
+    collect_bins(round, lacks_lists);
     __syncthreads();
     if constexpr (!TEAMED) select_in_lists(round);
     if (TEAMED && lacks_lists) share_extremes(round);
@@ -211,8 +227,9 @@ __device__ inline void pick_in_group(Round round) {
     const bool goes_on = __syncthreads_or(has_targets && settle_targets(round));
     if constexpr (MARKS && !TEAMED) mark_list(round);
     if (!goes_on) return;
-    round.own_bins() = {};
-    if (round.in_crew == 0) choose_next_bins(round);
+    const bool counted = counts_ties && has_one_key(round.state.targets[0].range);
+    if (!counted) round.own_bins() = {};
+    if (round.in_crew == 0) choose_next_bins(round, counted);
   }
 }
 

@@ -22,13 +22,6 @@ template <class Test> __device__ Items items_that(Test test) {
   return u64(words[1]) << 32 | words[0];
 }
 
-// Stops the compiler from working the key out again at every use.
-__device__ inline void pin(Key& key) {
-#if defined(__CUDA_ARCH__) && KEY_BYTES <= 4
-  asm volatile("" : "+r"(key));
-#endif
-}
-
 // They are rough, and what does not compete gets the key 0.
 __device__ inline void read_keys(const Line& line, Share share, Key (&keys)[ITEMS]) {
   const u32 n = line.params.n;

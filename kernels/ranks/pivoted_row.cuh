@@ -1,8 +1,8 @@
 // Finds a few ranks of a crew's row. The crew counts the keys that reach a pivot from a sorted
 // sample, until few enough are left to sort.
 #pragma once
+#include "common/network.cuh"
 #include "ranks/crew.cuh"
-#include "ranks/network.cuh"
 
 struct PivotedRow {
   // The crew sorts a sample of 32 keys, and in the end at most `kFew`. A longer row would often

@@ -17,6 +17,13 @@ template <class T> __device__ void add_if(bool condition, T& sum, T amount = 1) 
   sum += condition ? amount : 0;
 }
 
+// Hides where a number came from, so that the compiler works it out neither sooner nor again.
+template <class T> __device__ void pin(T& number) {
+#ifdef __CUDA_ARCH__
+  if constexpr (sizeof(T) == 4) asm volatile("" : "+r"(number));
+#endif
+}
+
 // What the first look at an entry has shown. It takes no branch, and rare work is left for later.
 struct Verdict { bool is_marked, follows_up; };
 
@@ -32,13 +39,20 @@ __device__ T chosen(const T (&items)[N], u32 which) {
   }
 }
 
+constexpr Position kLastPosition = ~Position(0);
+
 // This thread is number `own` of `count`, which take turns.
 struct Readers {
   Position own, count;
   bool backwards = false;
+  Position first_wanted = 0, last_wanted = kLastPosition;  // batches without these may be left out
 
   // The same shares from their other end, to find in the cache what was read last.
   __device__ Readers again() const { return {own, count, !backwards}; }
+
+  __device__ Readers within(Position first, Position last) const {
+    return {own, count, backwards, first, last};
+  }
 
   // Calls `use(load(i, is_first_of_batch), i, note)` for this reader's share of `size` loads of
   // `Width` elements each. `use` calls `note(item, follows_up)` for each element in turn, and the
@@ -47,6 +61,8 @@ struct Readers {
   __device__ void in_batches(Position size, Load load, Use use, FollowUp follow_up,
                              Pause pause) const {
     static_assert(Loads * Width <= 32);
+    Position own = this->own;
+    pin(own);  // or each pass would keep what follows from it in registers during the others
     const auto batch = [&](Position first, auto exists) {
       decltype(load(0, true)) loaded[Loads];
 #pragma unroll
@@ -74,10 +90,14 @@ struct Readers {
       pause();
     };
     const Position step = Loads * count, whole = size / step * step;
-    if (whole < size) batch(whole + own, [&](Position i) { return i < size; });
+    // The first load may start up to `Width` elements into the row.
+    const Position begin = (larger<Position>(first_wanted / Width, 1) - 1) / step * step;
+    const bool ends_early = last_wanted < kLastPosition && last_wanted / Width < whole;
+    const Position end = ends_early ? last_wanted / Width / step * step + step : whole;
+    if (whole < size && !ends_early) batch(whole + own, [&](Position i) { return i < size; });
 #pragma unroll 1
-    for (Position done = 0; done < whole; done += step) {
-      batch((backwards ? whole - step - done : done) + own, [](Position) { return true; });
+    for (Position done = 0; begin + done < end; done += step) {
+      batch((backwards ? end - step - done : begin + done) + own, [](Position) { return true; });
     }
   }
 };

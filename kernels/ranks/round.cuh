@@ -8,6 +8,7 @@ constexpr int kBins = kCrew * BINS_PER_THREAD;
 constexpr int kPitch = kBins + 4;  // with a spare bin, and so that rows do not share their banks
 constexpr int kTargets = RESUMED || MARKS ? 1 : 2 * PLACES;
 constexpr bool kHasOnePlace = kTargets <= 2;
+constexpr bool kCountsTies = INDEXED && kHasOnePlace;
 
 enum Stage : u32 { kSought, kWaiting, kFound };
 
@@ -19,7 +20,7 @@ struct Target {
   Position rank, size;  // within the range, and of it
   u32 leader;
 
-  // Other lanes read these of a leader while it writes its stage, so no wide load must take both.
+  // Only a leader has these.
   bool listed;
   Position start, cursor;
   Key least, most;  // of a bin that is not listed
@@ -31,9 +32,16 @@ struct RowState {
   Position used;  // of a team's list
   bool tied;      // positions are binned, and not keys
   bool idle;      // the next pass has nothing to do
+  bool counted;   // the pass before has filled the bins already
+  Position guess;  // the ties before this position have been marked
   Target targets[kTargets];
   Key drawn[4];
   Position totals[kCrewWarps], starts[kCrew];  // of each warp's bins, and of each thread's
+
+  // Whether all `count` targets lie in one bin of keys, which is too full to list.
+  __device__ bool is_crowded(int count) const {
+    return kHasOnePlace && !tied && targets[count - 1].leader == 0 && !targets[0].listed;
+  }
 };
 
 struct alignas(16) OwnBins { Position of[BINS_PER_THREAD]; };

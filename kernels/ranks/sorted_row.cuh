@@ -1,8 +1,8 @@
 // Finds many ranks of a crew's row. Each half of the crew sorts its keys, and then any lane can
 // search both halves for a rank, which is cheaper than to merge them.
 #pragma once
+#include "common/network.cuh"
 #include "ranks/crew.cuh"
-#include "ranks/network.cuh"
 
 // The two sorted halves of a row in shared memory. A crew of one lane has only the first.
 struct SortedRow {

@@ -22,13 +22,13 @@ struct Source {
       list = params.lists + params.parts[number].start, size = params.parts[number].size;
     } else if constexpr (FILTERED) {
       const Filtered& found = params.filtered[number];
-      const bool is_one_key = found.low == found.high;
-      if (found.listed == 0 || (found.listed > params.bracket_room && !is_one_key)) return;
-      if (params.rank(0, found.count) < found.reached - found.listed) return;
+      const u64 between = found.high_ties + found.listed + found.low_ties;
+      if (Filtered::kEnds + found.listed > params.bracket_room) return;
+      if (params.rank(0, found.count) < found.reached - between) return;
       if (params.rank(params.length - 1, found.count) >= found.reached) return;
-      list = is_one_key ? &found.low : params.bracketed + number * params.bracket_room;
-      size = is_one_key ? 1 : found.listed, count = found.count;
-      better = found.reached - found.listed;
+      list = params.bracketed + number * params.bracket_room;
+      size = Filtered::kEnds + found.listed, count = found.count;
+      better = found.reached - between + found.high_ties;
     }
   }
 
@@ -38,7 +38,9 @@ struct Source {
   __device__ Position rank(int target, Position total) const {
     if constexpr (RESUMED) return params.parts[number].rank;
     if (!is_listed()) return params.rank(target, total);
-    return smaller(params.rank(target, count) - better, total - 1);
+    // A rank among the ties that were only counted goes to the end that stands for them.
+    const Position rank = params.rank(target, count) + Filtered::kEnds / 2;
+    return smaller(larger(rank, better) - better, total - 1);
   }
 
   __device__ void write(int target, Entry entry) const {

@@ -141,6 +141,24 @@ def test_picking(backend, monkeypatch, n, dtype, ranks, changes, across, masked)
 
 
 @slow
+@pytest.mark.parametrize("changes", [NARROW, FILTER], ids=["passes", "filtered"])
+def test_ranks_at_the_edges_of_heavy_ties(backend, monkeypatch, changes):
+    monkeypatch.setattr(tuning, "TUNING", tuning.TUNING._replace(**changes))
+    n, order = 9001, order_for(np.dtype("f4"), largest=False)
+    x = make("normal", (6, n), "f4")
+    ranked = np.sort(x)
+    # The ties end just before or after the median, or begin there, or meet others there.
+    for row, (first, last) in enumerate([(0, 4499), (0, 4500), (4501, 9000), (2000, 4510)]):
+        x[row, (x[row] >= ranked[row, first]) & (x[row] <= ranked[row, last])] = ranked[row, last]
+    x[4], x[5] = np.sign(x[4] - ranked[4, 4500] - 1e-6), np.sort(x[5].clip(0))
+    bits = order.bits(x)
+    for ranks in MEDIAN._replace(offsets=(0.5,)), Ranks.kth(4501), MEDIAN._replace(indexed=True):
+        found = backend.module.pick(backend.put(bits)[None], None, order, ranks)
+        for ours, theirs in zip(found, sorted_out(bits, None, order, ranks), strict=True):
+            assert ours is None or (backend.get(ours)[0] == theirs).all()
+
+
+@slow
 @pytest.mark.parametrize("dtype", ["i1", "f4"])
 def test_positions_of_64_bits(backend, monkeypatch, dtype):
     """Those that very long rows need."""

@@ -110,7 +110,7 @@ def _row_bytes(layout: RowAccess, places: int) -> int:
     """A bound on a `RowState` of the kernel, but for what that has for each warp."""
     fields = 2 * layout.entry_bytes + 4 * layout.position_bytes + 2 * max(layout.key_bytes, 4)
     target_bytes = round_up(fields + 16, max(layout.entry_bytes, 8))
-    return 2 * power_above(places) * target_bytes + 2 * layout.entry_bytes + 112
+    return 2 * power_above(places) * target_bytes + 2 * layout.entry_bytes + 128
 
 
 def _alone(call: Call, shape: Shape, n: int, rows: int, **switches: int) -> None:
@@ -123,6 +123,10 @@ def _alone(call: Call, shape: Shape, n: int, rows: int, **switches: int) -> None
     taken = shape.bin_bytes + shape.static_bytes + RESERVED_BYTES
     spare = (int(share * tuning.TUNING.spare_share) - taken) // entry_bytes
     wanted = max(needed, min(spare, n // (2 if shape.places > 1 else 8)))
+    if shape.places > 1 and shape.side == 1:  # each place that finds no room costs another round
+        wanted = max(wanted, 2 * needed)
+    if call.ranks.indexed and shape.places == 1:  # a fuller bin has ties, to be counted
+        wanted = min(wanted, 3 * needed)
     room = max(min(wanted, (share - taken) // entry_bytes) // 16 * 16, 64)
     call.set(list_room=room)
     shared_bytes = shape.bin_bytes + room * entry_bytes

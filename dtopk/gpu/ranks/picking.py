@@ -13,7 +13,7 @@ from dtopk.gpu.ranks.launching import MOST_PLACES, Call, is_aligned_alike
 from dtopk.gpu.ranks.registers import in_registers
 from dtopk.gpu.recipe import ceil_div, clamp, power_below
 
-FILTERED_BYTES = 64  # a bound on that record of `params.cuh`
+FILTERED_BYTES = 80  # a bound on that record of `params.cuh`
 
 
 def pick(rows: Array, where: Array | None, order: Order, ranks: Ranks) -> Picked:
@@ -88,7 +88,7 @@ def _bracket(call: Call, order: Order, masked: bool) -> int:
     call.set(high_offset=offsets[0], low_offset=offsets[1])
 
     between = 2 * margin + 2
-    room = min(int((between + 5 * math.sqrt(between)) / draws * n), n)
+    room = min(int((between + 5 * math.sqrt(between)) / draws * n), n) + 2  # and its ends
     call.set(bracket_room=room)
     call.reserve(bracketed=layout.rows * room * layout.entry_bytes)
     return max(int(between / draws * n), 1)

@@ -1,6 +1,6 @@
 // Sorting networks on registers, which put the best first.
 #pragma once
-#include "ranks/line.cuh"
+#include "common/warp.cuh"
 
 // Comparisons keep the integer unit full while the multiplier idles. So some exchanges find the
 // worse item by a multiply-add, whose factor the compiler must not know.
@@ -45,6 +45,21 @@ __device__ void sort_bitonic_runs(T (&items)[N], Exchange<T> exchange) {
       if (i % Run < Run / 2) exchange(items[i], items[i + Run / 2], turn++);
     }
     sort_bitonic_runs<Run / 2>(items, exchange);
+  }
+}
+
+// Sorts items that first fall and then rise. It is the network for the next power of two, without
+// the exchanges of the best of all items, which are taken to stand before these.
+template <class T, int N> __device__ void sort_valley(T (&items)[N]) {
+  constexpr int kMissing = 64 - N;
+  static_assert(kMissing >= 0);
+#pragma unroll
+  for (int distance = 32; distance > 0; distance /= 2) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      if (i + distance >= N || (i + kMissing) & distance) continue;
+      Exchange<T>{}(items[i], items[i + distance], 0);
+    }
   }
 }
 
