@@ -44,7 +44,8 @@ class Cell(NamedTuple):
 def compile_for(axis: int, n: int, k: int) -> None:
     rows = ENTRIES // n
     strides = (0, 4, 4 * rows) if axis == 0 else (0, 4 * n, 4)
-    program_for(Problem((1, rows, n), strides, order_for(np.dtype(np.float32)), k), 0)
+    order, interleaved = order_for(np.dtype(np.float32)), rows if axis == 0 else 1
+    program_for(Problem((1, rows, n), strides, order, k, interleaved=interleaved), 0)
 
 
 def measure(data: torch.Tensor, read_time: float, axis: int, n: int, k: int) -> Cell:

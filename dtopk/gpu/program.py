@@ -23,7 +23,7 @@ class Program:
     def __init__(self, recipe: Recipe, ordinal: int) -> None:
         if missing := {s.kernel for s in recipe.launches if (s.kernel, ordinal) not in _loaded}:
             _load_all(missing, ordinal)
-        self.workspace_bytes = recipe.workspace_bytes
+        self.workspace_bytes, self.is_interleaved = recipe.workspace_bytes, recipe.is_interleaved
         self._launchers = [_launcher(launch, ordinal) for launch in recipe.launches]
 
     def run(

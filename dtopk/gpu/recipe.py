@@ -47,6 +47,8 @@ class Problem(NamedTuple):
     limits: Limits | None = None  # with either of these, k may exceed n
     segments: Segments | None = None
     temperature: float = 0  # of a softmax over whole rows, if not 0; the winners must be sorted
+    # The caller would rather have a result of shape (rows / interleaved, k, interleaved).
+    interleaved: int = 1
 
 
 class Launch(NamedTuple):
@@ -62,6 +64,7 @@ class Launch(NamedTuple):
 class Recipe(NamedTuple):
     launches: tuple[Launch, ...]
     workspace_bytes: int
+    is_interleaved: bool  # whether the result is laid out as the problem would rather have it
 
 
 class RecipeBuilder:
@@ -117,6 +120,7 @@ class RecipeBuilder:
             self.set(rate=struct.unpack("Q", rate)[0])
         self._launches: list[Launch] = []
         self._next_region = 0
+        self._interleaved = problem.interleaved
 
     @property
     def params(self) -> Params:
@@ -144,6 +148,12 @@ class RecipeBuilder:
         for region, size in sizes.items():
             self.set(**{region: self._next_region})
             self._next_region += round_up(size, 256)
+
+    def interleave(self) -> bool:
+        """For a kernel with `common/winners.cuh`. Says whether it is to interleave the result."""
+        if self._interleaved > 1 and not self.mantissa_bits and self.rows < 1 << 31:
+            self.set(interleaved=self._interleaved)
+        return bool(self.params.interleaved)
 
     def has_room_for(self, bytes_per_row: int) -> bool:
         """Whether the workspace stays within a twentieth of a large input, and 7 k entries."""
@@ -195,7 +205,7 @@ class RecipeBuilder:
         self.launch(name, blocks, threads, shared_bytes, False, self.may_start_early, **macros)
 
     def recipe(self) -> Recipe:
-        return Recipe(tuple(self._launches), self._next_region)
+        return Recipe(tuple(self._launches), self._next_region, bool(self.params.interleaved))
 
 
 def _order_fields(order: Order) -> dict[str, int]:

@@ -22,6 +22,17 @@ class Tuning(NamedTuple):
     short_k: int = 32
     short_threads: int = 64
 
+    # Columns are streamed if their best k fit in so many bytes, and they are this times k long.
+    stream_kept_bytes: int = 256
+    stream_n_per_k: int = 18
+    stream_fill: int = 448  # threads a multiprocessor, up to which they share the columns
+    least_stream_fill: float = 0.7  # as a share of that
+    stream_threads: int = 128  # at least
+    stream_loads: int = 16  # in flight in each thread, or twice that from this k and n on
+    deep_stream_k: int = 16
+    deep_stream_n: int = 1000
+    stream_merged: int = 8  # entries that a sorting network takes at once
+
     # Tournament trees take rows up to this n and k, given so many rows a multiprocessor.
     tree_n: int = 256
     tree_k: int = 96
@@ -32,6 +43,7 @@ class Tuning(NamedTuple):
     lanes_k: int = 12
     tree_elements: int = 36  # that a thread loads, at most
     tree_threads: int = 64  # at least
+    column_tree_threads: int = 256  # the same for columns with one batch of winners
     tree_batch: int = 24  # winners of a row that are written together, unless twice that is all
     tree_block_bytes: int = 112 * 1024
     tree_residents: int = 1024

@@ -50,6 +50,7 @@ class OnCpu:
     """Takes NumPy arrays. `start` is where the rows begin in the whole row, as in `select`."""
 
     workspace_bytes = 0
+    is_interleaved = False
 
     def __init__(
         self, layout: Layout, query: Query, index_dtype: np.dtype[Any] = INDEX, start: int = 0
@@ -115,7 +116,10 @@ class OnCpu:
 
 
 class OnGpu:
-    """`run` is that of a `Program`, and takes addresses. Empty rows can have only empty results."""
+    """`run` is that of a `Program`, and takes addresses. Empty rows can have only empty results.
+
+    If the call `is_interleaved`, it writes the results as `Problem.interleaved` asks.
+    """
 
     def __init__(
         self,
@@ -124,15 +128,18 @@ class OnGpu:
         query: Query,
         index_dtype: np.dtype[Any] = INDEX,
         start: int = 0,
+        interleaved: int = 1,
     ) -> None:
         from dtopk.gpu.program import program_for  # which a process without a GPU never needs
 
         self.shape = (*layout.shape[:-1], query.length)
         self.dtypes = query.value_dtype, index_dtype
-        self.workspace_bytes = 0
+        self.workspace_bytes, self.is_interleaved = 0, False
         self.run: Any = _do_nothing
         if 0 not in self.shape:
-            program = program_for(problem_of(layout, query, index_dtype, start), ordinal)
+            problem = problem_of(layout, query, index_dtype, start)
+            program = program_for(problem._replace(interleaved=interleaved), ordinal)
+            self.is_interleaved = program.is_interleaved
             self.workspace_bytes, self.run = program.workspace_bytes, program.run
             if query.temperature:
                 self.run = partial(_run_with_softmax, program)
@@ -160,11 +167,13 @@ def problem_of(layout: Layout, query: Query, index_dtype: np.dtype[Any], start: 
     )  # fmt: skip
 
 
-def prepare(ordinal: int | None, layout: Layout, query: Query) -> Any:
+def prepare(ordinal: int | None, layout: Layout, query: Query, interleaved: int = 1) -> Any:
     """The call for the CPU or the GPU `ordinal`. None says that the rows have to be copied."""
     if ordinal is None:
         return OnCpu(layout, query, query.index_dtype)
-    return layout.in_three_axes() and OnGpu(ordinal, layout, query, query.index_dtype)
+    return layout.in_three_axes() and OnGpu(
+        ordinal, layout, query, query.index_dtype, 0, interleaved
+    )
 
 
 def call_for(x: Any, axis: checks.Axis, request: Request) -> Any:

@@ -1,4 +1,4 @@
-// Keys and entries. `dtopk/core/order.py` defines the map from bits to keys; the greater ranks first.
+// Keys and entries. `dtopk/core/order.py` maps bits to keys, and the greater key ranks first.
 //
 // An entry is a key followed by the complement of its slot in the row. So the entries of a row are
 // all distinct, ties go to the lower slot, and selection never has to think about them again.
@@ -117,3 +117,17 @@ __device__ inline Position slot_in(const KernelParams& params, Entry entry) {
 __device__ inline Range all_entries(const KernelParams& params) {
   return {1, make_entry(params, params.ceiling, 0)};
 }
+
+// What the elements from slot `first` on need in order to reach `bound`. Past the bound's own slot,
+// a tie with its key is no longer enough.
+struct Hurdle {
+  Key raw_key;
+  bool is_possible;
+
+  __device__ Hurdle(const KernelParams& params, Entry bound, Position first) {
+    const bool is_past = first > slot_in(params, bound);
+    const Key key = key_in(params, bound), needed = key + is_past;
+    raw_key = needed <= Key(params.floor) ? 0 : needed << kSpareBits;
+    is_possible = !is_past || key != Key(params.ceiling);
+  }
+};

@@ -58,6 +58,7 @@ struct KernelParams {
   u64 k;  // the length of a row of the result
   i64 outer_stride, inner_stride, stride;
   u64 sorted, index_bytes;
+  u64 interleaved;  // rows that take turns in the result, where the kernel can write it so
   u64 slot_bits;  // the low bits of an entry, which hold its place in the row
 
   // The order. The first four act on an element that is shifted to the top of a register.
@@ -79,6 +80,7 @@ struct KernelParams {
   u64 blocks_per_row;
   u64 turns;     // that a block takes along its rows
   u64 capacity;  // of the kernel's list of entries, or of a tree's batch of winners
+  u64 leap;      // from one batch of a row to the next that is read
   u64 spans;     // that pruning cuts a row into
 
   // The sample, and the ranks in it that bracket the k-th entry; 0 leaves an end open.

@@ -55,23 +55,21 @@ __device__ inline void load_runs(const Row& row, Position first, Bits (&loaded)[
 __device__ inline u32 sift_run(const Row& row, Position first, Entry bound,
                                const Bits (&loaded)[kRun]) {
   const KernelParams& params = row.params;
-  const Key last = key_in(params, bound);
-  const bool past = first + row.begin > slot_in(params, bound);
-  const Key needed = last + past <= Key(params.floor) ? 0 : (last + past) << kSpareBits;
+  const Hurdle hurdle(params, bound, first + row.begin);
   u32 reached = 0;
   __syncwarp();
 #pragma unroll
   for (int i = 0; i < kRun; ++i) {
     const Key key = raw_key(params, Key(loaded[i]) << kSpareBits);
     runs().keys[kTogether ? warp_id() * kWarp + i : threadIdx.x][kTogether ? lane_id() : i] = key;
-    if (!kTogether && key >= needed) reached |= 1u << i;
+    if (!kTogether && key >= hurdle.raw_key) reached |= 1u << i;
   }
   __syncwarp();
 #pragma unroll
   for (int i = 0; kTogether && i < kRun; ++i) {
-    if (runs().keys[threadIdx.x][i] >= needed) reached |= 1u << i;
+    if (runs().keys[threadIdx.x][i] >= hurdle.raw_key) reached |= 1u << i;
   }
-  if (first >= row.n || (past && last == Key(params.ceiling))) return 0;
+  if (first >= row.n || !hurdle.is_possible) return 0;
   return reached & kAllLanes >> (kRun - smaller<Position>(row.n - first, kRun));
 }
 

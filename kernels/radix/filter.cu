@@ -31,19 +31,16 @@ __device__ Range find_bracket(const Row& row) {
 // Which of a lane's elements might reach `bound`, in the tile whose first slot is `slot`.
 __device__ Hits find_hits(const KernelParams& params, const Vector (&tile)[LOADS], Position slot,
                           Entry bound) {
-  // Past the bound's own slot, a tie with its key is no longer enough.
-  const bool past = slot > slot_in(params, bound);
-  if (past && key_in(params, bound) == Key(params.ceiling)) return 0;
-  const Key needed = key_in(params, bound) + past;
-  const Key raw_needed = needed <= Key(params.floor) ? 0 : needed << kSpareBits;
-
+  const Hurdle hurdle(params, bound, slot);
+  if (!hurdle.is_possible) return 0;
   Hits hits = 0;
 #pragma unroll
   for (int i = 0; i < LOADS; ++i) {
-    if (best_raw_key(params, tile[i]) < raw_needed) continue;
+    if (best_raw_key(params, tile[i]) < hurdle.raw_key) continue;
 #pragma unroll
     for (int j = 0; j < kVector; ++j) {
-      if (raw_key(params, tile[i].on_top(j)) >= raw_needed) hits |= Hits(1) << (i * kVector + j);
+      const bool reaches = raw_key(params, tile[i].on_top(j)) >= hurdle.raw_key;
+      if (reaches) hits |= Hits(1) << (i * kVector + j);
     }
   }
   return hits;

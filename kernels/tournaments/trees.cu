@@ -3,7 +3,7 @@
 //
 // A node holds the best key of each of its four children, and the LEAVES nodes at the bottom hold
 // the row's keys. The trees are interleaved, so threads never meet in a bank, wherever they are.
-#include "common/row.cuh"
+#include "common/winners.cuh"
 #include "tournaments/quads.cuh"
 
 template <int Level> constexpr int kNodesAt = ((LEAVES - 1) >> 2 * Level) + 1;
@@ -12,11 +12,6 @@ template <> constexpr int kNodesBelow<0> = 0;
 constexpr int kRoot = LEVELS - 1;
 constexpr int kSharers = THREADS / ROWS;  // the threads that load one row
 constexpr int kOwned = (LEAVES + kSharers - 1) / kSharers;
-
-struct alignas(2 * sizeof(Key)) Winner {
-  Key key;
-  u32 index;
-};
 
 // The block's dynamic shared memory. Rows that are contiguous pass through it first.
 struct Forest {
@@ -48,13 +43,6 @@ __device__ inline void finish_copies() {
   asm volatile("cp.async.wait_all;" ::: "memory");
 #endif
 }
-
-// Divides small numbers by `divisor` with one multiplication.
-struct Divider {
-  u32 factor;
-  __device__ Divider(u32 divisor) : factor((1u << 31) / divisor + 1) {}
-  __device__ u32 operator()(u32 x) const { return __umulhi(2 * x, factor); }
-};
 
 // Neighbouring threads copy neighbouring elements, and leave them row by row in `staged`. Rows
 // whose length would have many of them start in one bank are PADDED by one.
@@ -132,24 +120,6 @@ template <int Level> __device__ void strike(Keys& keys, Winner& winner) {
   for (int j = 0; j < kQuad; ++j) keys.of[j] = j == turn ? rest : keys.of[j];
 }
 
-// The block writes the next `count` winners of each row, with lanes along the result.
-__device__ inline void write_winners(const KernelParams& params, u64 first_row, u32 rank,
-                                     u32 count) {
-  const u32 rows = smaller<u64>(params.rows - first_row, ROWS), k = params.k;
-  const Output output(params, first_row * k + rank);
-  const Divider by_count(count);
-#pragma unroll 2
-  for (u32 i = threadIdx.x; i < rows * count; i += THREADS) {
-    const u32 across = by_count(i), along = i - across * count;
-    const Winner winner = forest().winners(params, across)[along];
-    Bits bits = bits_of(params, winner.key);
-    if (!tells_its_value(params, winner.key)) {
-      bits = Row(params, first_row + across).at(winner.index);
-    }
-    output.store(across * k + along, bits, winner.index);
-  }
-}
-
 KERNEL(trees, BLOCKS) {
   const u64 first_row = u64(blockIdx.x) * ROWS;
   const Row row(params, smaller(first_row + threadIdx.x % ROWS, params.rows - 1));
@@ -173,7 +143,7 @@ KERNEL(trees, BLOCKS) {
       forest().winners(params, threadIdx.x)[i] = winner;
     }
     __syncthreads();
-    write_winners(params, first_row, rank, count);
+    write_winners(params, first_row, rank, count, forest().winners(params, 0), batch);
     if (rank + count < k) __syncthreads();
   }
 }

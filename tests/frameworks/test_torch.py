@@ -75,6 +75,18 @@ def with_gradient(function, x):
     return values, indices, *torch.autograd.grad(values.square().sum(), x)
 
 
+@pytest.mark.parametrize(("n", "k"), [(9, 5), (400, 20), (100, 60)])
+def test_many_columns_give_contiguous_results(scores, n, k):
+    x = scores(3, n, 150, 100 if scores(1).is_cuda else 2)  # enough of them to fill a GPU
+    for columns, axis in (x, 1), (x, -3), (x.permute(1, 3, 0, 2), 0), (x[..., 1:], 1):
+        values = columns.topk(k, axis).values
+        with dtopk.patch_torch():
+            patched = columns.topk(k, axis)
+        for found in dtopk.topk(columns, k, axis), patched:
+            assert all(a.is_contiguous() for a in found)
+            assert_equal((found.values, columns.gather(axis, found.indices)), (values, values))
+
+
 @each_call
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_compile(scores, ours, theirs, dynamic):

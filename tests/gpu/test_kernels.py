@@ -33,6 +33,7 @@ TEAM = SAMPLED | {"few_entries": 16}
 CUT_TO_K = SMALL_SORTS | {"most_surplus": 1}
 DEALT = {"few_entries": 150, "thinned_laps": 0}
 TREES = {"tree_rows": 0}
+STREAMED = {"stream_fill": 0, "stream_n_per_k": 1, "stream_kept_bytes": 512, "stream_threads": 64}
 SORT = "radix_select sort_buckets"
 SAMPLE_SORT = "draw sort_buckets partition"
 
@@ -156,6 +157,7 @@ def test_strategy_by_magnitude(run, case, width):
     [
         (35, 50, 5, {}, "lanes"),
         (35, 300, 70, TREES, "trees"),
+        (70, 333, 19, STREAMED, "stream_columns"),
         (35, 1100, 4, {}, "column_maxima prune"),
         (3, 5000, 4, {}, "column_maxima prune"),
         (70, 700, 40, LISTED | {"band_rows": 64, "list_across": 16}, "draw sort_buckets list_runs"),
@@ -169,6 +171,31 @@ def test_strided_rows(run, rows, n, k, changes, kernels, width):
         oracle.assert_same(result, expected := oracle.topk(x, k, **order))
     result = solve(run, x, k, order, changes, transposed=True, sorted=False)[:2]
     oracle.assert_same(oracle.by_index(result), oracle.by_index(expected))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("n", "k", "parts", "width"), [(16, 1, 1, 1), (70, 32, 2, 4), (200, 5, 8, 8), (999, 2, 4, 2)]
+)
+def test_threads_share_streamed_columns(run, n, k, parts, width):
+    changes = STREAMED | {"stream_fill": 10 * parts, "stream_loads": 16 if width < 8 else 4}
+    for x, order in variety(width, (40, n), by_magnitude=width == 2):
+        *result, recipe, _ = solve(run, x, k, order, changes, transposed=True, index_bytes=4)
+        macros = dict(recipe.launches[0].kernel.macros)
+        assert (kernels_of(recipe), macros["THREADS"] // macros["ROWS"]) == (
+            "stream_columns",
+            parts,
+        )
+        oracle.assert_same(result, oracle.topk(x, k, **order))
+
+
+@pytest.mark.parametrize("changes", [TREES | {"tree_batch": 8}, STREAMED], ids=["trees", "streams"])
+def test_a_result_is_interleaved(run, changes):
+    for x, order in islice(variety(4, (3 * 25, 50)), 3):
+        *result, recipe, _ = solve(run, x, 21, order, changes, transposed=True, interleaved=25)
+        assert recipe.is_interleaved
+        result = [a.reshape(3, 21, 25).swapaxes(1, 2).reshape(75, 21) for a in result]
+        oracle.assert_same(result, oracle.topk(x, 21, **order))
 
 
 @pytest.mark.parametrize("case", ["fused", "sieve in parts", "bracketed", "listed buckets"])

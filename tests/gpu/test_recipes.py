@@ -36,16 +36,19 @@ CARDS = {
     "sm_100": Device(148, 2048, 227 * 1024, 100),
     "sm_120": Device(170, 1536, 99 * 1024, 120),
 }
-FOLDERS = "approximate listing pruning radix segments sieving softmax sorting tournaments"
+FOLDERS = """
+    approximate listing pruning radix segments sieving softmax sorting streaming tournaments
+"""
 # Between them these launch every kernel: (batch, n, k, strided), and the problem's other fields.
 PROBLEMS = [
     ((10**6, 200, 8, False), {}),
     ((10**5, 4000, 8, False), {"limits": Limits(4, 8, (0, 4000, 1))}),
     ((2, 10**5, 50, False), {}),
-    ((5000, 3000, 10, True), {}),
+    ((500, 30000, 10, True), {}),
+    ((10**5, 3000, 10, True), {"interleaved": 1000}),
     ((1, 10**5, 10**4, False), {}),
     ((10**6, 35, 8, False), {}),
-    ((500, 10**5, 500, True), {}),
+    ((5000, 3000, 100, True), {}),
     ((1, 10**4, 400, False), {}),
     ((1, 10**5, 400, False), {}),
     ((1, 2**33, 10**7, False), {}),

@@ -40,7 +40,11 @@ def select(x: Tensor, axis: checks.Axis, request: Request, within: Within | None
     if within is not None and within.where is not None:
         operands.check_broadcasts("where", within.where, x.shape, "the shape of x")
         within = Within(within.starts, within.lengths, rows_of(within.where.expand(x.shape), axes))
-    result = _select_in_rows(rows_of(x, axes), request, within)
+    rows = rows_of(x, axes)
+    if within is None and is_plain(x) and not gradients.is_tracked(x):
+        result = kernels.select(rows, request, result_axis % rows.ndim)
+    else:
+        result = _select_in_rows(rows, request, within)
     if all(is_plain(a) and not gradients.is_tracked(a) for a in result):
         return TopK(*[kernels.ranks_at(a, result_axis) for a in result])
     return TopK(*[a.movedim(-1, result_axis).contiguous() for a in result])

@@ -28,15 +28,19 @@ BOUNDS = torch.int32, torch.int64  # the dtypes of starts and lengths that a GPU
 MANY_RANKS = 1 << 20  # in a result, from which on PyTorch's own transposition takes too long
 
 
-def select(x: Tensor, request: Request) -> TopK:
-    """Along the last axis."""
+def select(x: Tensor, request: Request, ranks_axis: int = -1) -> TopK:
+    """Along the last axis. Where it can, it lays the results out for `ranks_at` with that axis."""
     check_dense(x)
     if x.is_neg():
         x = x.resolve_neg()
-    call, dtypes = _prepare(x.device, x.shape, x.stride(), x.dtype, request)
+    call, dtypes = _prepare(x.device, x.shape, x.stride(), x.dtype, request, ranks_axis)
     if call is None:
         return select(x.contiguous(), request)
     values, indices = _results_of(x, call.shape, *dtypes)
+    if call.is_interleaved:
+        *batch, k = call.shape
+        shape = *batch[:ranks_axis], k, *batch[ranks_axis:]
+        values, indices = (a.view(shape).movedim(ranks_axis, -1) for a in (values, indices))
     if x.is_cuda:
         launch(call, x, values, indices)
     else:
@@ -49,7 +53,7 @@ def select_within(x: Tensor, request: Exact, within: Within) -> TopK:
     if (ready := _as_a_gpu_reads(x, within)) is not None:
         starts, lengths, where = ready
         limits = _width(starts), _width(lengths), None if where is None else where.stride()
-        call, dtypes = _prepare(x.device, x.shape, x.stride(), x.dtype, request, *limits)
+        call, dtypes = _prepare(x.device, x.shape, x.stride(), x.dtype, request, -1, *limits)
         if call:
             values, indices = _results_of(x, call.shape, *dtypes)
             launch(call, x, values, indices, *[0 if a is None else a.data_ptr() for a in ready])
@@ -135,14 +139,21 @@ def launch(call: Any, x: Tensor, values: Tensor, indices: Tensor, *limits: int) 
 
 @lru_cache(maxsize=call_cache.KEPT)
 def _prepare(
-    device: Any, shape: Sizes, steps: Sizes, dtype: Any, request: Request, *limits: Any
+    device: Any,
+    shape: Sizes,
+    steps: Sizes,
+    dtype: Any,
+    request: Request,
+    ranks_axis: int,
+    *limits: Any,
 ) -> Any:
     if (ordinal := ordinal_of(device)) is not None:
         load_cupy()
     shape, strides = tuple(shape), tuple([step * dtype.itemsize for step in steps])
     query = request.query(shape, numpy_dtype(dtype), bool(limits))
     values, indices = map(torch_dtype, (query.value_dtype, query.index_dtype))
-    call = call_cache.prepare(ordinal, Layout(shape, strides, *limits), query)
+    interleaved = math.prod(shape[ranks_axis:-1])
+    call = call_cache.prepare(ordinal, Layout(shape, strides, *limits), query, interleaved)
     return call, (None if values is dtype else values, indices)
 
 

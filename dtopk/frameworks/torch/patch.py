@@ -56,7 +56,7 @@ def _replacement(original: Any) -> Callable[..., Any]:
         request = Exact(k, largest, sorted, "largest")
         if dim in (-1, len(shape) - 1):
             return kernels.select(x, request)
-        result = kernels.select(x.movedim(dim, -1), request)
+        result = kernels.select(x.movedim(dim, -1), request, dim % len(shape))
         return tuple(kernels.ranks_at(a, dim) for a in result)
 
     hide_from_dynamo(topk)

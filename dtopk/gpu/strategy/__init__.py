@@ -12,6 +12,7 @@ from dtopk.gpu.strategy import (
     sieving,
     softmax,
     sorting,
+    streaming,
     tournaments,
 )
 from dtopk.gpu.tuning import TUNING, Device, Tuning
@@ -72,6 +73,7 @@ def _try_large_share(builder: RecipeBuilder) -> bool:
 
 # Each adds its launches if it suits the problem. The radix select takes whatever they leave.
 _EXACT = (
+    streaming.try_streams,
     tournaments.try_trees,
     tournaments.try_lanes,
     _try_columns,

@@ -44,7 +44,9 @@ def try_trees(builder: RecipeBuilder) -> bool:
     row_bytes = (QUAD * nodes + 2 * batch) * max(builder.key_bytes, 4)
     sharers = power_above(ceil_div(leaves * QUAD, tuning.tree_elements))
     room = min(tuning.tree_block_bytes, builder.device.shared_bytes)
-    rows = min(max(tuning.tree_threads // sharers, WARP), power_below(room / row_bytes))
+    is_light = builder.strided and k <= tuning.tree_batch
+    least_threads = tuning.column_tree_threads if is_light else tuning.tree_threads
+    rows = min(max(least_threads // sharers, WARP), power_below(room / row_bytes))
     threads = rows * sharers
     if rows < tuning.least_tree_rows or not WARP <= threads <= MOST_THREADS:
         return False
@@ -54,6 +56,7 @@ def try_trees(builder: RecipeBuilder) -> bool:
         ROWS=rows,
         LEAVES=leaves,
         LEVELS=levels,
+        INTERLEAVED=builder.interleave(),
         PADDED=not builder.strided and n % 4 == 0,
         PACKED=not builder.strided and builder.params.inner_stride == n,
         BLOCKS=min(
