@@ -19,6 +19,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,8 @@ import dask
 import dask.array as da
 import numpy as np
 import zarr
-from distributed import Client, LocalCluster, futures_of, wait
+from dask.core import flatten
+from distributed import Client, LocalCluster, default_client, futures_of, wait
 
 import dtopk
 
@@ -82,13 +84,6 @@ def empty_round(client: Client, x: da.Array) -> float:
     )
 
 
-def compile_generator() -> None:
-    """Or the worker that has compiled it first would take most chunks from the others."""
-    import cupy
-
-    cupy.random.default_rng(0).standard_normal(1 << 20, dtype="f4").get()
-
-
 @contextmanager
 def gpu_cluster(count: int) -> Iterator[Client]:
     cluster = LocalCluster(n_workers=0, host="127.0.0.1", dashboard_address=None, silence_logs=50)
@@ -108,7 +103,6 @@ def gpu_cluster(count: int) -> Iterator[Client]:
         ]
         try:
             client.wait_for_workers(count, timeout=90)
-            client.run(compile_generator)
             yield client
         finally:
             for worker in workers:
@@ -131,9 +125,16 @@ def gpu_pool(client: Client) -> np.ndarray:
 
 def normal_on_gpu(shape: tuple[int, int], chunks: tuple[int, int]) -> da.Array:
     with dask.config.set({"array.backend": "cupy"}):
-        x = da.random.default_rng(0).standard_normal(shape, chunks=chunks, dtype="f4").persist()
-    wait(x)
-    return x
+        return dealt(da.random.default_rng(0).standard_normal(shape, chunks=chunks, dtype="f4"))
+
+
+def dealt(x: da.Array) -> da.Array:
+    """`x`, dealt to the workers in turn. Otherwise the first to warm up would take most of it."""
+    client, tasks = default_client(), dict(x.dask)
+    places = zip(flatten(x.__dask_keys__()), cycle(sorted(client.nthreads())))
+    futures = {key: client.submit(partial(tasks[key]), key=key, workers=at) for key, at in places}
+    wait(list(futures.values()))
+    return da.Array(futures, x.name, x.chunks, meta=x._meta)
 
 
 def check(x: da.Array, axis: int | None, values: da.Array) -> None:
