@@ -2,7 +2,7 @@
 
 Each pass counts the entries of an interval into bins, and the next one takes the bin that holds the
 rank. Once the key is known, the same search finds the position among the entries that tie. These
-are the steps between the passes. None of them waits for a GPU.
+are the steps between the passes. Only those that say so wait for a GPU.
 """
 
 from collections.abc import Sequence
@@ -153,8 +153,9 @@ class Digits(NamedTuple):
     ) -> Descent:
         """Spares a search of one row its first pass over positions, if its ties are heavy.
 
-        Their bin was then the fullest wherever it had entries, so the `stretches` of the pass that
-        has `read` those intervals say which one holds the answer.
+        `stretches` come from the pass that has `read` those intervals. If they do not overlap, and
+        the ties fill the fullest bin of each that has any, they say which one holds the answer.
+        Otherwise the search stays as it is. This waits for a GPU.
         """
         firsts, lasts, bins, sizes = np.array(sorted(stretches)).T
         if not search.intervals.tied.item() or (firsts[1:] <= lasts[:-1]).any():

@@ -42,10 +42,11 @@ RANK_KERNEL(filter, BLOCKS) {
     u32 mine = (next - start) / kStep;
     next = start;
     if (!lists) {
-      high_ties += mine;
+      high_ties += mine;  // which is wrong after a full list, but `pick` then ignores it all
       return;
     }
     // Ties with an end may be listed or counted, and only common ones would fill the list.
+    // The first entry of each column is sample enough to tell whether they are.
     const bool starts_with_end = !INDEXED && mine && (column[0] == high || column[0] == low);
     if (!INDEXED && __any_sync(kAllLanes, starts_with_end)) {
       const u32 found = mine;

@@ -74,8 +74,10 @@ struct Crowd {
   const Round& round;
   const bool exists;
   const Position guess = MARKS && exists ? states[round.read].guess : 0;
-  // From the greatest value down and without a gap, a bin is just a shifted position.
-  const int shift = Binning<kBins>({~Position(round.params.n - 1), kLastPosition}).shift;
+  // That of the bins which `choose_next_bins` will make. They start at the row's first position and
+  // have no gap, so a bin is just a shifted position.
+  const int shift =
+      Binning<kBins>({Value(~Position(round.params.n - 1)), Value(kLastPosition)}).shift;
   Key least = ~Key(0), most = 0;
 
   // Says whether to mark the entry.
@@ -96,7 +98,7 @@ struct Crowd {
 };
 
 // With `Sieves`, the first look at each entry already tests its range. With `Crowds`, some row of
-// the block may be crowded, and a single one is.
+// the block may be crowded, and if it has only one row, that is.
 template <bool Sieves, bool Crowds, bool Tied>
 __device__ void collect(const Round& round, Sieve<Tied> sieve, Readers readers) {
   RowState& state = states[round.read];

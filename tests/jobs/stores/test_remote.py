@@ -149,7 +149,7 @@ def test_a_job_on_a_cluster_survives_twenty_kills(s3, tmp_path, monkeypatch):
                 time.sleep(moments.uniform(0, 0.5 if kill > 2 else 0.03))
                 assert run.popen.poll() is None, "it should not have finished yet"
                 if kill % 5 == 4:
-                    max(cluster.join.family(), key=lambda process: process.pid).kill()
+                    max(cluster.join.family(), key=lambda process: process.create_time()).kill()
                 run.popen.kill()
         assert "resuming" in output_of(*job, s3.url("o.zarr"), seconds=600)
     assert objects(s3, "o.zarr") == objects(s3, "calm.zarr")
