@@ -72,13 +72,17 @@ __device__ inline Key raw_key(const KernelParams& params, Key word) {
   return word * Key(params.scale) + Key(params.offset);
 }
 
+__device__ inline Key raw_key_of(const KernelParams& params, Bits bits) {
+  return raw_key(params, Key(bits) << kSpareBits);
+}
+
 __device__ inline Key settle(const KernelParams& params, Key raw) {
   if constexpr (sizeof(Bits) == 1) return raw >> kSpareBits;
   return smaller(larger(raw >> kSpareBits, Key(params.floor)), Key(params.ceiling));
 }
 
 __device__ inline Key key_of(const KernelParams& params, Bits bits) {
-  return settle(params, raw_key(params, Key(bits) << kSpareBits));
+  return settle(params, raw_key_of(params, bits));
 }
 
 __device__ inline Key key_of(const KernelParams& params, const Vector& vector, int i) {

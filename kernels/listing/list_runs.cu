@@ -60,7 +60,7 @@ __device__ inline u32 sift_run(const Row& row, Position first, Entry bound,
   __syncwarp();
 #pragma unroll
   for (int i = 0; i < kRun; ++i) {
-    const Key key = raw_key(params, Key(loaded[i]) << kSpareBits);
+    const Key key = raw_key_of(params, loaded[i]);
     runs().keys[kTogether ? warp_id() * kWarp + i : threadIdx.x][kTogether ? lane_id() : i] = key;
     if (!kTogether && key >= hurdle.raw_key) reached |= 1u << i;
   }

@@ -11,7 +11,7 @@ __device__ inline void find_maxima(const Row& row, Position first, Key (&best)[O
   const KernelParams& params = row.params;
   const Bits* element = row.address(first);
   const auto take_next = [&](Position index, bool exists, Key& best) {
-    const Key raw = raw_key(params, Key(exists ? *element : Bits(params.worst)) << kSpareBits);
+    const Key raw = raw_key_of(params, exists ? *element : Bits(params.worst));
     if (exists && row.allows(index)) best = larger(best, raw);
     element += params.stride;
   };

@@ -51,10 +51,6 @@ struct Stack {
   }
 };
 
-__device__ inline Key raw_key_of(const KernelParams& params, Bits bits) {
-  return raw_key(params, Key(bits) << kSpareBits);
-}
-
 __device__ inline void load_batch(const Row& row, u32 first, Bits (&loaded)[LOADS]) {
   const Bits* element = row.address(first);
 #pragma unroll
