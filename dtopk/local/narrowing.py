@@ -165,10 +165,9 @@ class Digits(NamedTuple):
             return search
         number = np.searchsorted(counts.cumsum(), search.rank.item(), "right")
         first, last = int(firsts[number]), int(lasts[number])
-        ends = {"first": first, "last": last}
-        ends["shift"] = max((last - first).bit_length() - self.bits, 0)
+        shift = max((last - first).bit_length() - self.bits, 0)
         full = partial(namespace(search.rank).full, (1, 1), dtype=np.uint64)
-        intervals = search.intervals._replace(**{name: full(end) for name, end in ends.items()})
+        intervals = search.intervals._replace(first=full(first), last=full(last), shift=full(shift))
         return search._replace(intervals=intervals, rank=search.rank - int(counts[:number].sum()))
 
     def picked(self, search: Descent) -> Picked:

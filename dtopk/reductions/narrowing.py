@@ -111,6 +111,7 @@ class Narrowing(Reduction):
         order, counter, competing = self.digits.order, None, 0
         seen: dict[tuple[int, ...], Seen] = {}
         listed: list[Any] = []
+        notes_stretches = self._notes_stretches()
         for (x, where), at in chunks:
             if not self.reads(at):
                 continue
@@ -120,7 +121,7 @@ class Narrowing(Reduction):
                 totals = namespace(piece.bits).zeros((piece.rows, 2), np.uint64)
                 may_be_tied = self.search and self.digits.ranks.indexed
                 positions = _positions(x, self.axes, at) if may_be_tied else 0
-                before = counter.tally().counts.copy() if self._notes_stretches else None
+                before = counter.tally().counts.copy() if notes_stretches else None
                 counter.add(piece, positions, totals)
                 if self.lists:
                     listed += listing.inside(piece, order, self._search, positions)
@@ -204,7 +205,6 @@ class Narrowing(Reduction):
         assert self.search is not None
         return self.search
 
-    @property
     def _notes_stretches(self) -> bool:
         """Whether one row has too many entries near its answer to list, as with heavy ties."""
         if not (self.search and self.digits.ranks.indexed) or self.lists:
