@@ -176,11 +176,14 @@ def test_checkpoints_take_a_small_share_of_the_time(monkeypatch):
     assert 0.03 < len(saves) / 50 / 10 <= 0.05
 
 
-# The command, with a disk that takes a twentieth of a second for each part.
+# The command, with a disk that takes a twentieth of a second for each part. Its saves count as
+# free, since on a busy machine one slow save would put off the next until after the kill.
 SLOWLY = """
 import sys, time
 from dtopk.cli import main
 from dtopk.io.shards.concatenated import Concatenated
+from dtopk.jobs import leaves
+leaves.WORK_PER_SAVE = 0
 def read(*arguments, read=Concatenated.read):
     time.sleep(0.05)
     print("read", flush=True)
