@@ -49,9 +49,29 @@ class Tuning(NamedTuple):
     tree_residents: int = 1024
     least_tree_rows: int = 8  # in a block
 
+    # A block bins a contiguous row in its registers from this n and k on. In many rows, k must also
+    # be this share of n for each thread, as large blocks wait longer at their barriers.
+    binned_n: int = 257
+    binned_k: int = 20
+    binned_share_per_thread: float = 1 / 6000
+    sorted_binned_share: float = 1 / 3  # at most, beyond which sorting the whole row is quicker
+    binned_bytes: int = 128  # of keys in each thread, at most
+    few_rows_items: int = 8  # keys in each thread, where rows are too few to fill the device
+    binning_threads: tuple[int, ...] = (32, 64, 96, 128, 192, 256, 384, 512)
+    binning_residents: int = 1024
+    bins_per_thread: int = 4  # more would share banks of shared memory
+    losing_groups: float = 4  # that are expected; with none, a row takes another round
+    binned_room: float = 1.04  # of a sort's list, as a multiple of k
+    dense_share: float = 0.1  # of winners, from which on a thread lists them without a loop
+    lookahead_bytes: int = 2**23
+
+    # A cluster of blocks takes an unsorted row from this n on, if the input is small.
+    cluster_n: int = 8193
+    cluster_elements: int = 8192  # for each multiprocessor, at most
+    cluster_threads: tuple[int, ...] = (256, 512)
+
     # The sieve takes contiguous rows from this k on, up to so long that a few blocks read one.
     sieve_k: int = 384
-    softmax_sieve_k: int = 1025  # where it needs a second read for the exponentials
     least_sieve_k: int = 64  # in many rows it starts at k = n / sieve_n_per_k, but not below this
     sieve_n_per_k: int = 150
     sieve_threads: int = 32  # at least
@@ -86,6 +106,7 @@ class Tuning(NamedTuple):
     fused_bytes_per_thread: int = 384
     winners_per_thread: int = 2
     prune_threads: int = 512  # at most, where other blocks can overlap with a block's selection
+    softmax_k: int = 1025  # below which no strategy pays that reads again for a softmax
     softmax_threads: int = 256  # the same with a softmax, unless that leaves the card idle
     prune_residents: int = 1024  # threads a multiprocessor, which caps their registers
 

@@ -81,6 +81,7 @@ struct KernelParams {
   u64 turns;     // that a block takes along its rows
   u64 capacity;  // of the kernel's list of entries, or of a tree's batch of winners
   u64 leap;      // from one batch of a row to the next that is read
+  u64 lookahead;  // from a block's row to the one that it prefetches, or 0
   u64 spans;     // that pruning cuts a row into
 
   // The sample, and the ranks in it that bracket the k-th entry; 0 leaves an end open.

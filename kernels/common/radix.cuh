@@ -40,6 +40,25 @@ __device__ Range range_of(const KernelParams& params, const Source& source) {
   return {make_entry(params, ~least, slot_mask(params) - 1), make_entry(params, most, 0)};
 }
 
+// Sets `found` to the bin of the `k`-th best entry, given each thread's share of the bins, and how
+// many entries lie `above` them all. Returns how many reach this thread's last bin.
+template <class Count, int N>
+__device__ Count note_kth_bin(const Count (&counts)[N], Count above, Count k) {
+  Count total = 0;
+#pragma unroll
+  for (const Count count : counts) total += count;
+  Count before = above + block_exclusive_sum(total);
+  const Count reached = before + total;
+  if (before < k && k <= reached) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      if (before < k) found = {threadIdx.x * N + i, before, before + counts[i]};
+      before += counts[i];
+    }
+  }
+  return reached;
+}
+
 // The bin that holds the `k`-th best entry, once `enough(bin)` is true. `range` must hold that
 // entry and all better ones. Each pass splits the range into equal bins, and goes on in one.
 template <class Source, class Team, class Enough>
@@ -61,17 +80,7 @@ __device__ Bin radix_narrow(const Source& source, Team&& team, Range range, Posi
     Counts mine = histogram[threadIdx.x];
     histogram[threadIdx.x] = {};
     team.sum_histograms(mine.of);
-    Position total = 0;
-#pragma unroll
-    for (int i = 0; i < kBinsPerThread; ++i) total += mine.of[i];
-    Position before = above + block_exclusive_sum(total);
-    if (before < k && k <= before + total) {
-#pragma unroll
-      for (int i = 0; i < kBinsPerThread; ++i) {
-        if (before < k) found = {threadIdx.x * kBinsPerThread + i, before, before + mine.of[i]};
-        before += mine.of[i];
-      }
-    }
+    note_kth_bin(mine.of, above, k);
     __syncthreads();
 
     range.high -= Entry(found.bin) << shift;

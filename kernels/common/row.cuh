@@ -12,9 +12,11 @@ template <class T> __device__ T* as_one_address(T* address) {
   return address;
 }
 
-__device__ inline Vector load_once(const Vector* from) {
-#if defined(__CUDA_ARCH__) && VECTOR_BYTES == 16 && !BY_MAGNITUDE  // whose winners are read again
-  const uint4 words = __ldcs(reinterpret_cast<const uint4*>(from));
+// The compiler may split a plain copy of a vector into a load for each word.
+template <bool Once = false> __device__ Vector load_vector(const Vector* from) {
+#if defined(__CUDA_ARCH__) && VECTOR_BYTES == 16
+  const uint4* const source = reinterpret_cast<const uint4*>(from);
+  const uint4 words = Once ? __ldcs(source) : *source;
   Vector vector;
   memcpy(&vector, &words, sizeof(vector));
   return vector;
@@ -113,7 +115,7 @@ struct Row {
   // What does not compete reads as the worst value.
   __device__ Vector load(Position vector) const {
     if (is_whole(vector, 1)) {
-      return unhidden(aligned()[vector], flags_of(vector, mask_is_aligned()));
+      return unhidden(load_vector(aligned() + vector), flags_of(vector, mask_is_aligned()));
     }
     Vector loaded = {};
     // At the ends of a contiguous row this is rare, and small code matters more than fast code.
@@ -235,7 +237,8 @@ struct Row {
     Flags flags[Loads];
 #pragma unroll
     for (int i = 0; i < Loads; ++i) {
-      tile[i] = Once ? load_once(vectors + i * kWarp) : vectors[i * kWarp];
+      // Winners by magnitude are read again.
+      tile[i] = load_vector<Once && !BY_MAGNITUDE>(vectors + i * kWarp);
       flags[i] = flags_of(first + lane_id() + i * kWarp, MaskIsAligned);
     }
 #pragma unroll

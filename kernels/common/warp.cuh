@@ -18,6 +18,26 @@ template <class T> __device__ int bit_width(T x) {
   }
 }
 
+// Left alone, the compiler takes two instructions for this instead of one.
+template <class T> __device__ void add_if(bool condition, T& sum, T amount = 1) {
+#ifdef __CUDA_ARCH__
+  if constexpr (sizeof(T) == 4) {
+    asm("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p add.u32 %0, %0, %2; }"
+        : "+r"(sum)
+        : "r"(u32(condition)), "r"(amount));
+    return;
+  }
+#endif
+  sum += condition ? amount : 0;
+}
+
+// Hides where a number came from, so that the compiler works it out neither sooner nor again.
+template <class T> __device__ void pin(T& number) {
+#ifdef __CUDA_ARCH__
+  if constexpr (sizeof(T) == 4) asm volatile("" : "+r"(number));
+#endif
+}
+
 // SplitMix64's output number `count`.
 __device__ inline u64 splitmix(u64 seed, u64 count) {
   u64 z = seed + count * 0x9E3779B97F4A7C15ull;
@@ -94,6 +114,9 @@ template <int Lanes, class T> __device__ T group_max(T x) {
   for (int distance = 1; distance < Lanes; distance *= 2) x = larger(x, shuffle_xor(x, distance));
   return x;
 }
+
+template <class T> __device__ T warp_max(T x) { return group_max<kWarp>(x); }
+template <class T> __device__ T warp_min(T x) { return ~group_max<kWarp, T>(~x); }
 
 template <class T> __device__ T warp_or(T x) {
 #if __CUDA_ARCH__ >= 800

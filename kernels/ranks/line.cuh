@@ -18,9 +18,6 @@ template <class T> struct Interval {
   __device__ bool holds(T x) const { return x - low <= high - low; }
 };
 
-template <class T> __device__ T warp_max(T x) { return group_max<kWarp>(x); }
-template <class T> __device__ T warp_min(T x) { return ~group_max<kWarp, T>(~x); }
-
 // Where draw number `draw` of `draws` falls in a row: somewhere in its own stretch.
 __device__ inline Position drawn_index(Position n, u32 draws, u32 draw) {
   const u32 mixed = (draw + 1) * 0x9E3779B9u, random = (mixed ^ mixed >> 15) * 0x85EBCA6Bu;

@@ -4,26 +4,6 @@
 
 template <class T, int N> struct alignas(N * sizeof(T)) Neighbours { T of[N]; };
 
-// Left alone, the compiler takes two instructions for this instead of one.
-template <class T> __device__ void add_if(bool condition, T& sum, T amount = 1) {
-#ifdef __CUDA_ARCH__
-  if constexpr (sizeof(T) == 4) {
-    asm("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p add.u32 %0, %0, %2; }"
-        : "+r"(sum)
-        : "r"(u32(condition)), "r"(amount));
-    return;
-  }
-#endif
-  sum += condition ? amount : 0;
-}
-
-// Hides where a number came from, so that the compiler works it out neither sooner nor again.
-template <class T> __device__ void pin(T& number) {
-#ifdef __CUDA_ARCH__
-  if constexpr (sizeof(T) == 4) asm volatile("" : "+r"(number));
-#endif
-}
-
 // What the first look at an entry has shown. It takes no branch, and rare work is left for later.
 struct Verdict { bool is_marked, follows_up; };
 
@@ -62,7 +42,9 @@ struct Readers {
                              Pause pause) const {
     static_assert(Loads * Width <= 32);
     Position own = this->own;
-    pin(own);  // or each pass would keep what follows from it in registers during the others
+    // Otherwise each pass keeps what follows from it in registers during the others. Strided rows
+    // are quicker that way.
+    if (!STRIDED) pin(own);
     const auto batch = [&](Position first, auto exists) {
       decltype(load(0, true)) loaded[Loads];
 #pragma unroll

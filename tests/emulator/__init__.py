@@ -19,13 +19,16 @@ CUDA, TENSOR_CORES = (
 # Parsing these takes a third of each compilation, so they are precompiled.
 SYSTEM_HEADERS = "".join(re.findall("#include <.*\n", CUDA + TENSOR_CORES))
 ENTRY_POINT = """
+#ifndef CLUSTER
+#define CLUSTER 1
+#endif
 template <class Params> void call(void (*kernel)(Params), const void* params) {
   kernel(*static_cast<const Params*>(params));
 }
 extern "C" __attribute__((visibility("default")))
 void launch(const void* params, unsigned blocks, unsigned shared_bytes, int cooperative) {
   const auto kernel = [](const void* params) { call(%s, params); };
-  emulator::launch(kernel, params, blocks, shared_bytes, cooperative);
+  emulator::launch(kernel, params, blocks, shared_bytes, cooperative, CLUSTER);
 }
 """
 FLAGS = "-std=c++17 -O1 -shared -fPIC -fvisibility=hidden -fno-strict-aliasing -U_FORTIFY_SOURCE"

@@ -1,5 +1,6 @@
 // Just enough of CUDA to run the kernels on a CPU. Each thread of a block is a fibre, which runs
 // until it must wait for others. That checks logic, barriers and bounds, but not races.
+#include <pthread.h>
 #include <setjmp.h>
 #include <ucontext.h>
 
@@ -18,6 +19,7 @@
 #define __grid_constant__
 #define __align__(bytes)
 #define __launch_bounds__(...)
+#define __cluster_dims__(...)
 #define __shared__ thread_local  // blocks that run at the same time have a host thread each
 
 using std::exp2, std::fmax;
@@ -47,6 +49,10 @@ struct Block {
   unsigned long progress;
 };
 thread_local Block* block;
+
+// All the shared variables of a block lie at the same distances from its dynamic shared memory.
+struct Cluster { pthread_barrier_t barrier; char* memories[8]; };
+thread_local Cluster* cluster;
 
 [[noreturn]] inline void fail(const char* message) {
   fprintf(stderr, "emulator: %s, in block %u\n", message, blockIdx.x);
@@ -121,16 +127,21 @@ inline void run_block(void (*kernel)(const void*), const void* job, unsigned ind
 }
 
 inline void launch(void (*kernel)(const void*), const void* job, unsigned blocks,
-                   size_t shared_bytes, bool cooperative) {
-  std::vector<std::thread> at_once;
-  for (unsigned index = 0; index < blocks; ++index) {
-    if (cooperative) {
-      at_once.emplace_back(run_block, kernel, job, index, blocks, shared_bytes);
-    } else {
-      run_block(kernel, job, index, blocks, shared_bytes);
-    }
+                   size_t shared_bytes, bool cooperative, unsigned members) {
+  const unsigned together = cooperative ? blocks : members;
+  Cluster shared;
+  pthread_barrier_init(&shared.barrier, nullptr, members);
+  const auto run = [&](unsigned index) {
+    cluster = &shared;
+    if (members > 1) shared.memories[index % members] = (char*)dynamic_shared_memory;
+    run_block(kernel, job, index, blocks, shared_bytes);
+  };
+  for (unsigned first = 0; first < blocks; first += together) {
+    std::vector<std::thread> others;
+    for (unsigned i = 1; i < together; ++i) others.emplace_back(run, first + i);
+    run(first);
+    for (auto& thread : others) thread.join();
   }
-  for (auto& thread : at_once) thread.join();
 }
 
 }  // namespace emulator
@@ -152,6 +163,15 @@ inline unsigned __syncthreads_count(bool condition) {
   const unsigned all = count;
   __syncthreads();
   return all;
+}
+inline void __cluster_barrier_arrive() {}
+inline void __cluster_barrier_wait() {
+  __syncthreads();
+  if (threadIdx.x == 0) pthread_barrier_wait(&emulator::cluster->barrier);
+  __syncthreads();
+}
+inline void* __cluster_map_shared_rank(const void* own, unsigned member) {
+  return emulator::cluster->memories[member] + ((char*)own - (char*)dynamic_shared_memory);
 }
 inline void __syncwarp() { emulator::exchange(0); }
 inline void __threadfence() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
@@ -195,7 +215,7 @@ template <class T> T __ldcg(const T* at) { return __atomic_load_n(at, __ATOMIC_S
 inline size_t __cvta_generic_to_shared(const void* at) {
   return static_cast<const char*>(at) - reinterpret_cast<const char*>(dynamic_shared_memory);
 }
-inline void* __cvta_shared_to_generic(size_t offset) {
+inline void* __cvta_shared_to_generic(int offset) {  // negative for a variable that lies before it
   return reinterpret_cast<char*>(dynamic_shared_memory) + offset;
 }
 

@@ -19,9 +19,10 @@ from tests import oracle
 from tests.strategies import GPU_DTYPES, PATTERNS, make
 
 SMALL_DEVICE = Device(4, threads_per_multiprocessor=1024, shared_bytes=65536, capability=75)
-SIEVE = {"sieve_k": 0, "sieve_threads": 64, "whole_n": 0, "whole_share": 2}
+UNBINNED = {"binned_n": 10**9}
+SIEVE = UNBINNED | {"sieve_k": 0, "sieve_threads": 64, "whole_n": 0, "whole_share": 2}
 IN_PARTS = SIEVE | {"second_launch_bytes": 0}
-PRUNED = {"whole_n": 0, "whole_share": 2, "least_sieve_k": 10**9}
+PRUNED = UNBINNED | {"whole_n": 0, "whole_share": 2, "least_sieve_k": 10**9}
 NO_BLOCK = PRUNED | {"sieve_k": 10**9, "block_k": 0, "radix_threads": 128}
 SMALL_SORTS = {"sort_threads": 64, "bucket_threads": 64, "few_buckets": 10**9}
 SMALL_SORTS |= {"partition_threads": (64, 64), "most_fanout": 64, "draws_per_bucket": 16}
@@ -32,6 +33,7 @@ SAMPLED = UNSAMPLED | {"unsampled_n": 0, "unsampled_elements": 0, "filter_thread
 TEAM = SAMPLED | {"few_entries": 16}
 CUT_TO_K = SMALL_SORTS | {"most_surplus": 1}
 DEALT = {"few_entries": 150, "thinned_laps": 0}
+BINNED = {"lookahead_bytes": 1, "binned_share_per_thread": 0}
 TREES = {"tree_rows": 0}
 STREAMED = {"stream_fill": 0, "stream_n_per_k": 1, "stream_kept_bytes": 512, "stream_threads": 64}
 SORT = "radix_select sort_buckets"
@@ -41,10 +43,13 @@ SAMPLE_SORT = "draw sort_buckets partition"
 CASES = {
     "one lane": (70, 3, 3, {}, "lanes"),
     "short rows": (19, 64, 7, {}, "lanes"),
-    "short unaligned rows": (5, 999, 32, {}, "lanes"),
+    "short unaligned rows": (5, 999, 32, UNBINNED, "lanes"),
     "trees": (70, 35, 35, TREES | {"tree_batch": 16}, "trees"),
     "shared trees": (35, 140, 20, TREES, "trees"),
     "whole row sorted": (3, 100, 100, {}, "sort_buckets"),
+    "binned": (5, 2048, 200, BINNED, "sort_binned"),
+    "binned, unaligned": (5, 1023, 300, BINNED, "sort_binned"),
+    "binned by three warps": (5, 1301, 40, {"binning_threads": (96,)}, "sort_binned"),
     "no spans": (13, 700, 300, PRUNED, "prune"),
     "fused": (13, 4099, 40, PRUNED, "prune"),
     "fused, large k": (12, 12001, 300, PRUNED, "prune"),
@@ -74,12 +79,12 @@ CASES = {
 }
 
 
-def solve(run, x, k, order, changes=(), transposed=False, **options):
+def solve(run, x, k, order, changes=(), transposed=False, device=SMALL_DEVICE, **options):
     """Values, indices, the recipe and the workspace, for a 2-D `x`."""
     order = order_for(x.dtype, **order)
     rows = (order.bits(x).T.copy().T if transposed else order.bits(x).copy())[None]
     problem = Problem(rows.shape, rows.strides, order, k, **options)
-    recipe = strategy.choose(problem, SMALL_DEVICE, TUNING._replace(**dict(changes)))
+    recipe = strategy.choose(problem, device, TUNING._replace(**dict(changes)))
     bits, indices, workspace = run(recipe, rows)
     return order.values(bits[0]), indices[0].astype(np.int64), recipe, workspace
 
@@ -126,6 +131,8 @@ ALIKE = (
     "listed, cut to k",
     "unsampled",
     "shared trees",
+    "binned",
+    "binned by three warps",
 )
 
 

@@ -16,6 +16,7 @@ from dtopk.gpu.params import FIELDS, POINTERS
 from dtopk.gpu.recipe import Limits, Problem, Segments
 from dtopk.gpu.strategy import (
     approximate,
+    binning,
     listing,
     radix,
     segments,
@@ -37,7 +38,7 @@ CARDS = {
     "sm_120": Device(170, 1536, 99 * 1024, 120),
 }
 FOLDERS = """
-    approximate listing pruning radix segments sieving softmax sorting streaming tournaments
+    approximate binning listing pruning radix segments sieving softmax sorting streaming tournaments
 """
 # Between them these launch every kernel: (batch, n, k, strided), and the problem's other fields.
 PROBLEMS = [
@@ -49,7 +50,9 @@ PROBLEMS = [
     ((1, 10**5, 10**4, False), {}),
     ((10**6, 35, 8, False), {}),
     ((5000, 3000, 100, True), {}),
-    ((1, 10**4, 400, False), {}),
+    ((1, 4000, 400, False), {}),
+    ((1, 16000, 400, False), {"sorted": False}),
+    ((1, 2 * 10**4, 400, False), {}),
     ((1, 10**5, 400, False), {}),
     ((1, 2**33, 10**7, False), {}),
     ((500, 10**5, 50, False), {"temperature": 1.0}),
@@ -179,7 +182,7 @@ def test_any_problem_gets_launches_that_its_card_can_run(card, data, dtype, stri
     for launch in chosen.launches:
         most = CARDS[card].multiprocessors if launch.cooperative else 2**31 - 1
         assert 0 < launch.blocks <= most
-        assert launch.threads in (32, 64, 128, 256, 512, 1024)
+        assert launch.threads in range(32, 1025, 32)
         assert launch.shared_bytes <= CARDS[card].shared_bytes
 
     if batch * n * np.dtype(dtype).itemsize >= 2**29 and not fields:
@@ -221,6 +224,7 @@ def test_the_host_reads_the_params_as_the_compiler_does(monkeypatch, struct, ker
     ("kernel", "copies"),
     [
         ("lanes", {"kWarp": recipe.WARP, "kQuad": tournaments.QUAD}),
+        ("write_binned", {"8 * sizeof(Items)": binning.MOST_ITEMS}),
         ("draw", {"kOwned": sorting.OWNED_GROUPS}),
         ("list_runs", {"kRun": listing.RUN, "sizeof(Hits)": listing.HITS_BYTES}),
         ("normalise", {"sizeof(Exponentials)": softmax.PART_BYTES}),

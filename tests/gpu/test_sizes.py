@@ -56,6 +56,8 @@ def test_an_array_past_2_to_the_31(cupy, n, axis):
         ((3, 500_003), [50, 2048, 250_000], "float64"),
         ((500, 6001), [10, 600, 3000], "float16"),
         ((40, 70_001), [64, 5000], "int8"),
+        ((7, 131_071), [3, 2048, 100_000], "float32"),
+        ((300, 16_384), [2048, 5400], "float32"),
     ],
 )
 def test_large_inputs(cupy, pattern, shape, counts, dtype):

@@ -13,7 +13,7 @@ from tests.gpu.test_kernels import SMALL_DEVICE, kernels_of
 from tests.strategies import FLOATS, logits
 
 HALF, BRAIN, SINGLE, DOUBLE = FLOATS
-SPLIT, SIEVE = {"fused_row_bytes": 0, "fused_rows": 1}, {"softmax_sieve_k": 0}
+SPLIT, SIEVE = {"fused_row_bytes": 0, "fused_rows": 1}, {"softmax_k": 0}
 
 
 def slow(*case):

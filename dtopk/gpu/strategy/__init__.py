@@ -5,6 +5,7 @@ import math
 from dtopk.gpu.recipe import Problem, Recipe, RecipeBuilder, clamp
 from dtopk.gpu.strategy import (
     approximate,
+    binning,
     listing,
     pruning,
     radix,
@@ -31,6 +32,15 @@ def choose(problem: Problem, device: Device, tuning: Tuning = TUNING) -> Recipe:
     return builder.recipe()
 
 
+def _try_bins(builder: RecipeBuilder) -> bool:
+    return not _prunes_for_softmax(builder) and binning.try_bins(builder)
+
+
+def _prunes_for_softmax(builder: RecipeBuilder) -> bool:
+    """Pruning sums the exponentials in its own read, which keeps it ahead up to a large k."""
+    return bool(builder.mantissa_bits) and builder.k < builder.tuning.softmax_k
+
+
 def _try_columns(builder: RecipeBuilder) -> bool:
     # Pruning reads k spans again, and in a column each of their elements costs a whole sector.
     least = clamp(math.isqrt(builder.n // builder.tuning.column_n), *builder.tuning.column_ks)
@@ -41,9 +51,7 @@ def _try_whole_rows_in_a_block(builder: RecipeBuilder) -> bool:
     tuning, n = builder.tuning, builder.n
     if builder.strided or builder.may_fall_short or n > sorting.block_capacity(builder):
         return False
-    # Unsorted, the sieve has less to do for each winner, and so stays ahead for longer.
-    share = tuning.whole_share * (1 if builder.params.sorted else 2)
-    if is_worthwhile := n <= tuning.whole_n or builder.k >= n * share:
+    if is_worthwhile := n <= tuning.whole_n or builder.k >= n * tuning.whole_share:
         sorting.write_best(builder, sorting.Source.row(builder))
     return is_worthwhile
 
@@ -51,11 +59,9 @@ def _try_whole_rows_in_a_block(builder: RecipeBuilder) -> bool:
 def _try_sieve(builder: RecipeBuilder) -> bool:
     tuning, k = builder.tuning, builder.k
     least = tuning.sieve_k
-    if builder.mantissa_bits:  # pruning sums the exponentials in its own read, and stays ahead
-        least = tuning.softmax_sieve_k
-    elif builder.rows > builder.device.multiprocessors:
+    if builder.rows > builder.device.multiprocessors:
         least = min(least, max(builder.n // tuning.sieve_n_per_k, tuning.least_sieve_k))
-    return k >= least and sieving.try_sieve(builder, k)
+    return k >= least and not _prunes_for_softmax(builder) and sieving.try_sieve(builder, k)
 
 
 def _try_large_share(builder: RecipeBuilder) -> bool:
@@ -75,6 +81,7 @@ def _try_large_share(builder: RecipeBuilder) -> bool:
 _EXACT = (
     streaming.try_streams,
     tournaments.try_trees,
+    _try_bins,
     tournaments.try_lanes,
     _try_columns,
     _try_whole_rows_in_a_block,
