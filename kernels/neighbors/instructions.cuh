@@ -2,19 +2,6 @@
 #pragma once
 #ifdef __CUDACC__
 
-// CuPy compiles with subnormal floats flushed to zero, which these two conversions must not do.
-__device__ inline double widen(float x) {
-  double wide;
-  asm("cvt.f64.f32 %0, %1;" : "=d"(wide) : "f"(x));
-  return wide;
-}
-
-__device__ inline unsigned narrow_to_bits(double x) {
-  unsigned bits;
-  asm("cvt.rn.f32.f64 %0, %1;" : "=r"(bits) : "d"(x));
-  return bits;
-}
-
 __device__ inline float from_half(unsigned short bits) {
   float x;
   asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));

@@ -1,5 +1,6 @@
 // The one argument of every kernel of a neighbour search. dtopk/core/scoring.py explains the terms.
 #pragma once
+#include "common/casts.cuh"
 #include "neighbors/instructions.cuh"
 
 using i64 = long long;
@@ -68,13 +69,6 @@ extern __shared__ __align__(1024) uint4 dynamic_shared_memory[];
 
 constexpr unsigned kAllLanes = ~0u;
 constexpr double kTame = 0x1p400;
-
-template <class To, class From> __device__ To bits_as(const From& from) {
-  static_assert(sizeof(To) == sizeof(From));
-  To to;
-  memcpy(&to, &from, sizeof(To));
-  return to;
-}
 
 __device__ inline float infinity() { return bits_as<float>(0x7f800000u); }
 __device__ inline float not_a_number() { return bits_as<float>(0x7fc00000u); }

@@ -1,40 +1,19 @@
 // Blends pairs of picked entries into quantiles, exactly as `dtopk/core/quantiles.py` does.
 //
 // KIND is NumPy's letter for the dtype, or 'B' for bfloat16. With PICKS the result is an entry.
+#include "common/casts.cuh"
 #include "ranks/params.cuh"
-
-template <class To, class From> __device__ To bit_cast(From from) {
-  To to;
-  memcpy(&to, &from, sizeof(to));
-  return to;
-}
-
-// CuPy has the compiler flush subnormal floats to zero, which these instructions do not.
-__device__ inline double widened(float x) {
-  double wide = x;
-#ifdef __CUDA_ARCH__
-  asm("cvt.f64.f32 %0, %1;" : "=d"(wide) : "f"(x));
-#endif
-  return wide;
-}
-__device__ inline float narrowed(double x) {
-  float narrow = x;
-#ifdef __CUDA_ARCH__
-  asm("cvt.rn.f32.f64 %0, %1;" : "=f"(narrow) : "d"(x));
-#endif
-  return narrow;
-}
 
 __device__ inline double value_of(u64 bits) {
   constexpr int kUnused = 64 - 8 * sizeof(Bits);
   if (KIND == 'i') return i64(bits << kUnused) >> kUnused;
-  if (KIND == 'B') return widened(bit_cast<float>(u32(bits << 16)));
+  if (KIND == 'B') return widen(bits_as<float>(u32(bits << 16)));
   if (KIND != 'f') return bits;
-  if (sizeof(Bits) == 8) return bit_cast<double>(bits);
-  if (sizeof(Bits) == 4) return widened(bit_cast<float>(u32(bits)));
+  if (sizeof(Bits) == 8) return bits_as<double>(bits);
+  if (sizeof(Bits) == 4) return widen(bits_as<float>(u32(bits)));
   // The fields of a half fit those of a double, and a product then corrects the exponent's bias.
   const u64 infinite = (bits & 0x7C00) == 0x7C00 ? 0x7FFull << 52 : 0;
-  return bit_cast<double>(bits >> 15 << 63 | infinite | (bits & 0x7FFF) << 42) * 0x1p1008;
+  return bits_as<double>(bits >> 15 << 63 | infinite | (bits & 0x7FFF) << 42) * 0x1p1008;
 }
 
 __device__ inline double weight_at(const RankParams& params, double place) {
@@ -70,9 +49,9 @@ RANK_KERNEL(interpolate, 1) {
     const double value = between(value_of(pair[0]), value_of(pair[1]), weight);
     const bool is_nan = is_void || value != value;
     if constexpr ((KIND == 'f' || KIND == 'B') && sizeof(Bits) <= 4) {
-      static_cast<u32*>(params.quantiles)[at] = is_nan ? 0x7FC00000 : bit_cast<u32>(narrowed(value));
+      static_cast<u32*>(params.quantiles)[at] = is_nan ? 0x7FC00000 : narrow_to_bits(value);
     } else {
-      static_cast<u64*>(params.quantiles)[at] = is_nan ? 0x7FF8ull << 48 : bit_cast<u64>(value);
+      static_cast<u64*>(params.quantiles)[at] = is_nan ? 0x7FF8ull << 48 : bits_as<u64>(value);
     }
   }
 }

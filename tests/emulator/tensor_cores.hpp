@@ -4,15 +4,6 @@
 #include <cstdint>
 #include <deque>
 
-inline double widen(float x) { return x; }
-
-inline unsigned narrow_to_bits(double x) {
-  const float narrow = x;
-  unsigned bits;
-  memcpy(&bits, &narrow, sizeof(bits));
-  return bits;
-}
-
 inline float from_half(unsigned short bits) {
   static const auto table = [] {
     std::vector<float> values(1 << 16);
