@@ -53,6 +53,8 @@ class Tuning(NamedTuple):
     # be this share of n for each thread, as large blocks wait longer at their barriers.
     binned_n: int = 257
     binned_k: int = 20
+    narrow_binned_k: int = 33  # for keys of one or two bytes, which others read more quickly
+    binned_rows: int = 8  # a multiprocessor, below which a row up to `whole_n` is sorted whole
     binned_share_per_thread: float = 1 / 6000
     sorted_binned_share: float = 1 / 3  # at most, beyond which sorting the whole row is quicker
     binned_bytes: int = 128  # of keys in each thread, at most

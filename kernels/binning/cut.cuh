@@ -22,7 +22,9 @@ __device__ inline void clear_used_bins() {
 }
 
 // The least shift that brings `most` within the bins.
-template <class T> __device__ int shift_for(T most) { return larger(bit_width(most) - BIN_BITS, 0); }
+template <class T> __device__ int shift_for(T most) {
+  return larger(bit_width(most) - BIN_BITS, 0);
+}
 
 // It leaves at most `Room` entries to be ranked: the doubtful ones, or with `RanksAll` both kinds.
 template <u32 Room, bool RanksAll> struct Cut {

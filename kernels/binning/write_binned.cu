@@ -88,5 +88,5 @@ CLUSTER_KERNEL(write_binned, BLOCKS) {
     write_best_rivals(row, cut.above, cut.reached - cut.above);
     row.pad(smaller(cut.reached, cut.k));
   }
-  wait_for_cluster();  // which may still be reading this block's lists
+  wait_for_cluster();  // the others may still be reading this block's lists
 }

@@ -39,7 +39,8 @@ RANK_KERNEL(interpolate, 1) {
   const bool is_void = count == 0 || (!params.skipna && count < competing);
   for (int number = 0; number < params.length / 2; ++number) {
     const Bits* const pair = params.input + row * params.length + 2 * number;
-    const double weight = weight_at(params, params.place(number, count, params.places[number].offset));
+    const double weight =
+        weight_at(params, params.place(number, count, params.places[number].offset));
     const u64 at = number * params.rows + row;
     if (params.weights) params.weights[at] = weight;
     if constexpr (PICKS) {

@@ -27,7 +27,9 @@ RANK_KERNEL(tally, BLOCKS) {
   __shared__ u64 records[ROWS][6];  // the four ends and the two totals
   Table& table = *dynamic_shared<Table>();
   for (int i = threadIdx.x; i < kSlots; i += THREADS) table.tags[i] = kVacant, table.counts[i] = 0;
-  if (threadIdx.x < 6 * ROWS) records[threadIdx.x / 6][threadIdx.x % 6] = threadIdx.x % 6 < 4 ? kNone : 0;
+  if (threadIdx.x < 6 * ROWS) {
+    records[threadIdx.x / 6][threadIdx.x % 6] = threadIdx.x % 6 < 4 ? kNone : 0;
+  }
   __syncthreads();
 
   const u32 intervals = params.intervals, team = params.team, bins = params.bins;
@@ -73,7 +75,9 @@ RANK_KERNEL(tally, BLOCKS) {
       return Verdict{};
     };
     line.sift<LOADS>(readers, false, judge, [](Key, Position) {}, [] {});
-    if (!tied && least <= most) found[0] = kGreatestKey - most, found[1] = ~u64(kGreatestKey - least);
+    if (!tied && least <= most) {
+      found[0] = kGreatestKey - most, found[1] = ~u64(kGreatestKey - least);
+    }
     found[2] = kGreatestKey - beyond;
     if (takes_totals) found[4] = competing, found[5] = checksum;
   }
@@ -90,7 +94,9 @@ RANK_KERNEL(tally, BLOCKS) {
   __syncthreads();
   if (threadIdx.x < ROWS && row < params.rows) {
     for (int i = 0; i < 4; ++i) atomicMin(params.ends + 4 * at + i, records[read][i]);
-    for (int i = 0; takes_totals && i < 2; ++i) atomicAdd(params.totals + 2 * row + i, records[read][4 + i]);
+    for (int i = 0; takes_totals && i < 2; ++i) {
+      atomicAdd(params.totals + 2 * row + i, records[read][4 + i]);
+    }
   }
   for (int i = threadIdx.x; i < kSlots; i += THREADS) {
     const u32 tag = table.tags[i];

@@ -1,5 +1,5 @@
-// Joins the parts of each row's exponentials, relative to the first of its sorted winners. It writes
-// that sum, or the winners' log-probabilities, or both.
+// Joins the parts of each row's exponentials, relative to the first of its sorted winners.
+// It writes that sum, or the winners' log-probabilities, or both.
 //
 // A team of TEAM threads takes a row. That is a part of a warp, or else the whole block.
 #include "softmax/exponentials.cuh"

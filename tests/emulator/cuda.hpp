@@ -215,7 +215,8 @@ template <class T> T __ldcg(const T* at) { return __atomic_load_n(at, __ATOMIC_S
 inline size_t __cvta_generic_to_shared(const void* at) {
   return static_cast<const char*>(at) - reinterpret_cast<const char*>(dynamic_shared_memory);
 }
-inline void* __cvta_shared_to_generic(int offset) {  // negative for a variable that lies before it
+// The offset is negative for a variable that lies before the dynamic memory.
+inline void* __cvta_shared_to_generic(int offset) {
   return reinterpret_cast<char*>(dynamic_shared_memory) + offset;
 }
 

@@ -28,7 +28,7 @@ def with_clusters(run):
     [
         (16383, 700, 4, 8),  # the rows that start unaligned do not fit with their slots
         (1999, 1999, 2, 2),
-        (2001, 3, 8, 4),
+        (2001, 20, 8, 4),
         pytest.param(9001, 5000, 1, 8, marks=pytest.mark.slow),
     ],
 )

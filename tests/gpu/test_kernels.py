@@ -33,7 +33,7 @@ SAMPLED = UNSAMPLED | {"unsampled_n": 0, "unsampled_elements": 0, "filter_thread
 TEAM = SAMPLED | {"few_entries": 16}
 CUT_TO_K = SMALL_SORTS | {"most_surplus": 1}
 DEALT = {"few_entries": 150, "thinned_laps": 0}
-BINNED = {"lookahead_bytes": 1, "binned_share_per_thread": 0}
+BINNED = {"binned_rows": 0, "lookahead_bytes": 1, "binned_share_per_thread": 0}
 TREES = {"tree_rows": 0}
 STREAMED = {"stream_fill": 0, "stream_n_per_k": 1, "stream_kept_bytes": 512, "stream_threads": 64}
 SORT = "radix_select sort_buckets"
@@ -43,7 +43,7 @@ SAMPLE_SORT = "draw sort_buckets partition"
 CASES = {
     "one lane": (70, 3, 3, {}, "lanes"),
     "short rows": (19, 64, 7, {}, "lanes"),
-    "short unaligned rows": (5, 999, 32, UNBINNED, "lanes"),
+    "short unaligned rows": (5, 999, 32, {}, "lanes"),
     "trees": (70, 35, 35, TREES | {"tree_batch": 16}, "trees"),
     "shared trees": (35, 140, 20, TREES, "trees"),
     "whole row sorted": (3, 100, 100, {}, "sort_buckets"),

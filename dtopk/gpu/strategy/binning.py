@@ -18,18 +18,14 @@ class Cluster(NamedTuple):
 def try_bins(builder: RecipeBuilder) -> bool:
     """Adds the kernel, if the row fits and no other strategy is quicker."""
     tuning, n, k = builder.tuning, builder.n, builder.k
-    is_sorted = bool(builder.params.sorted)
-    if builder.strided or builder.switches["MASKED"] or n < tuning.binned_n:
-        return False
-    if k > n * (tuning.sorted_binned_share if is_sorted else 1):
-        return False
-    cluster = _cluster_for(builder) or _block_for(builder)
+    cluster = _is_worthwhile(builder) and (_cluster_for(builder) or _block_for(builder))
     if not cluster:
         return False
 
     members, threads = cluster
     loads = ceil_div(n, members * threads * builder.vector)
     items, is_dense = loads * builder.vector, k >= n * tuning.dense_share
+    is_sorted = bool(builder.params.sorted)
     # Every block of a cluster reads the bins of all.
     bins_per_thread = tuning.bins_per_thread if members == 1 else 1
     if is_sorted:
@@ -63,6 +59,16 @@ def try_bins(builder: RecipeBuilder) -> bool:
     return True
 
 
+def _is_worthwhile(builder: RecipeBuilder) -> bool:
+    tuning, n = builder.tuning, builder.n
+    if builder.strided or builder.switches["MASKED"] or n < tuning.binned_n:
+        return False
+    if n <= tuning.whole_n and builder.rows < tuning.binned_rows * builder.device.multiprocessors:
+        return False
+    least = tuning.binned_k if builder.key_bytes >= 4 else tuning.narrow_binned_k
+    return least <= builder.k <= n * (tuning.sorted_binned_share if builder.params.sorted else 1)
+
+
 def _most_items(builder: RecipeBuilder) -> int:
     return min(builder.tuning.binned_bytes // max(builder.key_bytes, 4), MOST_ITEMS)
 
@@ -84,7 +90,7 @@ def _cluster_for(builder: RecipeBuilder) -> Cluster | None:
 def _block_for(builder: RecipeBuilder) -> Cluster | None:
     tuning, n, k = builder.tuning, builder.n, builder.k
     fitting = [threads for threads in tuning.binning_threads if n <= threads * _most_items(builder)]
-    if not fitting or k < tuning.binned_k:
+    if not fitting:
         return None
     if builder.rows <= builder.device.multiprocessors:  # then only latency counts
         return Cluster(1, clamp(power_above(n // tuning.few_rows_items), fitting[0], fitting[-1]))
