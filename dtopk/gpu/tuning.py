@@ -54,7 +54,7 @@ class Tuning(NamedTuple):
     binned_n: int = 257
     binned_k: int = 20
     narrow_binned_k: int = 33  # for keys of one or two bytes, which others read more quickly
-    binned_rows: int = 8  # a multiprocessor, below which a row up to `whole_n` is sorted whole
+    binned_rows: int = 8  # for each multiprocessor, at least, where n is up to `whole_n`
     binned_share_per_thread: float = 1 / 6000
     sorted_binned_share: float = 1 / 3  # at most, beyond which sorting the whole row is quicker
     binned_bytes: int = 128  # of keys in each thread, at most
@@ -65,7 +65,7 @@ class Tuning(NamedTuple):
     losing_groups: float = 4  # that are expected; with none, a row takes another round
     binned_room: float = 1.04  # of a sort's list, as a multiple of k
     dense_share: float = 0.1  # of winners, from which on a thread lists them without a loop
-    lookahead_bytes: int = 2**23
+    lookahead_bytes: int = 2**23  # from the row that a block reads to the one that it prefetches
 
     # A cluster of blocks takes an unsorted row from this n on, if the input is small.
     cluster_n: int = 8193
@@ -108,7 +108,7 @@ class Tuning(NamedTuple):
     fused_bytes_per_thread: int = 384
     winners_per_thread: int = 2
     prune_threads: int = 512  # at most, where other blocks can overlap with a block's selection
-    softmax_k: int = 1025  # below which no strategy pays that reads again for a softmax
+    softmax_k: int = 1025  # below this k pruning is used, as it reads only once for a softmax
     softmax_threads: int = 256  # the same with a softmax, unless that leaves the card idle
     prune_residents: int = 1024  # threads a multiprocessor, which caps their registers
 

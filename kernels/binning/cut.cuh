@@ -4,7 +4,7 @@
 #include "binning/share.cuh"
 #include "common/radix.cuh"
 
-// Bin 0 is the best. What lies in none goes to a spare bin, which is cheaper than a branch.
+// Bin 0 is the best. A key outside the binned range goes to a spare bin, which saves a branch.
 constexpr u32 kCutBins = 1u << BIN_BITS, kSpareBin = THREADS * BINS_PER_THREAD;
 static_assert(kCutBins <= kSpareBin);
 
@@ -15,7 +15,7 @@ __device__ inline void add_to_bin(u32 bin, u32 count) {
   atomicAdd(reinterpret_cast<u32*>(own_bins) + bin, count);
 }
 
-__device__ inline void clear_used_bins() {
+__device__ inline void sync_and_clear_bins() {
   sync_cluster();
   own_bins[threadIdx.x] = {};
   __syncthreads();
@@ -26,7 +26,8 @@ template <class T> __device__ int shift_for(T most) {
   return larger(bit_width(most) - BIN_BITS, 0);
 }
 
-// It leaves at most `Room` entries to be ranked: the doubtful ones, or with `RanksAll` both kinds.
+// Which entries of a row are certain and which doubtful. All threads of the cluster construct it
+// together. At most `Room` are left to be ranked: the doubtful, or with `RanksAll` both kinds.
 template <u32 Room, bool RanksAll> struct Cut {
   const Share& share;
   const u32 k = share.row.params.k;
@@ -67,7 +68,7 @@ template <u32 Room, bool RanksAll> struct Cut {
     const KernelParams& params = share.row.params;
     const Key floor = params.floor;
     Keys range{floor + 1, Key(params.ceiling)};
-    for (Keys binned = share.ends_within<GROUP>(range);; clear_used_bins()) {
+    for (Keys binned = share.ends_within<BEST_OF>(range);; sync_and_clear_bins()) {
       const Key width = binned.high - binned.low;
       const int shift = shift_for(width);
 #pragma unroll
@@ -80,7 +81,7 @@ template <u32 Room, bool RanksAll> struct Cut {
         range.high = binned.high - (Key(bin) << shift);
         range.low = range.high - smaller<Key>(range.high - binned.low, (Key(1) << shift) - 1);
         if (is_settled() || range.low == range.high) break;
-      } else if (binned.low > range.low) {  // the groups have lifted the low end too far
+      } else if (binned.low > range.low) {  // BEST_OF has lifted the low end above the k-th key
         range.high = binned.low - 1;
       } else {  // only the least key is left
         range = {floor, floor};
@@ -100,7 +101,7 @@ template <u32 Room, bool RanksAll> struct Cut {
 #pragma unroll 1
     for (int shift = shift_for(kVectors - 1);; shift = larger(shift - BIN_BITS, 0)) {
       const auto bin_of = [&](int load) { return (share.vector(load) >> shift) % kCutBins; };
-      clear_used_bins();
+      sync_and_clear_bins();
 #pragma unroll
       for (int i = 0; i < LOADS; ++i) add_to_bin(bin_of(i), __popc(doubtful & share.in_load(i)));
       const u32 bin = find_bin();

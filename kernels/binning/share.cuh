@@ -12,16 +12,15 @@ static_assert(kItems <= 8 * sizeof(Items));
 // A closed interval.
 struct Keys { Key low, high; };
 
-// What does not compete has the least key, as some competitors may too.
 struct Share {
   const Row& row;
   // A row that starts unaligned may not fit with the slots before it, and is then read by elements.
-  const u32 skipped = row.end > kVectors * kVector ? row.begin : 0;
-  Key keys[kItems];
+  const bool overflows = row.end > kVectors * kVector;
+  Key keys[kItems];  // what does not compete has the least key, as some competitors may too
 
   __device__ explicit Share(const Row& row) : row(row) {
     const KernelParams& params = row.params;
-    if (skipped) {
+    if (overflows) {
 #pragma unroll
       for (int i = 0; i < kItems; ++i) {
         keys[i] = key_of(params, row.competes(slot(i)) ? row.at(index(i)) : Bits(params.worst));
@@ -75,9 +74,9 @@ struct Share {
   }
 
   // The ends of the row's keys within `range`, or `range` itself if there are none. Only the best
-  // of every `Group` keys counts, which lifts the low end above most of the row.
-  template <int Group> __device__ Keys ends_within(Keys range) const {
-    constexpr int kOwn = Group < kItems ? Group : kItems;
+  // of every `BestOf` keys counts, which lifts the low end above most of the row.
+  template <int BestOf> __device__ Keys ends_within(Keys range) const {
+    constexpr int kOwn = BestOf < kItems ? BestOf : kItems;
     // A key on the far side of an end wraps around, and so is furthest from it.
     Key gaps[] = {~Key(0), ~Key(0)};
 #pragma unroll
@@ -85,7 +84,7 @@ struct Share {
       Key best = 0;
 #pragma unroll
       for (int i = first; i < first + kOwn; ++i) best = larger(best, keys[i]);
-      best = group_max<Group / kOwn>(best);
+      best = group_max<BestOf / kOwn>(best);
       gaps[0] = smaller(gaps[0], best - range.low), gaps[1] = smaller(gaps[1], range.high - best);
     }
     least_over_cluster(gaps);
@@ -97,7 +96,9 @@ struct Share {
   __device__ static u32 distance(u32 item) {  // from item 0
     return item / kVector * (CLUSTER * THREADS * kVector) + item % kVector;
   }
-  __device__ u32 slot(u32 item) const { return skipped + vector(0) * kVector + distance(item); }
+  __device__ u32 slot(u32 item) const {
+    return (overflows ? row.begin : 0) + vector(0) * kVector + distance(item);
+  }
   __device__ u32 index(u32 item) const { return slot(item) - row.begin; }
 };
 

@@ -3,7 +3,7 @@
 // With DENSE, a good part of each thread's items are winners.
 #include "binning/cut.cuh"
 
-// A thread takes each, and compares it with all the others.
+// A thread takes each doubtful entry, and compares it with all the others.
 constexpr u32 kMostDoubtful = THREADS < 128 ? THREADS : 128;
 
 // How many entries a block has listed. One word has both numbers, to be added up in one go.
@@ -25,12 +25,10 @@ __device__ inline void collect_rivals(const Row& row) {
 #pragma unroll 1
   for (u32 member = kWarps - 1 - warp_id(); member < CLUSTER; member += kWarps) {
     const u32 count = in_block(member, listed).doubtful();
-    u32 place = lane_id();
 #pragma unroll 1
-    do {  // the first index is read while the count is still on its way
-      const u32 index = in_block(member, doubtful_indices[place % kMostDoubtful]);
-      if (place < count) rivals[atomicAdd(&collected, 1u)] = row.entry_at(index);
-    } while ((place += kWarp) < count);
+    for (u32 place = lane_id(); place < count; place += kWarp) {
+      rivals[atomicAdd(&collected, 1u)] = row.entry_at(in_block(member, doubtful_indices[place]));
+    }
   }
 }
 

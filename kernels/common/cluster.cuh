@@ -2,7 +2,8 @@
 // one needs sm_90 or later.
 //
 // A block writes only its own shared memory. The barrier then need not wait for global memory,
-// which would take longer than all the rest of it.
+// which would take longer than all the rest of it. Nor does it wait for reads of other blocks, so a
+// thread must have used what it read there before it arrives.
 #pragma once
 #include "common/warp.cuh"
 

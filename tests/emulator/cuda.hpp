@@ -1,6 +1,5 @@
 // Just enough of CUDA to run the kernels on a CPU. Each thread of a block is a fibre, which runs
 // until it must wait for others. That checks logic, barriers and bounds, but not races.
-#include <pthread.h>
 #include <setjmp.h>
 #include <ucontext.h>
 
@@ -35,7 +34,7 @@ constexpr size_t kStackBytes = 32 * 1024;
 constexpr int kGarbage = 0xA5;
 
 struct Barrier { unsigned arrived, generation; };
-struct Fibre { jmp_buf resume; bool started, done; };
+struct Fibre { jmp_buf resume; bool started, done; unsigned arrivals_in_cluster; };
 struct Warp { Barrier barrier; unsigned long long offered[2][32]; };
 
 struct Block {
@@ -51,7 +50,7 @@ struct Block {
 thread_local Block* block;
 
 // All the shared variables of a block lie at the same distances from its dynamic shared memory.
-struct Cluster { pthread_barrier_t barrier; char* memories[8]; };
+struct Cluster { unsigned members, arrivals; char* memories[8]; };
 thread_local Cluster* cluster;
 
 [[noreturn]] inline void fail(const char* message) {
@@ -130,13 +129,13 @@ inline void launch(void (*kernel)(const void*), const void* job, unsigned blocks
                    size_t shared_bytes, bool cooperative, unsigned members) {
   const unsigned together = cooperative ? blocks : members;
   Cluster shared;
-  pthread_barrier_init(&shared.barrier, nullptr, members);
   const auto run = [&](unsigned index) {
     cluster = &shared;
     if (members > 1) shared.memories[index % members] = (char*)dynamic_shared_memory;
     run_block(kernel, job, index, blocks, shared_bytes);
   };
   for (unsigned first = 0; first < blocks; first += together) {
+    shared = {members};
     std::vector<std::thread> others;
     for (unsigned i = 1; i < together; ++i) others.emplace_back(run, first + i);
     run(first);
@@ -164,11 +163,18 @@ inline unsigned __syncthreads_count(bool condition) {
   __syncthreads();
   return all;
 }
-inline void __cluster_barrier_arrive() {}
+inline void __cluster_barrier_arrive() {
+  ++emulator::block->fibres[threadIdx.x].arrivals_in_cluster;
+  __atomic_fetch_add(&emulator::cluster->arrivals, 1, __ATOMIC_SEQ_CST);
+}
 inline void __cluster_barrier_wait() {
-  __syncthreads();
-  if (threadIdx.x == 0) pthread_barrier_wait(&emulator::cluster->barrier);
-  __syncthreads();
+  using namespace emulator;
+  const unsigned due = block->fibres[threadIdx.x].arrivals_in_cluster * cluster->members * THREADS;
+  while (__atomic_load_n(&cluster->arrivals, __ATOMIC_SEQ_CST) < due) {
+    ++block->progress;  // or another block's
+    if (threadIdx.x == 0) std::this_thread::yield();
+    if (!_setjmp(block->fibres[threadIdx.x].resume)) _longjmp(block->scheduler, 1);
+  }
 }
 inline void* __cluster_map_shared_rank(const void* own, unsigned member) {
   return emulator::cluster->memories[member] + ((char*)own - (char*)dynamic_shared_memory);

@@ -62,12 +62,17 @@ def hard_rows(n, k):
     yield np.where(rng.random(n) < k / n / 2, rng.random(n), -np.inf)
 
 
-@pytest.mark.parametrize(
-    ("n", "k", "is_sorted", "changes"),
-    [(2048, 200, True, BINNED), (2048, 200, False, BINNED), (16383, 700, False, CLUSTERS)],
-)
-def test_data_that_one_round_does_not_settle(run, with_clusters, n, k, is_sorted, changes):
+@pytest.mark.parametrize("is_sorted", [False, True])
+def test_data_that_one_round_does_not_settle(run, is_sorted):
+    check_hard_rows(run, 2048, 200, BINNED, SMALL_DEVICE, is_sorted)
+
+
+def test_the_same_in_a_cluster(run, with_clusters):
+    check_hard_rows(run, 16383, 700, CLUSTERS, with_clusters, is_sorted=False)
+
+
+def check_hard_rows(run, n, k, changes, device, is_sorted):
     x = np.array(list(hard_rows(n, k)), np.float32)
-    *result, recipe, _ = solve(run, x, k, {}, changes, device=with_clusters, sorted=is_sorted)
+    *result, recipe, _ = solve(run, x, k, {}, changes, device=device, sorted=is_sorted)
     assert kernels_of(recipe).endswith("binned")
     assert_same(result, oracle.topk(x, k), is_sorted)

@@ -120,6 +120,12 @@ def test_every_kernel_compiles_and_fits_shared_memory(card, dtype):
         assert needed <= CARDS[card].shared_bytes, kernel
 
 
+def test_the_largest_cluster_stays_within_its_bound_on_shared_variables():
+    (launch,) = recipe_for("sm_90", "f8", 1, 65536, 65536, False, sorted=False).launches
+    cubin = compiled(nvrtc.source_of(launch.kernel), "sm_90")
+    assert static_shared_bytes(cubin, "write_binned") <= binning.STATIC_BYTES + 4 * launch.threads
+
+
 def launches_of_searches(monkeypatch, device, dtype):
     """The shared bytes of each kernel that searches of few and of many queries launch."""
     launches = {}

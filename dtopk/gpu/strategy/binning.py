@@ -7,10 +7,12 @@ from dtopk.gpu.strategy.sizes import distribution_bytes
 
 MOST_ITEMS = 32  # of a thread, as in `kernels/binning/share.cuh`
 MOST_MEMBERS = 8  # that a cluster may have on every card with clusters
-STATIC_BYTES = 4096  # a bound on the kernels' shared variables, other than the bins
+STATIC_BYTES = 4608  # a bound on the kernels' shared variables, other than the bins
 
 
-class Cluster(NamedTuple):
+class Blocks(NamedTuple):
+    """Those that take one row. Several make a thread block cluster, as CUDA calls it."""
+
     members: int
     threads: int  # of each
 
@@ -18,11 +20,11 @@ class Cluster(NamedTuple):
 def try_bins(builder: RecipeBuilder) -> bool:
     """Adds the kernel, if the row fits and no other strategy is quicker."""
     tuning, n, k = builder.tuning, builder.n, builder.k
-    cluster = _is_worthwhile(builder) and (_cluster_for(builder) or _block_for(builder))
-    if not cluster:
+    blocks = _is_worthwhile(builder) and (_cluster_for(builder) or _block_for(builder))
+    if not blocks:
         return False
 
-    members, threads = cluster
+    members, threads = blocks
     loads = ceil_div(n, members * threads * builder.vector)
     items, is_dense = loads * builder.vector, k >= n * tuning.dense_share
     is_sorted = bool(builder.params.sorted)
@@ -49,7 +51,7 @@ def try_bins(builder: RecipeBuilder) -> bool:
         starts_early=False,
         CLUSTER=members,
         LOADS=loads,
-        GROUP=_group(builder, items),
+        BEST_OF=_best_of(builder, items),
         BINS_PER_THREAD=bins_per_thread,
         BIN_BITS=(bins_per_thread * threads).bit_length() - 1,
         DENSE=is_dense,
@@ -73,7 +75,7 @@ def _most_items(builder: RecipeBuilder) -> int:
     return min(builder.tuning.binned_bytes // max(builder.key_bytes, 4), MOST_ITEMS)
 
 
-def _cluster_for(builder: RecipeBuilder) -> Cluster | None:
+def _cluster_for(builder: RecipeBuilder) -> Blocks | None:
     """Several blocks for each row, which pays only while the device has room to spare."""
     tuning, device, n = builder.tuning, builder.device, builder.n
     is_small = builder.rows * n <= tuning.cluster_elements * device.multiprocessors
@@ -83,21 +85,21 @@ def _cluster_for(builder: RecipeBuilder) -> Cluster | None:
     for threads in tuning.cluster_threads:
         if n <= MOST_MEMBERS * threads * items:
             half_full = power_above(ceil_div(2 * n, threads * items))
-            return Cluster(min(half_full, MOST_MEMBERS), threads)
+            return Blocks(min(half_full, MOST_MEMBERS), threads)
     return None
 
 
-def _block_for(builder: RecipeBuilder) -> Cluster | None:
+def _block_for(builder: RecipeBuilder) -> Blocks | None:
     tuning, n, k = builder.tuning, builder.n, builder.k
     fitting = [threads for threads in tuning.binning_threads if n <= threads * _most_items(builder)]
     if not fitting:
         return None
     if builder.rows <= builder.device.multiprocessors:  # then only latency counts
-        return Cluster(1, clamp(power_above(n // tuning.few_rows_items), fitting[0], fitting[-1]))
-    return Cluster(1, fitting[0]) if k >= n * fitting[0] * tuning.binned_share_per_thread else None
+        return Blocks(1, clamp(power_above(n // tuning.few_rows_items), fitting[0], fitting[-1]))
+    return Blocks(1, fitting[0]) if k >= n * fitting[0] * tuning.binned_share_per_thread else None
 
 
-def _group(builder: RecipeBuilder, items: int) -> int:
+def _best_of(builder: RecipeBuilder, items: int) -> int:
     """The largest group of keys for which, in random data, a few groups still have no winner."""
     n, losing = builder.n, 1 - builder.k / builder.n
     within_a_thread = [size for size in range(1, items) if items % size == 0]
