@@ -14,13 +14,14 @@ struct Keys { Key low, high; };
 
 struct Share {
   const Row& row;
-  // A row that starts unaligned may not fit with the slots before it, and is then read by elements.
-  const bool overflows = row.end > kVectors * kVector;
+  // The slot of the cluster's first item. A row that starts unaligned may not fit with the slots
+  // before it. It then leaves them out, and has to be read by elements.
+  const u32 first_slot = row.end > kVectors * kVector ? row.begin : 0;
   Key keys[kItems];  // what does not compete has the least key, as some competitors may too
 
   __device__ explicit Share(const Row& row) : row(row) {
     const KernelParams& params = row.params;
-    if (overflows) {
+    if (first_slot > 0) {
 #pragma unroll
       for (int i = 0; i < kItems; ++i) {
         keys[i] = key_of(params, row.competes(slot(i)) ? row.at(index(i)) : Bits(params.worst));
@@ -97,7 +98,7 @@ struct Share {
     return item / kVector * (CLUSTER * THREADS * kVector) + item % kVector;
   }
   __device__ u32 slot(u32 item) const {
-    return (overflows ? row.begin : 0) + vector(0) * kVector + distance(item);
+    return first_slot + vector(0) * kVector + distance(item);
   }
   __device__ u32 index(u32 item) const { return slot(item) - row.begin; }
 };
