@@ -15,8 +15,8 @@ __device__ inline void add_to_bin(u32 bin, u32 count) {
   atomicAdd(reinterpret_cast<u32*>(own_bins) + bin, count);
 }
 
-__device__ inline void sync_and_clear_bins() {
-  sync_cluster();
+// The cluster must have passed a barrier since it read them.
+__device__ inline void clear_bins() {
   own_bins[threadIdx.x] = {};
   __syncthreads();
 }
@@ -68,7 +68,7 @@ template <u32 Room, bool RanksAll> struct Cut {
     const KernelParams& params = share.row.params;
     const Key floor = params.floor;
     Keys range{floor + 1, Key(params.ceiling)};
-    for (Keys binned = share.ends_within<BEST_OF>(range);; sync_and_clear_bins()) {
+    for (Keys binned = share.ends_within<BEST_OF>(range);; clear_bins()) {
       const Key width = binned.high - binned.low;
       const int shift = shift_for(width);
 #pragma unroll
@@ -101,7 +101,8 @@ template <u32 Room, bool RanksAll> struct Cut {
 #pragma unroll 1
     for (int shift = shift_for(kVectors - 1);; shift = larger(shift - BIN_BITS, 0)) {
       const auto bin_of = [&](int load) { return (share.vector(load) >> shift) % kCutBins; };
-      sync_and_clear_bins();
+      sync_cluster();
+      clear_bins();
 #pragma unroll
       for (int i = 0; i < LOADS; ++i) add_to_bin(bin_of(i), __popc(doubtful & share.in_load(i)));
       const u32 bin = find_bin();
