@@ -9,11 +9,11 @@ from dtopk.gpu import strategy
 from dtopk.gpu.recipe import Problem
 from dtopk.gpu.tuning import TUNING
 from tests import oracle
-from tests.gpu.test_kernels import SMALL_DEVICE, kernels_of
+from tests.gpu.test_kernels import SMALL_DEVICE, UNBINNED, kernels_of
 from tests.strategies import FLOATS, logits
 
 HALF, BRAIN, SINGLE, DOUBLE = FLOATS
-SPLIT, SIEVE = {"fused_row_bytes": 0, "fused_rows": 1}, {"softmax_k": 0}
+SPLIT, UNPRUNED = {"fused_row_bytes": 0, "fused_rows": 1}, {"softmax_k": 0}
 
 
 def slow(*case):
@@ -30,7 +30,8 @@ def slow(*case):
         slow((1, 150001), 1, SINGLE, "C", {}, "row_maxima prune"),
         slow((70, 3), 3, SINGLE, "C", {}, "lanes sum_exponentials"),
         slow((35, 1100), 4, SINGLE, "F", {}, "column_maxima prune sum_exponentials"),
-        slow((5, 3001), 400, BRAIN, "C", SIEVE, "sieve sum_exponentials"),
+        slow((5, 3001), 400, BRAIN, "C", UNPRUNED | UNBINNED, "sieve sum_exponentials"),
+        slow((5, 3001), 400, BRAIN, "C", UNPRUNED, "sort_binned sum_exponentials"),
     ],
 )
 def test_logprobs(run, shape, k, dtype, layout, changes, kernels):
