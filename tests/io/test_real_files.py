@@ -14,7 +14,7 @@ from tests.io.reading import read
 
 def public_files():
     if folder := os.environ.get("REAL_FILES"):
-        yield from sorted(Path(folder).glob("*.nc"))
+        yield from sorted(Path(folder).resolve().glob("*.nc"))
     try:
         import iris_sample_data
     except ImportError:
