@@ -9,8 +9,7 @@ constexpr u32 kVectors = CLUSTER * THREADS * LOADS;  // of the whole cluster
 using Items = u32;  // a set of a thread's items
 static_assert(kItems <= 8 * sizeof(Items));
 
-// A closed interval.
-struct Keys { Key low, high; };
+using Keys = Interval<Key>;
 
 struct Share {
   const Row& row;

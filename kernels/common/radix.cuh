@@ -29,13 +29,13 @@ __device__ Range range_of(const KernelParams& params, const Source& source) {
     if (entry) least = larger<Key>(least, ~key_in(params, entry));
     most = larger(most, key_in(params, entry));
   });
-  least = group_max<kWarp>(least);
-  most = group_max<kWarp>(most);
+  least = warp_max(least);
+  most = warp_max(most);
   if constexpr (kWarps > 1) {
     if (lane_id() == 0) warp_ends[0][warp_id()] = least, warp_ends[1][warp_id()] = most;
     __syncthreads();
-    least = group_max<kWarp>(warp_ends[0][lane_id() % kWarps]);
-    most = group_max<kWarp>(warp_ends[1][lane_id() % kWarps]);
+    least = warp_max(warp_ends[0][lane_id() % kWarps]);
+    most = warp_max(warp_ends[1][lane_id() % kWarps]);
   }
   return {make_entry(params, ~least, slot_mask(params) - 1), make_entry(params, most, 0)};
 }

@@ -10,6 +10,12 @@ template <class T> __device__ T larger(T a, T b) { return a < b ? b : a; }
 template <class T> __device__ T smaller(T a, T b) { return a < b ? a : b; }
 template <class T> __device__ T ceil_div(T a, T b) { return (a + b - 1) / b; }
 
+// It includes both ends.
+template <class T> struct Interval {
+  T low, high;
+  __device__ bool holds(T x) const { return x - low <= high - low; }
+};
+
 template <class T> __device__ int bit_width(T x) {
   if constexpr (sizeof(T) == 16) {
     return x >> 64 ? 64 + bit_width(u64(x >> 64)) : bit_width(u64(x));

@@ -13,11 +13,6 @@ __device__ inline Entry first_with(Key key) { return Entry(key) << kSlotBits; }
 __device__ inline Entry last_with(Key key) { return first_with(key) | (Entry(1) << kSlotBits) - 1; }
 __device__ inline Key key_in(Entry entry) { return entry >> kSlotBits; }
 
-template <class T> struct Interval {
-  T low, high;
-  __device__ bool holds(T x) const { return x - low <= high - low; }
-};
-
 // Where draw number `draw` of `draws` falls in a row: somewhere in its own stretch.
 __device__ inline Position drawn_index(Position n, u32 draws, u32 draw) {
   const u32 mixed = (draw + 1) * 0x9E3779B9u, random = (mixed ^ mixed >> 15) * 0x85EBCA6Bu;

@@ -85,7 +85,7 @@ template <class T> struct Spread {
 
   __device__ T least() const { return ~least_flipped; }
   __device__ Spread over_warp() const {
-    return {group_max<kWarp>(least_flipped), group_max<kWarp>(most), warp_or(ones), warp_or(zeros)};
+    return {warp_max(least_flipped), warp_max(most), warp_or(ones), warp_or(zeros)};
   }
 
   // `number(0)` must be 0.
@@ -224,7 +224,7 @@ __device__ inline void split_crowds(const Held& held, Wanted wanted, u32 (&bins)
 #pragma unroll
     for (int end = 0; end < kWarp; end += kWarp - 1) {
       const bool same = bucket.word == __shfl_sync(kAllLanes, bucket.word, end);
-      const u32 most = group_max<kWarp>(same ? differing : 0);
+      const u32 most = warp_max(same ? differing : 0);
       if (lane_id() == end && most) {
         atomicMax(&shared.differing_bits[bucket.first() / kCrowd], most);
       }
