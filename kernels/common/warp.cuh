@@ -113,6 +113,10 @@ template <class T> __device__ T shuffle_xor(T x, int distance) {
 
 // The maximum over each aligned group of `Lanes` lanes, in all of them.
 template <int Lanes, class T> __device__ T group_max(T x) {
+  if constexpr (Lanes == kWarp && sizeof(T) == 8) {  // by halves, each of which is one instruction
+    const u32 high = group_max<Lanes>(u32(x >> 32));
+    return T(high) << 32 | group_max<Lanes>(x >> 32 == high ? u32(x) : 0u);
+  }
 #if __CUDA_ARCH__ >= 800
   if (Lanes == kWarp && sizeof(T) == 4) return __reduce_max_sync(kAllLanes, u32(x));
 #endif
