@@ -4,6 +4,7 @@ import math
 
 import ml_dtypes
 import numpy as np
+from hypothesis import settings
 from hypothesis import strategies as st
 
 from tests import oracle
@@ -13,6 +14,11 @@ FLOATS = [np.dtype(t) for t in (np.float16, ml_dtypes.bfloat16, np.float32, np.f
 GPU_DTYPES = [*FLOATS, *INTEGERS, np.dtype(bool)]
 CPU_DTYPES = [*GPU_DTYPES, *map(np.dtype, ["M8[ns]", "m8[s]", ">f4", ">i2", ">M8[D]"])]
 PATTERNS = ["bits", "normal", "ties", "equal", "ascending", "descending", "edges", "half-nan"]
+
+
+def fewer_cases(percent):
+    """Settings for a slow property test: its share of the cases that the others get."""
+    return settings(max_examples=max(settings().max_examples * percent // 100, 1))
 
 
 def make(pattern, shape, dtype, seed=0):

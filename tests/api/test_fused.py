@@ -4,13 +4,12 @@ import dask.array as da
 import numpy as np
 import pytest
 import scipy.sparse
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import dtopk
 from tests import oracle, strategies
-
-fewer = settings(max_examples=settings().max_examples // 2)
+from tests.strategies import fewer_cases
 
 
 def maybe_chunked(data, x):
@@ -25,7 +24,7 @@ def drawn_problem(data, shape):
     return data.draw(strategies.counts(n)), axis, data.draw(st.sampled_from(["int64", "int32"]))
 
 
-@fewer
+@fewer_cases(percent=50)
 @given(st.data(), strategies.small_shapes, strategies.orders)
 def test_by_magnitude(device, data, shape, order):
     x = data.draw(strategies.arrays(shape, [d for d in device.dtypes if d.kind != "M"]))
@@ -51,7 +50,7 @@ def test_masked_and_sparse_arrays_by_magnitude(largest):
     oracle.assert_same(found, oracle.topk_among(x, x != 0, 7, **order))
 
 
-@fewer
+@fewer_cases(percent=50)
 @given(st.data(), strategies.small_shapes, st.sampled_from(strategies.FLOATS), strategies.seeds)
 def test_logprobs(device, data, shape, dtype, seed):
     cases = list(strategies.logits((max(np.prod(shape), 1),), dtype, seed))

@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 import scipy.sparse
 import xarray as xr
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import dtopk
@@ -20,6 +20,7 @@ from tests import oracle, strategies
 from tests.api.drawing import MASKED_DTYPES, draw_chunked, draw_mask, with_unknown_sizes
 from tests.commands import ROOT
 from tests.frameworks.arrays import Jax, Torch
+from tests.strategies import fewer_cases
 
 X = strategies.make("ties", (40, 3), np.float32)
 
@@ -50,20 +51,20 @@ def check_stream(data, x, k, axis, options, put, get=lambda x: x, most=40):
             oracle.assert_same((values, indices.astype(np.int64)), expected)
 
 
-@settings(max_examples=30)
+@fewer_cases(percent=30)
 @given(st.data())
 def test_any_cutting(device, data):
     check_stream(data, *draw_stream(data, device.dtypes), device.put)
 
 
-@settings(max_examples=30)
+@fewer_cases(percent=30)
 @given(st.data())
 def test_masked_pieces(data):
     x, *others = draw_stream(data, MASKED_DTYPES, 400)
     check_stream(data, draw_mask(data, x), *others, np.asanyarray)
 
 
-@settings(max_examples=15)
+@fewer_cases(percent=15)
 @given(st.data())
 def test_dask_pieces(device, data):
     def put(x):
@@ -73,11 +74,11 @@ def test_dask_pieces(device, data):
         check_stream(data, *draw_stream(data, device.dtypes, 400), put, da.Array.compute, most=3)
 
 
-@pytest.mark.parametrize(("framework", "examples"), [(Torch, 10), (Jax, 2)])
-def test_pieces_of_frameworks(device, framework, examples):
+@pytest.mark.parametrize(("framework", "percent"), [(Torch, 10), (Jax, 2)])
+def test_pieces_of_frameworks(device, framework, percent):
     arrays = framework(device)
 
-    @settings(max_examples=examples)
+    @fewer_cases(percent)
     @given(st.data())
     def check(data):
         check_stream(data, *draw_stream(data, arrays.dtypes, 400), arrays.put, arrays.get, most=3)

@@ -9,11 +9,12 @@ import dask.array as da
 import ml_dtypes
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from dtopk import xla
 from tests import oracle, strategies
+from tests.strategies import fewer_cases
 
 BOTH = [xla.approx_top_k, xla.approx_top_k_fallback]
 
@@ -116,7 +117,7 @@ def test_indices_are_int64_where_int32_may_not_do():
     st.sampled_from([score_then_id, score_then_id, "gt", "lt"]),
     st.booleans(),
 )
-@settings(max_examples=80)
+@fewer_cases(percent=80)
 def test_operands_travel_together(device, data, function, comparator, aggregate):
     n = data.draw(st.integers(0, 300) | st.integers(300, 2500))
     k, rng = data.draw(strategies.counts(n)), np.random.default_rng(n)

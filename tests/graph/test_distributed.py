@@ -9,7 +9,7 @@ import numpy as np
 import psutil
 import pytest
 from distributed import Client, Event, LocalCluster, futures_of, get_task_stream, wait
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import dtopk
@@ -18,7 +18,7 @@ from dtopk.launch.workers import Workers
 from dtopk.local import transport
 from tests import commands, oracle, strategies
 from tests.graph.test_large_results import pretending
-from tests.strategies import CPU_DTYPES, make
+from tests.strategies import CPU_DTYPES, fewer_cases, make
 
 
 @pytest.fixture(scope="module")
@@ -71,7 +71,7 @@ def test_topk_approx_topk_and_merge(client, dtype):
 
 @pytest.mark.filterwarnings("ignore:Do not use the `random` module")  # the scheduler's threads do
 @given(st.data(), strategies.orders, st.sampled_from([1, 8, 2**20]), st.sampled_from([2, None]))
-@settings(max_examples=40)
+@fewer_cases(percent=40)
 def test_persisted_in_any_chunking(client, data, order, limit, split_every):
     shape = data.draw(st.lists(st.integers(1, 6), min_size=1, max_size=3).map(tuple))
     x = data.draw(strategies.arrays(shape, [dtype for dtype in CPU_DTYPES if dtype.isnative]))

@@ -9,7 +9,7 @@ import dask
 import dask.array as da
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import dtopk
@@ -21,6 +21,7 @@ from dtopk.local import pooling
 from dtopk.reductions import scans
 from tests import oracle, strategies
 from tests.api.drawing import MASKED_DTYPES, computed, draw_mask
+from tests.strategies import fewer_cases
 
 # Each width of dtype takes seconds to compile.
 DTYPES = [np.dtype(name) for name in ("f4", "i4", "f8", "M8[ns]")]
@@ -101,7 +102,7 @@ def test_topk(device, data, cluster, order, pools):
 
 
 @given(st.data(), clusters, strategies.orders)
-@settings(max_examples=50)
+@fewer_cases(percent=50)
 def test_what_ends_in_padding(device, data, cluster, order):
     """In memory these are compared with the oracle elsewhere."""
     x, lazy = draw_input(data, device)
@@ -132,7 +133,7 @@ def test_what_ends_in_padding(device, data, cluster, order):
 
 
 @given(st.data(), clusters, strategies.orders, st.sampled_from([0.3, 1.2]))
-@settings(max_examples=50)
+@fewer_cases(percent=50)
 def test_approx_topk(device, data, cluster, order, spare):
     """With too few entries to spare, the second round has to bring the rest."""
     x = strategies.make(data.draw(st.sampled_from(strategies.PATTERNS)), (2, 2000), "f4")
@@ -147,7 +148,7 @@ def test_approx_topk(device, data, cluster, order, spare):
 
 
 @given(st.data(), clusters, st.booleans())
-@settings(max_examples=30)
+@fewer_cases(percent=30)
 def test_logprobs(device, data, cluster, is_unsized):
     x = strategies.make("normal", (3, 700), "f4").round(data.draw(st.sampled_from([0, 6])))
     lazy, k = da.from_array(device.put(x), (3, 90), asarray=False), data.draw(st.integers(0, 700))

@@ -16,7 +16,7 @@ import pandas as pd
 import pytest
 import scipy.sparse
 import xarray as xr
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from dtopk.graph import capacity
@@ -27,6 +27,7 @@ from tests.commands import DTOPK, Process, contents, eventually, fail, invoke, r
 from tests.jobs.stores.reads import counted
 from tests.jobs.stores.test_publishing import failing_from
 from tests.s3 import s3, s3_endpoint
+from tests.strategies import fewer_cases
 
 __all__ = ["s3", "s3_endpoint"]
 
@@ -54,7 +55,7 @@ def appended(job):
     return reads
 
 
-@settings(max_examples=15)
+@fewer_cases(percent=15)
 @given(st.data(), st.integers(0, 2), st.sampled_from([0, 1, 2, None]), strategies.orders)
 def test_shards_along_any_axis(data, joined, axis, order):
     dtypes = [dtype for dtype in strategies.CPU_DTYPES if dtype.isnative]

@@ -6,7 +6,7 @@ import dask.array as da
 import numpy as np
 import pytest
 import scipy.sparse
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import dtopk
@@ -17,6 +17,7 @@ from dtopk.local import neighbors as eager
 from tests import oracle, strategies
 from tests.neighbors import vectors
 from tests.neighbors.vectors import DTYPES, KINDS, METRICS
+from tests.strategies import fewer_cases
 
 kinds, dtypes, metrics = map(st.sampled_from, (KINDS, DTYPES, METRICS))
 
@@ -34,7 +35,7 @@ def exact_score(query, row, metric):
     return product / lengths if lengths else Decimal(0), Decimal(1)
 
 
-@settings(max_examples=settings().max_examples // 2)
+@fewer_cases(percent=50)
 @given(kinds.filter(lambda kind: kind != "specials"), metrics, st.integers(1, 70), strategies.seeds)
 def test_the_score_is_exact_to_rounding(device, kind, metric, width, seed):
     queries, base = vectors.make(kind, 1, 6, width, np.float64, seed)

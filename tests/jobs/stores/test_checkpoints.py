@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import xarray as xr
 import zarr
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from dtopk import cpu
@@ -33,6 +33,7 @@ from tests.commands import (
     succeed,
 )
 from tests.jobs.stores.reads import counted
+from tests.strategies import fewer_cases
 
 pytestmark = pytest.mark.usefixtures("small_job")
 X = strategies.make("normal", (40, 6, 50), "f4")
@@ -84,7 +85,7 @@ def test_no_entry_is_read_twice(monkeypatch, large_bytes):
 
 
 @pytest.mark.usefixtures("eager")
-@settings(max_examples=10)
+@fewer_cases(percent=10)
 @given(st.data(), st.sampled_from([0, 1, 2, None]), st.integers(1, 30), st.booleans())
 def test_reruns_with_any_threads_chunks_and_memory(data, axis, k, is_large):
     x = data.draw(strategies.arrays((30, 31, 32), [np.dtype("f4"), np.dtype("i2")]))
