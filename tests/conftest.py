@@ -1,5 +1,6 @@
 import os
 import shutil
+import time
 from collections import Counter
 from collections.abc import Callable
 from functools import cache, wraps
@@ -91,6 +92,35 @@ def why_no_gpu():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and why_no_gpu():
         pytest.skip(why_no_gpu())
+
+
+@pytest.fixture(scope="session")
+def stall():
+    """Keeps CuPy's current stream busy for about a second."""
+    import cupy
+
+    kernel = cupy.RawKernel(
+        'extern "C" __global__ void stall() { for (int i = 0; i < 1000; ++i) __nanosleep(1e6); }',
+        "stall",
+    )
+    kernel.compile()
+    return lambda: kernel((1,), (1,), ())
+
+
+@pytest.fixture(scope="session")
+def launches_block(stall):
+    """Whether every launch waits for its kernel, so that a test cannot tell if dtopk waits.
+
+    That is so under racecheck, and with `CUDA_LAUNCH_BLOCKING=1`.
+    """
+    import cupy
+
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        began = time.monotonic()
+        stall()
+        has_waited = stream.done and time.monotonic() - began > 0.1
+        stream.synchronize()
+    return has_waited
 
 
 @pytest.fixture(scope="session")

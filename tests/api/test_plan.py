@@ -142,22 +142,17 @@ def test_a_cuda_graph_captures_a_call(batch, n, k):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("batch", "n", "k"), SHAPES)
-def test_topk_follows_the_current_stream_and_never_waits(batch, n, k):
+def test_topk_follows_the_current_stream_and_never_waits(batch, n, k, stall, launches_block):
     import cupy
 
     data = make("normal", (batch, n), "float32")
     source, x = cupy.asarray(data), cupy.zeros((batch, n), "float32")
-    source_code = (
-        'extern "C" __global__ void stall() { for (int i = 0; i < 500; ++i) __nanosleep(1e6); }'
-    )
-    stall = cupy.RawKernel(source_code, "stall")
-    stall.compile()
     cupy.cuda.Device().synchronize()
     with cupy.cuda.Stream(non_blocking=True) as stream:
         dtopk.topk(x, k)  # compiles, and fills this stream's memory pool
-        stall((1,), (1,), ())
+        stall()
         x.data.copy_from_device_async(source.data, x.nbytes, stream)
         result = dtopk.topk(x, k)
-        assert not stream.done
+        assert launches_block or not stream.done
         stream.synchronize()
     oracle.assert_same(result, oracle.topk(data, k))

@@ -182,23 +182,18 @@ def test_a_pickle_of_format_version_1_goes_on():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["cupy", "torch"])
-def test_add_does_not_wait_for_a_gpu(kind):
+def test_add_does_not_wait_for_a_gpu(kind, stall, launches_block):
     import cupy
 
     x = cupy.asarray(np.tile(X, (20, 50)))
     x = x if kind == "cupy" else pytest.importorskip("torch").as_tensor(x, device="cuda")
-    spin = cupy.RawKernel(
-        'extern "C" __global__ void spin() {'
-        "for (auto began = clock64(); clock64() - began < 2000000000;); }",
-        "spin",
-    )
     for is_warm in False, True:  # loading kernels and reserving memory may wait
         best = dtopk.RunningTopK(5, 0)
         if is_warm:
-            spin((1,), (1,), ())
+            stall()
         for start in range(0, len(x), 50):
             best.add(piece := x[start : start + 50], piece > 0 if start % 100 else None)
-        assert not (is_warm and cupy.cuda.Stream.null.done)
+        assert launches_block or not (is_warm and cupy.cuda.Stream.null.done)
         del best
         cupy.cuda.Device().synchronize()
 

@@ -149,7 +149,7 @@ def test_two_frameworks_at_once_are_refused():
 
 
 @pytest.mark.gpu
-def test_work_is_queued_on_pytorchs_current_stream():
+def test_work_is_queued_on_pytorchs_current_stream(launches_block):
     import cupy
 
     torch = Torch(SimpleNamespace(name="gpu")).torch
@@ -165,7 +165,7 @@ def test_work_is_queued_on_pytorchs_current_stream():
         # The first call loads kernels and reserves memory, which may wait for the device.
         assert dtopk.topk(slow_spike(4096), 1).indices.tolist() == [4096]
         _, indices = dtopk.topk(slow_spike(8192), 1)
-        assert not side.query()
+        assert launches_block or not side.query()
         assert indices.tolist() == [8192]
     assert cupy.cuda.get_current_stream().ptr == 0
 
