@@ -140,8 +140,8 @@ def quantile(
 
 
 def _threshold(k: Any, largest: Any, nan: Any, by_magnitude: Any) -> Threshold:
-    exact = requests.exact(k, largest, True, nan)
-    return Threshold(exact.k, exact.largest, exact.nan, checks.flag("by_magnitude", by_magnitude))
+    exact = requests.exact(k, largest, True, nan, by_magnitude)
+    return Threshold(exact.k, exact.largest, exact.nan, exact.by_magnitude)
 
 
 def _flattened(q: Any) -> tuple[list[float], tuple[int, ...]]:
