@@ -111,7 +111,7 @@ def stall():
 def launches_block(stall):
     """Whether every launch waits for its kernel, so that a test cannot tell if dtopk waits.
 
-    That is so under racecheck, and with `CUDA_LAUNCH_BLOCKING=1`.
+    `CUDA_LAUNCH_BLOCKING=1` has that effect, and a sanitizer may have it too.
     """
     import cupy
 
