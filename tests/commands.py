@@ -89,10 +89,14 @@ class Process:
         self._quiet = quiet
         path = os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])
         self._log = tempfile.NamedTemporaryFile("a")  # noqa: SIM115
+        environment = os.environ | {"PYTHONPATH": path} | variables
+        # compute-sanitizer sets this. A child that it does not trace would load the tool's library
+        # in CuPy's first CUB reduction, and then wait for the tool for ever.
+        environment.pop("NVTX_INJECTION64_PATH", None)
         self.popen = subprocess.Popen(
             [str(word) for word in command],
             cwd=cwd,
-            env=os.environ | {"PYTHONPATH": path} | variables,
+            env=environment,
             stdin=subprocess.DEVNULL,
             stdout=self._log,
             stderr=subprocess.STDOUT,
