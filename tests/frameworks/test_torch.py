@@ -79,7 +79,8 @@ def with_gradient(function, x):
 def test_many_columns_give_contiguous_results(scores, n, k):
     x = scores(3, n, 150, 100 if scores(1).is_cuda else 2)  # enough of them to fill a GPU
     for columns, axis in (x, 1), (x, -3), (x.permute(1, 3, 0, 2), 0), (x[..., 1:], 1):
-        values = columns.topk(k, axis).values
+        # On the host, because PyTorch's own kernel takes minutes here under racecheck.
+        values = columns.cpu().topk(k, axis).values.to(x.device)
         with dtopk.patch_torch():
             patched = columns.topk(k, axis)
         for found in dtopk.topk(columns, k, axis), patched:
