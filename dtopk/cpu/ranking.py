@@ -17,6 +17,7 @@ from dtopk.cpu.vectors import (
     distance,
     load,
     move,
+    prefetch,
     repeat,
     store,
     tally_below,
@@ -114,6 +115,10 @@ def _deal(
         digit = distance(top, key) >> shift & mask
         place = ends[digit]
         ends[digit] = place + 1
+        # The processor cannot follow thousands of buckets by itself, so it would stall whenever one
+        # begins a new cache line. A vector of positions already reaches into the next line.
+        prefetch(target.keys, place + LANES // 2)
+        prefetch(target.positions, place)
         target.keys[place], target.positions[place] = key, source.positions[entry]
 
 
